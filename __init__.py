@@ -1,0 +1,71 @@
+"""Memory Mode: run a model inside a memory budget, with the same output.
+
+ComfyUI imports this folder under a name made from its path. That copy only forwards to the one
+named `memory_mode`, so that every importer shares one ledger.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .backend.errors import (
+        BudgetError,
+        CheckpointError,
+        MemoryModeError,
+        PolicyError,
+        UnsupportedError,
+    )
+    from .backend.faces.manage import Handle, manage
+    from .backend.faces.memory import free_memory, get_torch_device, soft_empty_cache
+    from .backend.faces.snapshot import stats
+
+_NAME = "memory_mode"
+_HOMES = {
+    "backend.errors": (
+        "BudgetError",
+        "CheckpointError",
+        "MemoryModeError",
+        "PolicyError",
+        "UnsupportedError",
+    ),
+    "backend.faces.manage": ("Handle", "manage"),
+    "backend.faces.memory": ("free_memory", "get_torch_device", "soft_empty_cache"),
+    "backend.faces.snapshot": ("stats",),
+}
+
+__all__ = [
+    "BudgetError",
+    "CheckpointError",
+    "Handle",
+    "MemoryModeError",
+    "PolicyError",
+    "UnsupportedError",
+    "free_memory",
+    "get_torch_device",
+    "manage",
+    "soft_empty_cache",
+    "stats",
+]
+
+WEB_DIRECTORY = "web"
+
+if _NAME not in sys.modules:
+    _spec = importlib.util.spec_from_file_location(_NAME, __file__)
+    assert _spec is not None and _spec.loader is not None
+    sys.modules[_NAME] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules[_NAME])
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{_NAME}.{home}"), name)
+    raise AttributeError(f"module {_NAME!r} has no attribute {name!r}")
+
+
+def comfy_entrypoint() -> Any:
+    return importlib.import_module(f"{_NAME}.nodes").extension()

@@ -1,0 +1,1 @@
+"""Holds a module under a policy, and accounts for it."""

@@ -1,0 +1,143 @@
+"""Holds one module's weights, and serves them to whatever asks. It decides nothing."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from ..hardware.device import Device
+from ..planning.plan import UnitSize
+from ..weights.lazy import as_parameter
+from ..weights.units import Unit
+from ..weights.weight import Ready, Weight
+from .costs import stays_in_place, unit_size
+from .inventory import Inventory, Rules
+from .residence import Placement, Progress, Residence
+from .wiring import Supplier, bind, rebind, unwire_calls, wire
+
+
+class Custody:
+    def __init__(self, root: nn.Module, device: Device, rules: Rules) -> None:
+        self.device = device
+        self.inventory = Inventory(root, rules)
+        self.residence = Residence(device)
+        self.sizes: list[UnitSize] = []
+        self.is_wired = False
+        self._edited: dict[Weight, Ready] = {}  # kept copies that are newer than their source
+        self._sizes_are_stale = False
+        # Pinned memory must be unpinned, and copies finished, before either is freed.
+        weakref.finalize(self, self.residence.trim, (), ()).atexit = False
+
+    @property
+    def units(self) -> list[Unit]:
+        return self.inventory.units
+
+    def refresh(self) -> bool:
+        """Takes in whatever others did to the module, and says whether the sizes changed."""
+        self._note_edits()
+        before = self.units
+        changed = self.inventory.refresh()
+        for unit in set(before) - set(self.units):
+            unwire_calls(unit)
+            self._save_edits(unit)
+        if changed:
+            self.residence.trim(self.units, self.units)
+        if changed or self._sizes_are_stale:
+            self._measure()
+            return True
+        return False
+
+    def _measure(self) -> None:
+        self.sizes = [unit_size(unit, self.device) for unit in self.units]
+        self.residence.meter.hold("owned", ram=sum(size.owned for size in self.sizes))
+        self._sizes_are_stale = False
+
+    def trim(self, supplier: Supplier, kept: Collection[Unit], cached: Collection[Unit]) -> None:
+        self._drop(kept, cached)
+        if self.is_wired:
+            self.wire(supplier)
+
+    def _drop(self, kept: Collection[Unit], cached: Collection[Unit]) -> None:
+        self._note_edits()
+        for unit in self.residence.kept.keys() - set(kept):
+            self._save_edits(unit)
+        self.residence.trim(kept, cached)
+        if self._sizes_are_stale:
+            self._measure()
+
+    def fill(self, supplier: Supplier, placement: Placement, progress: Progress | None) -> None:
+        self.residence.fill(placement, progress)
+        self.wire(supplier)
+
+    def wire(self, supplier: Supplier) -> None:
+        for unit in self.units:
+            if stays_in_place(unit, self.device) and self._holds_own_tensors(unit):
+                continue
+            kept = self.residence.kept.get(unit)
+            wire(supplier, unit, kept, self.inventory.installed, self.device.target)
+        self.is_wired = True
+
+    def _holds_own_tensors(self, unit: Unit) -> bool:
+        return all(self.inventory.holds_own_tensor(weight) for weight in unit.weights)
+
+    def give_back(self) -> None:
+        """Leaves the module as it was before it was wired, but for the caller's own changes."""
+        self._drop((), self.units)
+        for unit in self.units:
+            unwire_calls(unit)
+            for weight in unit.weights:
+                if weight.original is not None:
+                    bind(weight, weight.original)
+                elif not self.inventory.holds_own_tensor(weight):
+                    contents = weight.contents.as_dtype(weight.declared_dtype)
+                    rebind(weight, contents.read(weight.home, private=False).tensor())
+        self.inventory.installed.clear()
+        self.is_wired = False
+
+    def forget(self) -> None:
+        self.residence.trim((), ())
+        self.inventory.clear()
+        self._measure()
+
+    def fetch(self, weight: Weight) -> Ready:
+        unit, index = self.inventory.unit_of[weight]
+        kept = self.residence.kept.get(unit)
+        if kept is not None:
+            return kept[index]
+        streamer = self.residence.streamer
+        assert streamer is not None
+        return streamer.fetch(unit)[index]
+
+    def changed(self, weight: Weight, ready: Ready) -> None:
+        """The caller wrote to `ready`, a copy of the weight."""
+        unit, index = self.inventory.unit_of.get(weight, (None, 0))
+        if unit is not None and unit in self.residence.kept:
+            self.residence.kept[unit][index] = self._edited[weight] = ready
+            return
+        self._copy_home(weight, ready)
+        if unit is not None:
+            self.residence.forget(unit)
+
+    def _note_edits(self) -> None:
+        for weight, real in self.inventory.installed.items():
+            if real.is_changed:
+                self.changed(weight, Ready.of(real.tensor, weight.key))
+
+    def _save_edits(self, unit: Unit) -> None:
+        edited = [weight for weight in unit.weights if weight in self._edited]
+        for weight in edited:
+            self._copy_home(weight, self._edited.pop(weight))
+        if edited:
+            self.residence.forget(unit)
+
+    def _copy_home(self, weight: Weight, ready: Ready) -> None:
+        weight.contents = ready.download()
+        if weight.original is not None and weight.patch is None:
+            tensor = weight.contents.read(torch.device("cpu"), private=False).tensor()
+            weight.original = tensor if weight.is_buffer else as_parameter(tensor, False)
+        weight.patch = None
+        self.inventory.forget_source(weight)
+        self._sizes_are_stale = True

@@ -1,0 +1,326 @@
+"""A module under a policy: decides when to plan, load, shrink and let go."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from ..hardware import ram
+from ..hardware.device import Device
+from ..planning.plan import Limit, Limits, Plan, Topology, transit_bytes
+from ..planning.planner import make_plan, smallest_device_bytes, spread
+from ..planning.policy import Mode, Policy
+from ..weights.units import Unit
+from ..weights.weight import Ready, Weight
+from .costs import unit_size
+from .custody import Custody
+from .inventory import Rules
+from .ledger import LEDGER
+from .limits import UNLIMITED, default_reserve, resolve_limits
+from .report import Label, Tiers, decision_line, model_stats
+from .residence import Placement, Progress
+
+log = logging.getLogger("memory_mode")
+
+
+@dataclass(frozen=True)
+class Decision:
+    limits: Limits
+    placement: Placement
+    squeezed: bool = False  # smaller than the policy asks, because others needed the memory
+
+
+class _Running:
+    """Counts the calls that are in the model.
+
+    No lock is held during a call: autograd's own thread may need a weight inside it.
+    """
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock
+        self.depth = 0
+        self.last_used = time.monotonic()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self.depth -= 1
+            self.last_used = time.monotonic()
+
+
+class ManagedModel:
+    def __init__(self, root: nn.Module, device: Device, label: Label, rules: Rules) -> None:
+        self.id = LEDGER.id_of(root)
+        self.device, self.label = device, label
+        self.policy = Policy()
+        self.custody = Custody(root, device, rules)
+        self.meter = self.custody.residence.meter
+        self.decision: Decision | None = None
+        self.is_loaded = False
+        self._pending = False  # shrunk, and yet to allocate what its smaller plan needs
+        self.on_change: Callable[[], None] | None = None
+        self._tiers = Tiers()
+        self._lock = threading.RLock()
+        self._running = _Running(self._lock)
+        self._last_logged = ""
+        LEDGER.add(self)
+
+    def running(self) -> _Running:
+        return self._running
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.custody.inventory.root
+
+    @property
+    def last_used(self) -> float:
+        return self._running.last_used
+
+    @property
+    def held_bytes(self) -> int:
+        """In the memory where it computes, less what has no other home."""
+        if self.device.is_cpu:
+            return self.meter.ram_bytes - sum(size.owned for size in self.custody.sizes)
+        return self.meter.device_bytes
+
+    @property
+    def evictable_bytes(self) -> int:
+        return 0 if self._running.depth else self.held_bytes
+
+    def stats(self) -> dict[str, Any]:
+        decision = self.decision
+        decided = decision and (decision.limits, decision.placement.plan)
+        return model_stats(
+            self.id, self.label, self.device, self.policy, decided, self._tiers, self.meter
+        )
+
+    def configure(self, policy: Policy, rules: Rules | None = None) -> None:
+        """Takes a new policy or new patches. Copies that stay valid are kept."""
+        with self._lock:
+            if rules is not None:
+                self.custody.inventory.rules = rules
+            if policy != self.policy:
+                self.policy, self.decision = policy, None
+                self.is_loaded = self._pending = False
+            self._refresh()
+            self._publish()
+
+    def check(self, policy: Policy, rules: Rules | None = None) -> Plan:
+        """Refuses budgets that are too small. Moves nothing."""
+        sizes = self.custody.sizes
+        if rules is not None:
+            sizes = [unit_size(unit, self.device) for unit in self.custody.inventory.survey(rules)]
+        return make_plan(sizes, policy.mode, resolve_limits(policy, self.device, UNLIMITED, UNLIMITED))
+
+    def load(self, device_room: int | None = None, progress: Progress | None = None) -> None:
+        """`device_room` is what an `auto` budget stands for, if the caller has made room."""
+        with self._lock, self._running:
+            self._refresh()
+            if self.policy.mode is Mode.SWAP:
+                self._swap_out_others()
+            if device_room is None:
+                device_room = self._make_room()
+            held_ram = self.meter.ram_bytes
+            limits = resolve_limits(self.policy, self.device, device_room, ram.spare_bytes() + held_ram)
+            decision = self._decide(self.policy.mode, limits)
+            if self._is_good_enough(decision):
+                self.custody.wire(self)
+                return
+            is_new_policy = self.decision is None
+            self._trim_to(decision)
+            if is_new_policy:
+                self.meter.reset_peaks()
+            self._fill(progress)
+            LEDGER.announce(self)
+            line = decision_line(self.stats(), self.label)
+            log.log(logging.DEBUG if line == self._last_logged else logging.INFO, "%s", line)
+            self._last_logged = line
+
+    def _refresh(self) -> None:
+        if self.custody.refresh():
+            self.is_loaded = self._pending = False
+            if self.custody.is_wired:
+                self.custody.wire(self)
+
+    def _swap_out_others(self) -> None:
+        for other in LEDGER.ours():
+            if isinstance(other, ManagedModel) and other is not self:
+                if other.device == self.device and other.policy.mode is Mode.SWAP:
+                    other.evict(UNLIMITED)
+
+    def _make_room(self) -> int:
+        if self.device.is_cpu:
+            return 0
+        reserve = default_reserve(self.device)
+        wanted = self.check(self.policy).device_bytes - self.held_bytes
+        if wanted > 0:
+            LEDGER.free(wanted + reserve, self.device, spare=[self])
+        return self.device.free_bytes() + self.held_bytes - reserve
+
+    def _decide(self, mode: Mode, limits: Limits, squeezed: bool = False) -> Decision:
+        units, kept = self.custody.units, self.custody.residence.kept
+        kept_before = {index for index, unit in enumerate(units) if unit in kept}
+        plan = make_plan(self.custody.sizes, mode, limits, kept_before)
+        return Decision(limits, Placement.of(plan, units), squeezed)
+
+    def _is_good_enough(self, better: Decision) -> bool:
+        """Free memory wavers, and following every waver would move weights for nothing."""
+        if not self.is_loaded or self.decision is None or self.decision.squeezed:
+            return False
+        now, then = self.decision.placement.plan, better.placement.plan
+        if now.mode is not then.mode or (self.decision.placement.streamed and not then.ring_bytes):
+            return False
+        slack = sum(size.kept for size in self.custody.sizes) // 32
+        gains = then.device_bytes - now.device_bytes, then.ram_bytes - now.ram_bytes
+        fits = self.device.is_cpu or now.device_bytes <= max(better.limits.vram.usable, then.device_bytes)
+        return fits and all(abs(gain) <= slack for gain in gains)
+
+    def _trim_to(self, decision: Decision) -> None:
+        self.decision, self.is_loaded = decision, False
+        self.custody.trim(self, decision.placement.kept, decision.placement.cached)
+        self._publish()
+
+    def _fill(self, progress: Progress | None = None) -> None:
+        assert self.decision is not None
+        self._pending = False
+        try:
+            self.custody.fill(self, self.decision.placement, progress)
+            self.is_loaded = True
+        except BaseException:
+            self.custody.trim(self, (), self.custody.units)
+            raise
+        finally:
+            self._publish()
+
+    def evict(self, nbytes: int) -> int:
+        """Gives up memory unless it is running, here or on another thread."""
+        if not self._lock.acquire(blocking=False):
+            return 0
+        try:
+            return 0 if self._running.depth else self.shrink(nbytes)
+        finally:
+            self._lock.release()
+
+    def shrink(self, nbytes: int) -> int:
+        """Streams more, or leaves the device if that is not enough. Returns the bytes freed."""
+        with self._lock:
+            self._refresh()
+            before = self.held_bytes
+            target = before - nbytes
+            if self.decision is None or self.device.is_cpu or target < self.smallest_bytes():
+                return self._leave(keep_ram=not self.device.is_cpu)
+            mode = self.policy.mode if self.policy.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
+            limits = replace(self.decision.limits, vram=Limit(None, target))
+            decision = self._decide(mode, limits, squeezed=True)
+            plan = replace(decision.placement.plan, reason="other work needed the memory")
+            placement = replace(decision.placement, plan=plan)
+            self._trim_to(Decision(self.decision.limits, placement, squeezed=True))
+            self._pending = True
+            return before - self.held_bytes
+
+    def smallest_bytes(self) -> int:
+        return smallest_device_bytes(self.custody.sizes)
+
+    def _leave(self, keep_ram: bool) -> int:
+        before = self.held_bytes
+        self.is_loaded = self._pending = False
+        self.custody.trim(self, (), self.custody.units if keep_ram else ())
+        self._publish()
+        return before - self.held_bytes
+
+    def offload(self, to_ram: bool) -> int:
+        """Leaves the device. Returns the bytes freed there."""
+        with self._lock:
+            self._refresh()
+            if to_ram and self.device.is_cpu:
+                return 0
+            freed = self._leave(keep_ram=to_ram)
+            if to_ram and self.device.topology is Topology.DISCRETE:
+                self._park()
+            return freed
+
+    def _park(self) -> None:
+        """Copies to RAM what would otherwise wait in the file, as far as the budget allows."""
+        limit = resolve_limits(self.policy, self.device, 0, ram.spare_bytes() + self.meter.ram_bytes).ram
+        if self.policy.mode is Mode.DISK and not limit.explicit:
+            return
+        chunk = self.check(self.policy).chunk_bytes
+        room = limit.usable - self.meter.ram_bytes - transit_bytes(chunk, self.device.topology)
+        units, sizes, residence = self.custody.units, self.custody.sizes, self.custody.residence
+        on_file = [i for i, size in enumerate(sizes) if size.on_file and units[i] not in residence.cached]
+        chosen = spread(on_file, lambda index: sizes[index].cached, max(room, 0))
+        if chosen:
+            residence.park([units[index] for index in sorted(chosen)], chunk)
+            self._publish()
+
+    def give_back(self, keep_ram: bool = False) -> None:
+        """Leaves an ordinary module behind."""
+        with self._lock:
+            self.custody.refresh()
+            self.is_loaded = self._pending = False
+            if not keep_ram:
+                self.custody.residence.cached.clear()
+            self.custody.give_back()
+            self._publish()
+
+    def forget(self) -> None:
+        """Drops every reference to the module's tensors. Only for one that was given back."""
+        with self._lock:
+            self.custody.forget()
+            self.decision = None
+
+    def _publish(self) -> None:
+        self._tiers = Tiers.of(self.custody)
+        if self.on_change is not None:
+            self.on_change()
+
+    def wire(self) -> None:
+        """Puts placeholders in the module, so that its first use loads it."""
+        with self._lock:
+            self.custody.wire(self)
+
+    def enter(self) -> None:
+        """At a call into the model. The outermost one takes back memory that was given up."""
+        with self._lock:
+            squeezed = self.decision is not None and self.decision.squeezed
+            if squeezed and self._running.depth == 1:
+                self.load()
+            self.ensure_loaded()
+
+    def ensure_loaded(self) -> None:
+        if self.is_loaded:
+            return
+        self._refresh()
+        if self._pending:
+            self._fill()
+        else:
+            self.load()
+
+    def fetch(self, weight: Weight) -> Ready:
+        with self._lock, self._running:
+            custody = self.custody
+            if custody.is_wired and weight in custody.inventory.unit_of:
+                self.ensure_loaded()
+            if custody.is_wired and weight in custody.inventory.unit_of:
+                return custody.fetch(weight)
+            # A placeholder that outlived its place in the module still has its values.
+            return weight.patched(weight.contents.read(self.device.target))
+
+    def done_with(self, unit: Unit) -> None:
+        with self._lock:
+            streamer = self.custody.residence.streamer
+            if streamer is not None:
+                streamer.done_with(unit)
+
+    def changed(self, weight: Weight, ready: Ready) -> None:
+        with self._lock:
+            self.custody.changed(weight, ready)

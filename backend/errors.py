@@ -1,0 +1,21 @@
+"""Errors raised on purpose. Each message names the cause and the remedy."""
+
+
+class MemoryModeError(Exception):
+    """Base of every error that Memory Mode raises on purpose."""
+
+
+class PolicyError(MemoryModeError, ValueError):
+    """A mode, budget or option is misspelt or does not apply."""
+
+
+class BudgetError(MemoryModeError):
+    """The model cannot run inside the budget."""
+
+
+class CheckpointError(MemoryModeError):
+    """A checkpoint is missing, damaged, changed, or does not match the model."""
+
+
+class UnsupportedError(MemoryModeError):
+    """Something cannot work under Memory Mode, and would be wrong if ignored."""

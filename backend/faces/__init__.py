@@ -1,0 +1,1 @@
+"""The public entry points: thin faces over the one engine."""

@@ -1,0 +1,206 @@
+"""Puts any module under a policy."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..engine.interception import Interception, interceptions_of
+from ..engine.inventory import Rules
+from ..engine.ledger import LEDGER
+from ..engine.model import ManagedModel
+from ..engine.report import Label
+from ..errors import CheckpointError, MemoryModeError, PolicyError, UnsupportedError
+from ..hardware.device import DeviceLike
+from ..planning.policy import Mode, Policy
+from ..weights.checkpoint import PathLike, open_sources
+from ..weights.forms import PLAIN
+from ..weights.locate import holds_same
+from ..weights.sources import FileSource, Layout, Part, is_dense
+from ..weights.units import ModuleClasses
+from ..weights.weight import Binding, Contents
+from .memory import resolve_device
+
+log = logging.getLogger("memory_mode")
+
+
+class Handle:
+    """Controls one managed module. The module stays managed if the handle is dropped."""
+
+    def __init__(self, module: nn.Module, model: ManagedModel) -> None:
+        self.module = module
+        self._model: ManagedModel | None = model
+
+    def _managed(self) -> ManagedModel:
+        if self._model is None:
+            raise MemoryModeError("This handle was removed. Call manage() again for a new one.")
+        return self._model
+
+    def load(self) -> None:
+        """Brings the weights to where the policy wants them. The first use does so too."""
+        self._managed().load()
+
+    def offload(self, to: str = "ram") -> int:
+        """Leaves the device, and with "release" RAM too. Returns the device bytes freed."""
+        if to not in ("ram", "release"):
+            raise PolicyError(f"A model cannot be offloaded to {to!r}. Choose 'ram' or 'release'.")
+        model = self._managed()
+        freed = model.offload(to_ram=to == "ram")
+        model.device.empty_cache()
+        return freed
+
+    def stats(self) -> dict[str, Any]:
+        return self._managed().stats()
+
+    def remove(self) -> None:
+        """Leaves an ordinary module, on the device and in the dtypes that it came with."""
+        if self._model is not None:
+            release(self.module, self._model)
+            self._model = None
+
+
+def manage(
+    module: nn.Module,
+    *,
+    mode: str = "auto",
+    vram_budget: str | int | None = "auto",
+    ram_budget: str | int | None = "auto",
+    device: DeviceLike | None = None,
+    source: PathLike | Sequence[PathLike] | None = None,
+    compute_dtype: torch.dtype | None = None,
+    keep_whole: ModuleClasses | type[nn.Module] | str = (),
+    name: str | None = None,
+) -> Handle:
+    """Puts `module` under a policy, in place. Nothing moves until its first use or `load()`."""
+    policy = Policy.parse(mode, vram_budget, ram_budget)
+    _check_arguments(module, compute_dtype)
+    target = resolve_device(device)
+    tensors = {} if source is None else open_sources(source)
+    if policy.mode is Mode.DISK and source is None:
+        raise PolicyError(
+            "Mode 'disk' needs the file that the weights wait in. "
+            "Give its safetensors file as source, or choose mode 'stream'."
+        )
+    describer = _Describer(tensors, compute_dtype)
+    whole = (keep_whole,) if isinstance(keep_whole, type | str) else tuple(keep_whole)
+    file_name = next((found.file.name for found in tensors.values()), None)
+    label = Label(name or file_name or type(module).__name__)
+    model = ManagedModel(module, target, label, Rules(keep_whole=whole, describe=describer))
+    try:
+        model.configure(policy)
+        describer.finish(source is not None)
+        model.check(policy)
+    except BaseException:
+        LEDGER.discard(model)
+        raise
+    take_over(module, model)
+    return Handle(module, model)
+
+
+def _check_arguments(module: nn.Module, compute_dtype: torch.dtype | None) -> None:
+    if not isinstance(module, nn.Module):
+        raise PolicyError(
+            f"manage() takes a torch.nn.Module, not a {type(module).__name__}. "
+            "For a pipeline, manage each of its modules."
+        )
+    if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
+        raise PolicyError(f"compute_dtype {compute_dtype!r} is not a floating-point torch dtype.")
+    if any(hasattr(inner, "_orig_mod") or inner._compiled_call_impl for inner in module.modules()):
+        raise UnsupportedError(
+            "Compilation (torch.compile) cannot follow weights that move. "
+            "Manage the module that was not compiled."
+        )
+    if LEDGER.managed_modules().intersection(module.modules()):
+        raise PolicyError(
+            f"This {type(module).__name__}, or a part of it, is already managed. "
+            "Call remove() on its handle first."
+        )
+
+
+class _Describer:
+    """Takes each weight from the source files if they have it, and from the module if not."""
+
+    def __init__(self, tensors: Mapping[str, FileSource], dtype: torch.dtype | None) -> None:
+        self._tensors, self._dtype = tensors, dtype
+        self._found = 0
+        self._differing: list[str] = []
+
+    def __call__(self, bindings: list[Binding], tensor: torch.Tensor) -> Contents:
+        key = bindings[0].key
+        contents = Contents.of(tensor, key)
+        source = next((self._tensors[b.key] for b in bindings if b.key in self._tensors), None)
+        if source is not None and contents.form is PLAIN:
+            self._compare(key, tensor, source)
+            layout = Layout.of(tensor if is_dense(tensor) else tensor.contiguous())
+            contents = Contents(PLAIN, (Part(source, layout),))
+        return contents.as_dtype(self._dtype)
+
+    def _compare(self, key: str, tensor: torch.Tensor, source: FileSource) -> None:
+        if source.layout.shape != tuple(tensor.shape):
+            raise CheckpointError(
+                f"{source.file.name} has {key!r} as {source.layout.shape}, but the module has it "
+                f"as {tuple(tensor.shape)}. Give the checkpoint of this model."
+            )
+        self._found += 1
+        if not tensor.is_meta and tensor.is_contiguous():
+            if not holds_same(source, tensor.detach(), sample=True):
+                self._differing.append(key)
+
+    def finish(self, has_source: bool) -> None:
+        """From here on, a tensor that the caller puts in the module is taken as it is."""
+        self._tensors, self._dtype = {}, None
+        if has_source and not self._found:
+            raise CheckpointError(
+                "The source has none of the module's state_dict keys. "
+                "Give the checkpoint of this model, or the submodule whose keys it has."
+            )
+        if self._differing:
+            log.warning(
+                "Memory Mode: the source's values replace the module's in %d weights, such as %s.",
+                len(self._differing),
+                self._differing[0],
+            )
+
+
+class _Entry:
+    """Around a call into the model: it is in use, and takes back memory that it gave up."""
+
+    def __init__(self, model: ManagedModel) -> None:
+        self.model = model
+
+    def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
+        with self.model.running():
+            self.model.enter()
+            return call(*args, **kwargs)
+
+
+def _entry_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """The module and its main parts, since `encode` or `generate` may skip its `forward`."""
+    yield module
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from child.children()
+        else:
+            yield child
+
+
+def take_over(module: nn.Module, model: ManagedModel) -> None:
+    model.wire()
+    for entry in dict.fromkeys(_entry_modules(module)):
+        # A wrapper on a layer without children would only slow it.
+        if entry is module or next(entry.children(), None) is not None:
+            Interception(entry, "forward", _Entry(model))
+
+
+def release(module: nn.Module, model: ManagedModel) -> None:
+    model.give_back()
+    for inner in module.modules():
+        for interception, around in interceptions_of(inner, "forward"):
+            if isinstance(around, _Entry) and around.model is model:
+                interception.remove()
+    LEDGER.discard(model)
+    model.device.empty_cache()

@@ -1,0 +1,85 @@
+"""Where the memory is now: every device, RAM and every model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from ..engine.ledger import LEDGER
+from ..hardware import ram
+from ..hardware.device import Device, default_device
+from ..hardware.pinning import pinned_bytes
+
+T = TypeVar("T")
+
+SCHEMA = 1
+DEVICE_FIGURES = (
+    *("name", "total_bytes", "free_bytes"),
+    *("allocated_bytes", "reserved_bytes", "peak_allocated_bytes"),
+)
+
+
+def _if_known(query: Callable[[], T]) -> T | None:
+    try:
+        return query()
+    except (RuntimeError, OSError, AttributeError, psutil.Error):
+        return None
+
+
+def all_devices() -> list[Device]:
+    """The compute device first."""
+    devices = [LEDGER.compute_device(), *(model.device for model in LEDGER.ours())]
+    best = default_device()
+    if best.type != "cpu":
+        count = torch.accelerator.device_count()
+        devices += [Device.of(torch.device(best.type, index)) for index in range(count)]
+    return list(dict.fromkeys(devices))
+
+
+def unmeasured(device: Device) -> dict[str, Any]:
+    return {"id": str(device.target), "type": device.target.type, **dict.fromkeys(DEVICE_FIGURES)}
+
+
+def _device_entry(device: Device, in_use: bool) -> dict[str, Any]:
+    entry = unmeasured(device)
+    entry.update(
+        name=_if_known(device.name),
+        total_bytes=_if_known(device.total_bytes),
+        allocated_bytes=device.allocated_bytes(),
+        reserved_bytes=device.reserved_bytes(),
+        peak_allocated_bytes=device.counter("max_memory_allocated"),
+    )
+    # Asking an unused GPU for its free memory would create a context on it, of some 400 MB.
+    if in_use or entry["reserved_bytes"]:
+        entry["free_bytes"] = _if_known(device.free_bytes)
+    return entry
+
+
+def device_entries() -> list[dict[str, Any]]:
+    """May be slow: a busy driver makes its callers wait."""
+    return [_device_entry(device, index == 0) for index, device in enumerate(all_devices())]
+
+
+def snapshot(devices: list[dict[str, Any]]) -> dict[str, Any]:
+    # The host's entries come last and win: it has taken over a module that is in both lists.
+    entries = {entry["id"]: entry for entry in (holder.stats() for holder in LEDGER.holders())}
+    return {
+        "schema": SCHEMA,
+        "pending_free": False,
+        "devices": devices,
+        "ram": {
+            "total_bytes": _if_known(ram.total_bytes),
+            "available_bytes": _if_known(ram.available_bytes),
+            "process_bytes": _if_known(lambda: psutil.Process().memory_info().rss),
+            "pinned_bytes": pinned_bytes() + (LEDGER.host.pinned_bytes() if LEDGER.host else 0),
+            "swap_used_bytes": _if_known(lambda: psutil.swap_memory().used),
+        },
+        "models": list(entries.values()),
+    }
+
+
+def stats() -> dict[str, Any]:
+    return snapshot(device_entries())

@@ -1,0 +1,1 @@
+"""The little that differs among devices and operating systems."""

@@ -1,0 +1,124 @@
+"""One description of CUDA, ROCm, XPU, MPS and the CPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import PolicyError
+from ..planning.plan import Topology
+from . import ram
+
+DeviceLike = torch.device | str | int
+
+
+def default_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not torch.accelerator.is_available():
+        return torch.device("cpu")
+    return _indexed(accelerator)
+
+
+def _indexed(device: torch.device) -> torch.device:
+    """The device as its tensors name it."""
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.index is not None:
+        return device
+    current = getattr(torch.get_device_module(device), "current_device", lambda: 0)
+    return torch.device(device.type, current())
+
+
+@dataclass(frozen=True)
+class Device:
+    target: torch.device
+    topology: Topology
+
+    @classmethod
+    def of(cls, given: DeviceLike) -> Device:
+        try:
+            device = torch.device(given)
+            module = torch.get_device_module(device)
+            present = device.type == "cpu" or (
+                module.is_available() and (device.index or 0) < module.device_count()
+            )
+        except (RuntimeError, TypeError, AttributeError):
+            present = False
+        if not present:
+            raise PolicyError(
+                f"There is no device {str(given)!r} to compute on. "
+                f"Leave it out to use {default_device()}."
+            )
+        topology = {"cpu": Topology.CPU, "mps": Topology.UNIFIED}.get(device.type)
+        return cls(_indexed(device), topology or Topology.DISCRETE)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.topology is Topology.CPU
+
+    @property
+    def module(self) -> Any:
+        return torch.get_device_module(self.target)
+
+    @property
+    def has_streams(self) -> bool:
+        return self.topology is Topology.DISCRETE and hasattr(self.module, "Stream")
+
+    @property
+    def has_plain_pointers(self) -> bool:
+        """Whether one buffer can be cut into separate storages. A Metal pointer is a handle."""
+        return self.is_cpu or self.has_streams
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        if self.is_cpu:
+            return ram.allocate(nbytes)
+        with torch.inference_mode(False):  # only normal tensors count their in-place writes
+            return torch.empty_strided((nbytes,), (1,), dtype=torch.uint8, device=self.target)
+
+    def counter(self, name: str) -> int | None:
+        """One of torch's memory counters, or None where this backend lacks it."""
+        function = getattr(self.module, name, None)
+        if function is None:
+            return None
+        try:
+            return int(function() if self.target.type == "mps" else function(self.target))
+        except RuntimeError:
+            return None
+
+    def allocated_bytes(self) -> int | None:
+        is_mps = self.target.type == "mps"
+        return self.counter("current_allocated_memory" if is_mps else "memory_allocated")
+
+    def reserved_bytes(self) -> int | None:
+        is_mps = self.target.type == "mps"
+        return self.counter("driver_allocated_memory" if is_mps else "memory_reserved")
+
+    def total_bytes(self) -> int:
+        if self.topology is Topology.DISCRETE:
+            return int(self.module.get_device_properties(self.target).total_memory)
+        return self.counter("recommended_max_memory") or ram.total_bytes()
+
+    def free_bytes(self) -> int:
+        """What torch could allocate now: the driver's free memory and its own idle cache."""
+        if self.is_cpu:
+            return ram.available_bytes()
+        reserved = self.reserved_bytes() or 0
+        idle_cache = max(reserved - (self.allocated_bytes() or 0), 0)
+        unreserved = max(self.total_bytes() - reserved, 0)
+        if self.topology is Topology.UNIFIED:
+            return min(unreserved, ram.available_bytes()) + idle_cache
+        try:
+            return int(self.module.mem_get_info(self.target)[0]) + idle_cache
+        except (AttributeError, RuntimeError):  # some Intel drivers cannot say
+            return unreserved + idle_cache
+
+    def name(self) -> str:
+        if self.topology is Topology.DISCRETE:
+            return str(self.module.get_device_properties(self.target).name)
+        return self.target.type.upper()
+
+    def empty_cache(self) -> None:
+        if not self.is_cpu:
+            self.module.empty_cache()

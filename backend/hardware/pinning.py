@@ -1,0 +1,89 @@
+"""Page-locked RAM, bounded for the whole process. A failed pin only costs speed."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from . import ram
+from .device import Device
+
+_pinned: dict[int, int] = {}  # address -> bytes, over all models
+
+
+def pinned_bytes() -> int:
+    return sum(_pinned.copy().values())
+
+
+def _limit_bytes() -> int:
+    # Windows counts pinned pages as shared GPU memory, of which it allows half of RAM.
+    return int(ram.total_bytes() * (0.4 if sys.platform == "win32" else 0.75))
+
+
+class Pins:
+    """Tensors pinned where they lie. Drain the copy stream before letting any go."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def _runtime(self) -> Any:
+        """CUDA and ROCm pin exact ranges; torch's own allocator rounds up and never frees."""
+        cudart = getattr(self._device.module, "cudart", None)
+        return cudart() if cudart and self._device.has_streams else None
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        held = self._tensors.get(tensor.data_ptr())
+        return held is not None and held.nbytes >= tensor.nbytes
+
+    def hold_only(self, tensors: Iterable[torch.Tensor]) -> None:
+        wanted = {tensor.data_ptr(): tensor for tensor in tensors if tensor.nbytes}
+        self.release([held for address, held in self._tensors.items() if address not in wanted])
+        runtime = self._runtime() if wanted else None
+        if runtime is None:
+            return
+        room = _limit_bytes() - pinned_bytes()
+        for address, tensor in wanted.items():
+            if address in _pinned or tensor.nbytes > room:
+                continue
+            if self._check(runtime.cudaHostRegister(address, tensor.nbytes, 1)):  # 1: portable
+                self._tensors[address], _pinned[address] = tensor, tensor.nbytes
+                room -= tensor.nbytes
+
+    def release(self, tensors: Iterable[torch.Tensor]) -> None:
+        for address in {tensor.data_ptr() for tensor in tensors} & self._tensors.keys():
+            self._check(self._runtime().cudaHostUnregister(address))
+            del self._tensors[address], _pinned[address]
+
+    def _check(self, status: Any) -> bool:
+        if int(status) == 0:
+            return True
+        # The runtime reports the failure again at the next launch, so spend one launch on it.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self._device.target)
+        return False
+
+
+class Staging:
+    """One buffer, pinned if the device can pin at all."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self._pins = Pins(device)
+        self._from_torch = False
+        if device.has_streams and not hasattr(device.module, "cudart"):
+            with contextlib.suppress(RuntimeError), torch.inference_mode(False):
+                self.buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+                self._from_torch = True
+                _pinned[self.buffer.data_ptr()] = nbytes
+        if not self._from_torch:
+            self.buffer = ram.allocate(nbytes)
+            self._pins.hold_only([self.buffer])
+
+    def close(self) -> None:
+        self._pins.hold_only([])
+        if self._from_torch:
+            del _pinned[self.buffer.data_ptr()]

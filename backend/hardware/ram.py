@@ -1,0 +1,45 @@
+"""How much RAM there is, and buffers that return to the system when dropped."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+
+import psutil
+import torch
+
+from ..planning.sizes import GB, KB
+
+_OWN_MAPPING_FROM = 256 * KB
+
+
+def total_bytes() -> int:
+    return psutil.virtual_memory().total
+
+
+def available_bytes() -> int:
+    return psutil.virtual_memory().available
+
+
+def spare_bytes() -> int:
+    """What an `auto` budget may take."""
+    return max(available_bytes() - max(2 * GB, total_bytes() // 10), 0)
+
+
+def page_aligned(nbytes: int) -> torch.Tensor:
+    """Bytes in a mapping of their own: malloc would keep them after they are freed."""
+    if hasattr(mmap, "MAP_PRIVATE"):
+        mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    else:
+        mapping = mmap.mmap(-1, nbytes)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # kernels built without huge pages refuse
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def allocate(nbytes: int) -> torch.Tensor:
+    with torch.inference_mode(False):  # only normal tensors count their in-place writes
+        if nbytes >= _OWN_MAPPING_FROM:
+            return page_aligned(nbytes)
+        return torch.empty_strided((nbytes,), (1,), dtype=torch.uint8, device="cpu")

@@ -1,0 +1,66 @@
+"""The copy stream, and every wait that orders it against compute and the host.
+
+Note [Ordering]
+Each of these waits has one method here, and a test that fails without it.
+1. Compute waits for a copy before it reads the copy's target: `compute_waits_for`.
+2. A copy waits for the compute that last read its target: `copies_wait_for`.
+3. The host waits for a copy before it refills the copy's source: `host_waits_for`.
+4. A copy into fresh memory waits for the stream that allocated it, since the allocator may
+   have recycled that memory from work that is still queued: `adopt_allocations`.
+5. The host waits for all copies before it frees or unpins what they use: `drain`.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from .device import Device
+
+# None stands for work that has already finished, as all work has on a device without streams.
+Mark = torch.Event | None
+
+
+class CopyStream:
+    def __init__(self, device: Device) -> None:
+        self._device = device.target
+        self._stream = torch.Stream(self._device) if device.has_streams else None
+
+    def _compute(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self._device)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        if self._stream is None:
+            target.copy_(source)
+            return
+        with self._stream:
+            target.copy_(source, non_blocking=True)
+
+    def mark_copies(self) -> Mark:
+        return None if self._stream is None else self._stream.record_event()
+
+    def mark_compute(self) -> Mark:
+        return None if self._stream is None else self._compute().record_event()
+
+    @staticmethod
+    def has_passed(mark: Mark) -> bool:
+        return mark is None or mark.query()
+
+    def compute_waits_for(self, mark: Mark) -> None:
+        if mark is not None:
+            self._compute().wait_event(mark)
+
+    def copies_wait_for(self, mark: Mark) -> None:
+        if self._stream is not None and mark is not None:
+            self._stream.wait_event(mark)
+
+    def host_waits_for(self, mark: Mark) -> None:
+        if mark is not None:
+            mark.synchronize()
+
+    def adopt_allocations(self) -> None:
+        if self._stream is not None:
+            self._stream.wait_stream(self._compute())
+
+    def drain(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()

@@ -1,0 +1,1 @@
+"""Brings bytes to the compute device just ahead of their use."""

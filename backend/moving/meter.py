@@ -1,0 +1,42 @@
+"""Counts what one model holds and moves. Plain numbers, so any thread may read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..planning.plan import Topology
+
+
+class Meter:
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._accounts: dict[str, tuple[int, int]] = {}
+        self.device_bytes = self.ram_bytes = 0
+        self.peak_device_bytes = self.peak_ram_bytes = 0
+        self.transferred_bytes = self.disk_read_bytes = 0
+        self.wait_seconds = 0.0
+
+    def hold(self, account: str, *, device: int = 0, ram: int = 0) -> None:
+        """Sets what `account` holds on the compute device, and in RAM besides."""
+        if self._topology is not Topology.DISCRETE:
+            ram += device
+        if self._topology is Topology.CPU:
+            device = 0
+        device_before, ram_before = self._accounts.get(account, (0, 0))
+        self._accounts[account] = device, ram
+        self.device_bytes += device - device_before
+        self.ram_bytes += ram - ram_before
+        self.peak_device_bytes = max(self.peak_device_bytes, self.device_bytes)
+        self.peak_ram_bytes = max(self.peak_ram_bytes, self.ram_bytes)
+
+    @contextmanager
+    def working(self, device_bytes: int) -> Iterator[None]:
+        self.hold("work", device=device_bytes)
+        try:
+            yield
+        finally:
+            self.hold("work")
+
+    def reset_peaks(self) -> None:
+        self.peak_device_bytes, self.peak_ram_bytes = self.device_bytes, self.ram_bytes

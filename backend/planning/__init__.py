@@ -1,0 +1,1 @@
+"""What to hold where: pure functions over sizes, with no tensors."""

@@ -1,0 +1,236 @@
+"""From sizes and budgets to a place for each unit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from ..errors import BudgetError
+from .plan import PAGE_BYTES, Limit, Limits, Plan, Topology, UnitSize, transit_bytes
+from .policy import Mode
+from .sizes import KB, MB, format_size
+
+_LARGEST_CHUNK = 4 * MB
+# Below this a transfer costs more in overhead than in bytes, so these are kept first.
+_SMALL_UNIT = 64 * KB
+
+
+def make_plan(
+    units: Sequence[UnitSize], mode: Mode, limits: Limits, kept_before: Collection[int] = ()
+) -> Plan:
+    """`units` are in call order. The plan moves as few of `kept_before` as it can."""
+    return _Planner(units, mode, limits, kept_before).plan()
+
+
+def smallest_device_bytes(units: Sequence[UnitSize]) -> int:
+    """The least that the compute device must hold for the model to run."""
+    movable = [unit for unit in units if unit.kept and not unit.fixed]
+    streaming = (
+        sum(unit.kept for unit in units if unit.fixed)
+        + max((unit.slot for unit in movable), default=0)
+        + max((unit.scratch for unit in movable), default=0)
+    )
+    work = max((unit.work for unit in units), default=0)
+    return min(streaming, sum(unit.kept for unit in units)) + work
+
+
+def spread(candidates: Sequence[int], cost: Callable[[int], int], room: int) -> set[int]:
+    """As many candidates as fit in `room`, evenly spaced so that transfers never bunch up."""
+    total = sum(map(cost, candidates))
+    if total <= room:
+        return set(candidates)
+    chosen: set[int] = set()
+    seen = used = 0
+    for index in candidates:
+        size = cost(index)
+        seen += size
+        if used + size <= room and (2 * used + size) * total <= 2 * seen * room:
+            chosen.add(index)
+            used += size
+    for index in candidates:
+        if index not in chosen and used + cost(index) <= room:
+            chosen.add(index)
+            used += cost(index)
+    return chosen
+
+
+def _choose(groups: Sequence[Sequence[int]], cost: Callable[[int], int], room: int) -> set[int]:
+    """Fills `room` from each group in turn."""
+    chosen: set[int] = set()
+    for group in groups:
+        taken = spread([index for index in group if index not in chosen], cost, room)
+        room -= sum(map(cost, taken))
+        chosen |= taken
+    return chosen
+
+
+def _power_of_two(nbytes: int) -> int:
+    return 1 << max(nbytes - 1, 0).bit_length()
+
+
+class _Planner:
+    def __init__(
+        self, units: Sequence[UnitSize], mode: Mode, limits: Limits, kept_before: Collection[int]
+    ) -> None:
+        self.units, self.mode, self.limits, self.kept_before = units, mode, limits, kept_before
+        self.topology = limits.topology
+        self.shares_ram = self.topology is not Topology.DISCRETE
+        self.movable = [i for i, unit in enumerate(units) if unit.kept and not unit.fixed]
+        self.owned = sum(unit.owned for unit in units)
+        self.work = max((unit.work for unit in units), default=0)
+        self.whole = sum(unit.kept for unit in units) + self.work
+        self.must_fit = mode in (Mode.RESIDENT, Mode.SWAP)
+        self.least = self.whole if self.must_fit else smallest_device_bytes(units)
+
+    def plan(self) -> Plan:
+        chunk = self._chunk_bytes()
+        base_ram = self.owned + transit_bytes(chunk, self.topology)
+        self._check(base_ram)
+        room = max(self._device_room(base_ram), self.least)
+        streams = self.whole > room or (self._keeps_nothing() and self._streaming_fits(room))
+        kept = set(range(len(self.units)))
+        cached: set[int] = set()
+        ring = scratch = 0
+        if streams:
+            kept, cached, ring, scratch = self._stream(room)
+        if not self.shares_ram:
+            cached = self._cache(kept, self.limits.ram.usable - base_ram)
+        mode = self.mode
+        if mode is Mode.AUTO:
+            mode = Mode.STREAM if streams else Mode.RESIDENT
+        return Plan(
+            mode=mode,
+            reason=self._reason(room),
+            kept=frozenset(kept),
+            cached=frozenset(cached),
+            ring_bytes=ring,
+            scratch_bytes=scratch,
+            chunk_bytes=chunk,
+            device_bytes=sum(self.units[i].kept for i in kept) + ring + scratch + self.work,
+            ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
+        )
+
+    def _least_ram_for_weights(self) -> int:
+        if self.shares_ram:
+            return self.least
+        if self.mode is Mode.SWAP:
+            return sum(unit.cached for unit in self.units if unit.on_file)
+        return 0
+
+    def _chunk_bytes(self) -> int:
+        """The largest read that leaves three quarters of the spare RAM to weights."""
+        largest = max((unit.slot for unit in self.units if unit.kept), default=0)
+        if not largest:
+            return 0
+        smallest = min(max(_power_of_two(largest // 64), PAGE_BYTES), MB)
+        chunk = min(max(_power_of_two(largest), smallest), _LARGEST_CHUNK)
+        spare = self.limits.ram.usable - self.owned - self._least_ram_for_weights()
+        while chunk > smallest and transit_bytes(chunk, self.topology) > spare // 4:
+            chunk //= 2
+        return chunk
+
+    def _device_room(self, base_ram: int) -> int:
+        in_ram = self.limits.ram.usable - base_ram
+        if self.topology is Topology.CPU:
+            return in_ram
+        return min(self.limits.vram.usable, in_ram) if self.shares_ram else self.limits.vram.usable
+
+    def _check(self, base_ram: int) -> None:
+        """Free memory is an estimate, so only modes that promise to fit are refused on it."""
+        vram, ram = self.limits.vram, self.limits.ram
+        if self.topology is not Topology.CPU and vram.nbytes < self.least:
+            if vram.explicit or self.must_fit:
+                raise self._too_small("vram_budget", vram, self.least)
+        least_ram = base_ram + self._least_ram_for_weights()
+        if ram.nbytes < least_ram:
+            if ram.explicit or (self.must_fit and self.shares_ram and self.least):
+                raise self._too_small("ram_budget", ram, least_ram)
+
+    def _too_small(self, name: str, limit: Limit, least: int) -> BudgetError:
+        has = format_size(limit.nbytes)
+        cause = f"{name} is {has}" if limit.explicit else f"{name} is auto, and only {has} is free"
+        remedy = " To run in less, choose mode 'auto' or 'stream'." if self.must_fit else ""
+        if name == "ram_budget" and self.owned > limit.nbytes:
+            remedy = " The weights have no file to wait in; give their safetensors file as source."
+        return BudgetError(
+            f"{cause}: too small for mode '{self.mode.value}'. "
+            f"The smallest that works is {format_size(least, round_up=True)}.{remedy}"
+        )
+
+    def _keeps_nothing(self) -> bool:
+        if self.mode is Mode.DISK:
+            return self.topology is Topology.CPU and not self.limits.ram.explicit
+        return self.mode is Mode.LAYER
+
+    def _stream_floor(self) -> tuple[int, int, int]:
+        """What streaming always holds, its cast scratch, and its largest slot."""
+        movable = [self.units[i] for i in self.movable]
+        scratch = max(unit.scratch for unit in movable)
+        fixed = sum(unit.kept for unit in self.units if unit.fixed)
+        return fixed + scratch + self.work, scratch, max(unit.slot for unit in movable)
+
+    def _streaming_fits(self, room: int) -> bool:
+        if not self.movable:
+            return False
+        floor, _, slot = self._stream_floor()
+        return floor + slot <= room
+
+    def _stream(self, room: int) -> tuple[set[int], set[int], int, int]:
+        floor, scratch, slot = self._stream_floor()
+        room -= floor
+        everything = sum(self.units[i].slot for i in self.movable)
+        # A longer ring rides out uneven layers, but each of its bytes displaces a kept one.
+        wanted = min(max((everything - room) // 12, 3 * slot), 8 * slot)
+        if self.mode is Mode.LAYER:
+            wanted = 2 * slot
+        ring = min(wanted, room, everything)
+
+        held: set[int] = set()
+        if not self._keeps_nothing():
+            held = _choose(self._keep_order(), self._holding_cost, room - ring)
+            # What whole units cannot fill still serves as lookahead.
+            ring = min(room - sum(map(self._holding_cost, held)), everything)
+        cached = {i for i in held if self._holding_cost(i) < self.units[i].kept}
+        kept = (set(range(len(self.units))) - set(self.movable)) | (held - cached)
+        return kept, cached, ring, scratch
+
+    def _keep_order(self) -> list[list[int]]:
+        small = [i for i in self.movable if self.units[i].kept <= _SMALL_UNIT]
+        before = [i for i in self.movable if i in self.kept_before]
+        # With separate RAM, a patched unit can wait there merged, so it needs no priority here.
+        patched = [i for i in self.movable if self.units[i].patched] if self.shares_ram else []
+        return [[i for i in small if i in self.kept_before], small, before, patched, self.movable]
+
+    def _holding_cost(self, index: int) -> int:
+        """A CPU holds a weight in the file's dtype if that is narrower than the layer's."""
+        unit = self.units[index]
+        if self.topology is Topology.CPU and unit.cached:
+            return min(unit.cached, unit.kept)
+        return unit.kept
+
+    def _cache(self, kept: set[int], room: int) -> set[int]:
+        if self.mode is Mode.DISK and not self.limits.ram.explicit:
+            return set()
+        if self.mode is Mode.SWAP:
+            wanted = [i for i, unit in enumerate(self.units) if unit.cached and unit.on_file]
+        else:
+            wanted = [i for i, unit in enumerate(self.units) if unit.cached and i not in kept]
+        patched = [i for i in wanted if self.units[i].patched]
+        return _choose([patched, wanted], lambda i: self.units[i].cached, max(room, 0))
+
+    def _reason(self, room: int) -> str:
+        binding = self.limits.ram if self.topology is Topology.CPU else self.limits.vram
+        size = format_size(self.whole + (self.owned if self.topology is Topology.CPU else 0))
+        budget = format_size(binding.usable)
+        if binding.usable != binding.budget:
+            budget += " of free memory"
+        if self.mode is Mode.LAYER:
+            reason = "only the running layer and the next are held"
+        elif self._keeps_nothing():
+            reason = "with no ram_budget, only buffers are held"
+        elif not self.whole:
+            reason = "the weights are used where they lie in RAM"
+        else:
+            reason = f"{size} {'fits' if self.whole <= room else 'does not fit'} in {budget}"
+        if self.topology is Topology.CPU and self.limits.vram.explicit:
+            reason += "; on a CPU only ram_budget binds"
+        return reason

@@ -1,0 +1,1 @@
+"""What a weight is, and where its true bytes live."""

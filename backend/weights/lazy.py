@@ -1,0 +1,269 @@
+"""A tensor that holds no data, and gets it from its origin for each operation.
+
+It stands in for a weight that is elsewhere. Whoever touches it, from wherever, gets the true
+values, so correctness never depends on guessing when a weight is used.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..errors import UnsupportedError
+from .sources import Layout
+
+aten = torch.ops.aten
+
+
+class Origin(ABC):
+    """Where a lazy tensor and all its views get their data."""
+
+    layout: Layout
+    device: torch.device
+
+    @abstractmethod
+    def read(self) -> torch.Tensor: ...
+
+    @abstractmethod
+    def edit(self) -> AbstractContextManager[torch.Tensor]:
+        """The data, to be changed in place. Later reads see the change."""
+
+    def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
+        """May answer an operation on `tensor`, its first argument, without the data."""
+        return NotImplemented
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation that was put off: applied to the data when that is needed."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: int | None = None  # which result, for operations that return several
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        result = self.func(tensor, *self.args, **self.kwargs)
+        return result if self.output is None else result[self.output]
+
+
+def replay(steps: tuple[Step, ...], tensor: torch.Tensor) -> torch.Tensor:
+    for step in steps:
+        tensor = step(tensor)
+    return tensor
+
+
+def _needs_real_tensor(name: str) -> Callable[..., Any]:
+    """For methods that reach for memory directly, past the dispatcher."""
+
+    def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.private_copy(), name)(*args, **kwargs)
+
+    return method
+
+
+class LazyTensor(torch.Tensor):
+    origin: Origin
+    steps: tuple[Step, ...]
+    _addressed: torch.Tensor
+
+    # Code that checks for overrides, as attention's fast path does, must find none.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(
+        cls: Any, origin: Origin, steps: tuple[Step, ...] = (), like: torch.Tensor | None = None
+    ) -> LazyTensor:
+        """`like` is a meta tensor with the geometry that `steps` lead to."""
+        like = origin.layout.meta() if like is None else like
+        with torch.inference_mode(False):  # a view must be as normal a tensor as its base
+            tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
+                cls,
+                like.size(),
+                strides=like.stride(),
+                storage_offset=like.storage_offset(),
+                dtype=like.dtype,
+                device=origin.device,
+            )
+        tensor.origin, tensor.steps = origin, steps
+        return tensor
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def read(self) -> torch.Tensor:
+        """The data, valid for as long as the result lives. Do not write to it."""
+        return replay(self.steps, self.origin.read())
+
+    def private_copy(self) -> torch.Tensor:
+        with torch.no_grad():
+            return self.read().clone()
+
+    def after(self, step: Step) -> Any:
+        """The lazy result of `step`."""
+        result = step(replay(self.steps, self.origin.layout.meta()))
+        if isinstance(result, torch.Tensor):
+            return LazyTensor(self.origin, (*self.steps, step), result)
+        return [
+            LazyTensor(self.origin, (*self.steps, Step(step.func, step.args, step.kwargs, i)), like)
+            for i, like in enumerate(result)
+        ]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        if func is aten._has_compatible_shallow_copy_type.default:
+            return isinstance(first, LazyTensor)
+        if func is aten.is_pinned.default:
+            return False
+        if isinstance(first, LazyTensor):
+            answer = first._without_data(func, args, kwargs)
+            if answer is not NotImplemented:
+                return answer
+        return _run_on_data(func, args, kwargs)
+
+    def _without_data(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in (aten.detach.default, aten.alias.default):
+            return LazyTensor(self.origin, self.steps, self)
+        if func.is_view:
+            # `reshape` or `to` may copy; their decompositions say whether this call does.
+            answer = func.decompose(*args, **kwargs)
+            if answer is NotImplemented:
+                answer = self.after(Step(func, args[1:], kwargs))
+            return answer
+        if func in _GEOMETRY_ONLY:
+            like = Layout.of(self).meta()
+            return func(like, *args[1:], **{**kwargs, "device": kwargs.get("device") or self.device})
+        if torch.Tag.inplace_view in func.tags:
+            raise UnsupportedError(
+                f"{func} changes the shape or storage of a weight that Memory Mode manages. "
+                "Do that before putting the model under a policy."
+            )
+        return self.origin.intercept(self, func, args, kwargs)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """Becomes `value` but stays the same object, as `Module.to` and optimisers expect."""
+        if isinstance(value, LazyTensor):
+            torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+            self.origin, self.steps = value.origin, value.steps
+        else:
+            become(self, value.detach())
+
+    def data_ptr(self) -> int:
+        return self._with_address().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._with_address().untyped_storage()
+
+    def _with_address(self) -> torch.Tensor:
+        """An address must stay valid while this tensor lives, so the copy is kept."""
+        if "_addressed" not in self.__dict__:
+            with torch.no_grad():
+                self._addressed = replay(self.steps, self.origin.read().clone())
+        return self._addressed
+
+    numpy = _needs_real_tensor("numpy")
+    tolist = _needs_real_tensor("tolist")
+    __dlpack__ = _needs_real_tensor("__dlpack__")
+
+    def _plain(self) -> torch.Tensor:
+        copy = self.private_copy()
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(copy, self.requires_grad)
+        return copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._plain()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __repr__(self, **kwargs: Any) -> str:  # type: ignore[override]
+        return f"LazyTensor(size={tuple(self.size())}, dtype={self.dtype}, device={self.device})"
+
+
+_GEOMETRY_ONLY = {
+    aten.empty_like.default,
+    aten.zeros_like.default,
+    aten.ones_like.default,
+    aten.new_empty.default,
+    aten.new_empty_strided.default,
+    aten.new_zeros.default,
+    aten.new_ones.default,
+}
+
+
+def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Unlike `nn.Parameter`, this never runs an operation on a tensor subclass."""
+    if type(tensor) is torch.Tensor:
+        return torch.nn.Parameter(tensor, requires_grad)
+    tensor._is_param = True  # type: ignore[attr-defined]
+    if requires_grad:
+        tensor.requires_grad = True
+    return tensor
+
+
+def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Gives `tensor` the class and data of `value`, which is consumed."""
+    with torch.inference_mode(False):
+        if value.is_inference():
+            value = value.clone()
+        if isinstance(tensor, torch.nn.Parameter):
+            value = as_parameter(value, tensor.requires_grad)
+        gradient = tensor.grad if tensor.requires_grad else None
+        torch.utils.swap_tensors(tensor, value)
+        if gradient is not None:
+            tensor.grad = gradient.to(tensor.device, tensor.dtype)
+
+
+@functools.cache
+def _written_arguments(func: Any) -> list[tuple[int, str]]:
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def _written_tensors(func: Any, args: Any, kwargs: Any) -> Iterator[LazyTensor]:
+    for position, name in _written_arguments(func):
+        for leaf in tree_leaves(args[position] if position < len(args) else kwargs.get(name)):
+            if isinstance(leaf, LazyTensor):
+                yield leaf
+
+
+def _run_on_data(func: Any, args: Any, kwargs: Any) -> Any:
+    with ExitStack() as edits:
+        edited: dict[Origin, torch.Tensor] = {}
+        for tensor in _written_tensors(func, args, kwargs):
+            tensor.__dict__.pop("_addressed", None)
+            if tensor.origin not in edited:
+                edited[tensor.origin] = edits.enter_context(tensor.origin.edit())
+
+        def data_of(tensor: LazyTensor) -> torch.Tensor:
+            if tensor.origin in edited:
+                return replay(tensor.steps, edited[tensor.origin])
+            data = tensor.read()
+            if tensor.requires_grad and torch.is_inference_mode_enabled():
+                # matmul arrives undecomposed here, and picks its kernel by this flag.
+                data = data.detach().requires_grad_()
+            return data
+
+        real_args, real_kwargs = tree_map_only(LazyTensor, data_of, (args, kwargs))
+        result = func(*real_args, **real_kwargs)
+    return args[0] if args and result is real_args[0] and edited else result

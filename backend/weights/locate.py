@@ -1,0 +1,56 @@
+"""Finds where a tensor in RAM lies in the checkpoint that it came from.
+
+Loaders rename keys and other code edits weights, so only equal contents count as a match.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+import torch
+
+from .sources import FileSource, flat
+
+_SAMPLE_ELEMENTS = 64
+_STRIDE_ELEMENTS = 1 << 20
+_CANDIDATES = 4
+
+
+def holds_same(source: FileSource, tensor: torch.Tensor, *, sample: bool = False) -> bool:
+    """Whether `source`, cast as a loader would, has the bits of the contiguous `tensor`."""
+    total = min(tensor.numel(), _SAMPLE_ELEMENTS) if sample else tensor.numel()
+    for start in range(0, total, _STRIDE_ELEMENTS):
+        count = min(_STRIDE_ELEMENTS, total - start)
+        stored = source.elements(start, count).read().to(tensor.dtype)
+        held = flat(tensor)[start : start + count].cpu()
+        if not torch.equal(stored.view(torch.uint8), held.view(torch.uint8)):
+            return False
+    return True
+
+
+class Locator:
+    def __init__(self, tensors: Iterable[tuple[str, FileSource]]) -> None:
+        self._by_shape: dict[tuple[int, ...], list[tuple[str, FileSource]]] = {}
+        for key, source in tensors:
+            self._by_shape.setdefault(source.layout.shape, []).append((key[::-1], source))
+
+    def find(self, key: str, tensor: torch.Tensor, *, sample: bool = False) -> FileSource | None:
+        """With `sample` the answer is a quick guess, good for sizes only."""
+        if not tensor.is_contiguous() or not tensor.numel():
+            return None
+        backwards = key[::-1]
+        candidates = sorted(
+            self._by_shape.get(tuple(tensor.size()), []),
+            key=lambda entry: -len(os.path.commonprefix([entry[0], backwards])),
+        )
+        likely = (source for _, source in candidates if holds_same(source, tensor, sample=True))
+        for _, source in zip(range(_CANDIDATES), likely, strict=False):
+            if sample or holds_same(source, tensor):
+                return source
+        return None
+
+    def at(self, offset: int, tensor: torch.Tensor) -> list[FileSource]:
+        """The tensors of the same shape and dtype that start at `offset`, one file each."""
+        entries = self._by_shape.get(tuple(tensor.size()), [])
+        return [s for _, s in entries if s.offset == offset and s.layout.dtype == tensor.dtype]

@@ -1,0 +1,171 @@
+"""A weight: its true contents, the places in the module that name it, and its patch."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from .deferred import file_part
+from .forms import PLAIN, Form, take_apart
+from .lazy import LazyTensor
+from .sources import Layout, Part, TensorSource, is_dense
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    form: Form
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, key: str, *, borrowed: bool = False) -> Contents:
+        """Shares the data of `tensor`, and reads none that is still in a file."""
+        form, plains = take_apart(tensor, key)
+        return cls(form, tuple(file_part(plain) or _part_of(plain, borrowed) for plain in plains))
+
+    def as_dtype(self, dtype: torch.dtype | None) -> Contents:
+        """Only plain floating-point weights are cast, as in `Module.to`."""
+        part = self.parts[0]
+        if dtype is None or self.form is not PLAIN or not part.layout.dtype.is_floating_point:
+            return self
+        return Contents(PLAIN, (replace(part, layout=part.layout.as_dtype(dtype)),))
+
+    @property
+    def fastest(self) -> Contents:
+        return Contents(self.form, tuple(part.fastest for part in self.parts))
+
+    @property
+    def is_in_ram(self) -> bool:
+        return all(isinstance(part.source, TensorSource) for part in self.parts)
+
+    def tensor_sources(self) -> list[TensorSource]:
+        return [part.source for part in self.parts if isinstance(part.source, TensorSource)]
+
+    def brought_home(self) -> Contents:
+        """With its tensors in RAM, if they were on a device."""
+        if all(source.tensor.device.type == "cpu" for source in self.tensor_sources()):
+            return self
+        parts = (Part(TensorSource(_download(part.source.read())), part.layout) for part in self.parts)
+        return Contents(self.form, tuple(parts))
+
+    def read(self, device: torch.device, private: bool = True) -> Ready:
+        """Without the mover. Unless `private`, the result may be the source itself."""
+        plains = [
+            part.read().to(device, copy=private and part.fastest.is_usable_in_place)
+            for part in self.parts
+        ]
+        return Ready(self.form, plains)
+
+
+def _part_of(plain: torch.Tensor, borrowed: bool) -> Part:
+    if isinstance(plain, LazyTensor):
+        plain, borrowed = plain.private_copy(), False
+    if not is_dense(plain):
+        plain, borrowed = plain.contiguous(), False
+    return Part(TensorSource(plain, borrowed), Layout.of(plain))
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return Layout.of(tensor).in_ram().copy_(tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Ready:
+    """A weight on the compute device, as its layer gets it."""
+
+    form: Form
+    plains: list[torch.Tensor]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, key: str) -> Ready:
+        form, plains = take_apart(tensor, key)
+        dense = (plain if is_dense(plain) else plain.contiguous() for plain in plains)
+        return cls(form, [_as_normal_tensor(plain) for plain in dense])
+
+    def tensor(self) -> torch.Tensor:
+        return self.form.assemble(self.plains)
+
+    def download(self) -> Contents:
+        copies = map(_download, self.plains)
+        return Contents(self.form, tuple(Part(TensorSource(c), Layout.of(c)) for c in copies))
+
+
+def _as_normal_tensor(plain: torch.Tensor) -> torch.Tensor:
+    """An inference tensor does not count its writes; another tensor on its storage does."""
+    offset = int(plain.storage_offset()) * plain.dtype.itemsize
+    return Layout.of(plain).over(plain.untyped_storage(), offset)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Turns a weight into the one that its layer gets, as merging a LoRA does."""
+
+    identity: Hashable  # equal identities give equal results
+    function: Callable[[torch.Tensor], torch.Tensor] = field(compare=False)  # leaves its input be
+    work_bytes: int = field(compare=False)  # its temporaries, the result included
+    shape: tuple[int, ...] | None = field(default=None, compare=False)  # if it resizes the weight
+
+    def apply(self, ready: Ready, key: str) -> Ready:
+        device_type = ready.plains[0].device.type
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            # The result must not depend on which call happened to need the weight.
+            if torch.amp.is_autocast_available(device_type):
+                if torch.is_autocast_enabled(device_type):
+                    stack.enter_context(torch.autocast(device_type, enabled=False))
+            return Ready.of(self.function(ready.tensor()), key)
+
+
+class Binding:
+    """One place in a module that names a weight."""
+
+    def __init__(self, module: torch.nn.Module, name: str, key: str) -> None:
+        self.module = weakref.ref(module)
+        self.name, self.key = name, key
+        self.is_buffer = name in module._buffers
+
+    def get(self) -> torch.Tensor | None:
+        module = self.module()
+        if module is None:
+            return None
+        return (module._buffers if self.is_buffer else module._parameters).get(self.name)
+
+    def set(self, tensor: torch.Tensor) -> None:
+        module = self.module()
+        if module is None:
+            return
+        (module._buffers if self.is_buffer else module._parameters)[self.name] = tensor  # type: ignore[assignment]
+        if isinstance(module, torch.nn.RNNBase) and self.name in module._flat_weights_names:
+            module._flat_weights[module._flat_weights_names.index(self.name)] = tensor  # type: ignore[call-overload]
+
+
+@dataclass(eq=False)
+class Weight:
+    contents: Contents
+    bindings: list[Binding]
+    home: torch.device  # where the module had it
+    declared_dtype: torch.dtype
+    original: torch.Tensor | None = None  # the lender's tensor, which goes back in its place
+    patch: Patch | None = None
+
+    @property
+    def key(self) -> str:
+        return self.bindings[0].key
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.bindings[0].is_buffer
+
+    def layouts(self) -> list[Layout]:
+        """Of the plain tensors that its layer gets."""
+        layouts = [part.layout for part in self.contents.parts]
+        if self.patch and self.patch.shape and self.contents.form is PLAIN:
+            return [Layout.contiguous(self.patch.shape, layouts[0].dtype)]
+        return layouts
+
+    def patched(self, ready: Ready) -> Ready:
+        return ready if self.patch is None else self.patch.apply(ready, self.key)

@@ -1,0 +1,128 @@
+"""The stock loaders' twins, which read no weight until it is needed."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, ClassVar
+
+import folder_paths
+from comfy_api.latest import io
+
+import nodes as stock
+
+from .adapter import loading
+from .adapter.apply import adopt_loaded
+from .policy_nodes import CATEGORY
+
+_TOOLTIPS = {
+    "weight_dtype": "The dtype that the model holds its weights in, as in the stock loader.",
+    "type": "The model family that the text encoder serves.",
+    "device": "cpu keeps the text encoder off the GPU.",
+}
+_SOCKETS = {"MODEL": io.Model, "CLIP": io.Clip, "VAE": io.Vae}
+
+
+class _Loader(io.ComfyNode):
+    node_id: ClassVar[str]
+    stock_id: ClassVar[str]
+    folder: ClassVar[str]
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        """The inputs come from the stock loader, so they follow the host's version."""
+        twin = getattr(stock, cls.stock_id)
+        inputs = [
+            io.Combo.Input(
+                name,
+                options=list(options),
+                optional=group == "optional",
+                advanced=extras[0].get("advanced") if extras else None,
+                tooltip=_TOOLTIPS.get(name, "The file. Only its header is read here."),
+            )
+            for group, entries in twin.INPUT_TYPES().items()
+            for name, (options, *extras) in entries.items()
+        ]
+        return io.Schema(
+            node_id=cls.node_id,
+            display_name=loading.title_of(cls.stock_id),
+            category=CATEGORY,
+            description="As the stock loader, but weights stay in the file until they are needed, "
+            "so no full copy is held in RAM. Add a Memory Mode node to set a budget.",
+            inputs=inputs,
+            outputs=[_SOCKETS[kind].Output(tooltip="In auto mode.") for kind in twin.RETURN_TYPES],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def _paths(cls, inputs: dict[str, Any]) -> list[str | None]:
+        names = [inputs[name] for name in sorted(inputs) if "_name" in name]
+        return [folder_paths.get_full_path(cls.folder, name) if name else None for name in names]
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        """The model reads its file later, so a replaced file must mean a new model."""
+        statuses = (os.stat(path) for path in cls._paths(inputs) if path)
+        return str([(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses])
+
+    @classmethod
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        found = cls._paths(inputs)
+        paths = [path for path in found if path]
+        on_cpu = inputs.get("device") == "cpu"
+        deferred = len(paths) == len(found) and loading.can_defer(paths, on_cpu)
+        if deferred:
+            values = cls.load(paths, inputs)
+        else:
+            twin = getattr(stock, cls.stock_id)()
+            values = getattr(twin, twin.FUNCTION)(**inputs)
+        node_id = cls.hidden.unique_id
+        return io.NodeOutput(*(adopt_loaded(v, paths, deferred, node_id) for v in values))
+
+    @classmethod
+    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+class MemoryModeCheckpointLoader(_Loader):
+    node_id, stock_id, folder = "MemoryModeCheckpointLoader", "CheckpointLoaderSimple", "checkpoints"
+
+    @classmethod
+    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return loading.load_checkpoint(paths[0])
+
+
+class MemoryModeUNETLoader(_Loader):
+    node_id, stock_id, folder = "MemoryModeUNETLoader", "UNETLoader", "diffusion_models"
+
+    @classmethod
+    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return (loading.load_diffusion_model(paths[0], inputs["weight_dtype"]),)
+
+
+class MemoryModeCLIPLoader(_Loader):
+    node_id, stock_id, folder = "MemoryModeCLIPLoader", "CLIPLoader", "text_encoders"
+
+    @classmethod
+    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return (loading.load_clip(paths, inputs["type"], inputs.get("device") == "cpu"),)
+
+
+class MemoryModeDualCLIPLoader(MemoryModeCLIPLoader):
+    node_id, stock_id = "MemoryModeDualCLIPLoader", "DualCLIPLoader"
+
+
+class MemoryModeVAELoader(_Loader):
+    node_id, stock_id, folder = "MemoryModeVAELoader", "VAELoader", "vae"
+
+    @classmethod
+    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return (loading.load_vae(paths[0]),)
+
+
+LOADER_NODES = [
+    MemoryModeCheckpointLoader,
+    MemoryModeUNETLoader,
+    MemoryModeCLIPLoader,
+    MemoryModeDualCLIPLoader,
+    MemoryModeVAELoader,
+]

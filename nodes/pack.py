@@ -1,0 +1,25 @@
+"""Registers the nodes, the routes and the host with the ledger."""
+
+from __future__ import annotations
+
+from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
+
+from ..backend.engine.ledger import LEDGER
+from ..backend.faces.routes import add_routes
+from .adapter.host import ComfyHost
+from .loader_nodes import LOADER_NODES
+from .policy_nodes import POLICY_NODES
+
+
+class MemoryModeExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        if LEDGER.host is not None:  # the pack is installed twice
+            return
+        LEDGER.host = ComfyHost()
+        server = getattr(PromptServer, "instance", None)
+        if server is not None:
+            add_routes(server.routes)
+
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [*POLICY_NODES, *LOADER_NODES]

@@ -1,0 +1,96 @@
+"""Memory Mode, for a model, a text encoder and a VAE."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from comfy_api.latest import io, ui
+
+from ..backend.planning.policy import Mode, Policy
+from .adapter.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
+
+CATEGORY = "memory"
+
+_MODE_TOOLTIP = (
+    "auto: the fastest that fits. resident: all weights stay on the GPU. "
+    "swap: all on the GPU while it runs, one such model at a time. "
+    "stream: as many as vram_budget holds; the rest arrive just ahead of use. "
+    "layer: only the running layer and the next. "
+    "disk: as stream, but the rest wait in the checkpoint file instead of RAM."
+)
+
+
+def _policy_inputs() -> list[Any]:
+    """Saved workflows hold widget values by position: add new inputs last, as optional."""
+    return [
+        io.Combo.Input(
+            "mode", options=[mode.value for mode in Mode], default="auto", tooltip=_MODE_TOOLTIP
+        ),
+        io.String.Input(
+            "vram_budget",
+            default="auto",
+            optional=True,
+            tooltip="The most GPU memory for this model's weights, buffers included: 6 GB, "
+            "512 MB, 50%, or auto for what is free. Activations come on top.",
+        ),
+        io.String.Input(
+            "ram_budget",
+            default="auto",
+            optional=True,
+            tooltip="The most RAM for this model's weights, buffers included: 8 GB, 25%, or auto "
+            "for what is free. On a CPU this is the only budget that binds.",
+        ),
+    ]
+
+
+class _PolicyNode(io.ComfyNode):
+    node_id: ClassVar[str]
+    title: ClassVar[str]
+    subject: ClassVar[str]
+    socket: ClassVar[Any]
+    socket_name: ClassVar[str]
+    apply: ClassVar[Callable[[Any, Policy, str | None], Applied]]
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id=cls.node_id,
+            display_name=cls.title,
+            category=CATEGORY,
+            description=f"Runs {cls.subject} inside a memory budget, with the same output.",
+            search_aliases=["offload", "low vram", "block swap", "budget"],
+            inputs=[
+                cls.socket.Input(cls.socket_name, tooltip=f"{cls.subject.capitalize()}."),
+                *_policy_inputs(),
+            ],
+            outputs=[cls.socket.Output(tooltip="The same, under this policy.")],
+            hidden=[io.Hidden.unique_id],
+        )
+
+    @classmethod
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        subject = inputs.pop(cls.socket_name)
+        applied = cls.apply(subject, Policy.parse(**inputs), cls.hidden.unique_id)
+        return io.NodeOutput(applied.value, ui=ui.PreviewText(applied.note))
+
+
+class MemoryMode(_PolicyNode):
+    node_id, title, subject = "MemoryMode", "Memory Mode", "a diffusion model"
+    socket, socket_name = io.Model, "model"
+    apply = staticmethod(apply_to_model)
+
+
+class MemoryModeCLIP(_PolicyNode):
+    node_id, title, subject = "MemoryModeCLIP", "Memory Mode (CLIP)", "a text encoder"
+    socket, socket_name = io.Clip, "clip"
+    apply = staticmethod(apply_to_clip)
+
+
+class MemoryModeVAE(_PolicyNode):
+    node_id, title, subject = "MemoryModeVAE", "Memory Mode (VAE)", "an autoencoder"
+    socket, socket_name = io.Vae, "vae"
+    apply = staticmethod(apply_to_vae)
+
+
+POLICY_NODES = [MemoryMode, MemoryModeCLIP, MemoryModeVAE]
