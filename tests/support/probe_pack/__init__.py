@@ -1,0 +1,154 @@
+"""A node pack for the tests: seeded inputs, digests of outputs, and faults on demand."""
+
+import hashlib
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import comfy.model_management
+import torch
+from aiohttp import web
+from server import PromptServer
+
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+
+from . import scenarios
+
+DEVICE = os.environ["PROBE_DEVICE"]
+machine = None
+if DEVICE.startswith("sim"):
+    machine = importlib.import_module("support.simulated.host").point_host_at_device(
+        dynamic=DEVICE == "sim-dynamic"
+    )
+
+
+class Probe:
+    FUNCTION, CATEGORY, RETURN_TYPES = "run", "probe", ()
+    inputs = ()
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {name: (kind,) for name, kind in cls.inputs}}
+
+
+def tensors_in(value):
+    if torch.is_tensor(value):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, dict | list | tuple)
+    return [tensor for item in items for tensor in tensors_in(item)] if is_container else []
+
+
+class ProbeDigest(Probe):
+    OUTPUT_NODE = True
+    inputs = (("value", "*"),)
+
+    def run(self, value):
+        digest = hashlib.sha256()
+        tensors = tensors_in(value)
+        # Two outputs of NaN, or of nothing, would compare equal and prove nothing.
+        assert tensors and tensors[0].float().std() > 0
+        for tensor in tensors:
+            assert tensor.isfinite().all()
+            digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+        return {"ui": {"digest": [digest.hexdigest()]}}
+
+
+class ProbeInputs(Probe):
+    """Positive and negative conditioning, a latent and an image. `nonce` defeats the cache."""
+
+    RETURN_TYPES = ("CONDITIONING", "CONDITIONING", "LATENT", "IMAGE")
+    inputs = (("shape", "STRING"), ("nonce", "INT"))
+
+    def run(self, shape, nonce):
+        generator = torch.Generator().manual_seed(0)
+        shape = [int(size) for size in shape.split()]
+
+        def random(*size):
+            return torch.randn(*size, generator=generator)
+
+        conditions = [[[random(1, 8, 768), {"pooled_output": random(1, 768)}]] for _ in range(2)]
+        image = random(shape[0], shape[-2] * 8, shape[-1] * 8, 3).sigmoid()
+        return (*conditions, {"samples": random(*shape)}, image)
+
+
+class ProbeFault(Probe):
+    """Cancels, raises, or runs a scenario, in the middle of a block of the second step."""
+
+    RETURN_TYPES = ("MODEL",)
+    inputs = (("model", "MODEL"), ("fault", "STRING"), ("nonce", "INT"))
+
+    def run(self, model, fault, nonce):
+        calls = []
+
+        def attention(original, *args, **kwargs):
+            calls.append(None)
+            if len(calls) == 7 and fault == "cancel":
+                comfy.model_management.interrupt_current_processing()
+            elif len(calls) == 7 and fault == "raise":
+                raise RuntimeError("planted fault")
+            elif len(calls) == 7:
+                getattr(scenarios, fault)(machine)
+            return original(*args, **kwargs)
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = attention
+        return (model,)
+
+
+class ProbeScenario(Probe):
+    """Runs a function of `scenarios` on the prompt thread."""
+
+    OUTPUT_NODE = True
+    RETURN_TYPES = ("*",)
+    inputs = (("name", "STRING"), ("nonce", "INT"))
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {**super().INPUT_TYPES(), "optional": {"value": ("*",)}}
+
+    def run(self, name, nonce, value=None):
+        result = getattr(scenarios, name)(machine, *([] if value is None else [value]))
+        return {"ui": {"result": [result]}, "result": (value,)}
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in Probe.__subclasses__()}
+
+cleanups = {"count": 0, "unloaded": False}
+unload_all_models = comfy.model_management.unload_all_models
+soft_empty_cache = comfy.model_management.soft_empty_cache
+
+
+def noting_unload():
+    unload_all_models()
+    cleanups["unloaded"] = True
+
+
+def noting_cleanup(*args, **kwargs):
+    """The host ends its handling of /free with this call, and tells nobody."""
+    soft_empty_cache(*args, **kwargs)
+    if cleanups["unloaded"]:
+        cleanups.update(count=cleanups["count"] + 1, unloaded=False)
+
+
+comfy.model_management.unload_all_models = noting_unload
+comfy.model_management.soft_empty_cache = noting_cleanup
+
+
+@PromptServer.instance.routes.post("/probe/cleanups")
+async def get_cleanups(request):
+    return web.json_response(cleanups)
+
+
+@PromptServer.instance.routes.post("/probe/machine")
+async def get_machine(request):
+    """The simulated device's figures; then resets it, if there are settings."""
+    settings = await request.json()
+    names = ("used", "peak", "pinned", "uploaded", "flops", "races")
+    figures = {name: getattr(machine, name) for name in names} | {"elapsed": machine.elapsed()}
+    if settings:
+        machine.activation_bytes = settings.pop("activation_bytes", 1 << 20)
+        machine.reset(**settings)
+    return web.json_response(figures)

@@ -1,0 +1,70 @@
+"""What other packs do, run inside the real server."""
+
+import gc
+import sys
+import threading
+
+import comfy.model_patcher
+import psutil
+import torch
+
+kept = {}
+
+
+def process_figures(machine):
+    gc.collect()
+    process = psutil.Process()
+    memory = process.memory_info()
+    return {
+        "rss": memory.rss,
+        "threads": sum("memory_mode" in thread.name for thread in threading.enumerate()),
+        "files": len(process.open_files()),
+        "live_tensors": sum(issubclass(type(item), torch.Tensor) for item in gc.get_objects()),
+    }
+
+
+def imports(machine):
+    import memory_mode
+
+    ledgers = [name for name in sys.modules if name.endswith("engine.ledger")]
+    return {"ledgers": ledgers, "device": str(memory_mode.get_torch_device())}
+
+
+def patcher_class(machine, value):
+    patcher = getattr(value, "patcher", value)
+    return {"name": type(patcher).__name__, "dynamic": patcher.is_dynamic()}
+
+
+def library_model(machine):
+    """Runs a model of 4 MB that this pack manages through the library, and keeps it."""
+    import memory_mode
+
+    if "handle" not in kept:
+        torch.manual_seed(0)
+        module = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
+        kept["handle"] = memory_mode.manage(module.requires_grad_(False), name="library model")
+    inputs = torch.ones(1, 512, device=memory_mode.get_torch_device())
+    return kept["handle"].module(inputs).sum().item()
+
+
+def drop_library_model(machine):
+    kept.clear()
+
+
+def free_everything(machine):
+    import memory_mode
+
+    return memory_mode.free_memory(machine.capacity)
+
+
+def another_program_takes_memory(machine):
+    machine.capacity = machine.used + 1024
+
+
+def hide_private_name(machine):
+    kept["hidden"] = comfy.model_patcher.ModelPatcher._load_list
+    del comfy.model_patcher.ModelPatcher._load_list
+
+
+def restore_private_name(machine):
+    comfy.model_patcher.ModelPatcher._load_list = kept.pop("hidden")

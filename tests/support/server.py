@@ -1,0 +1,167 @@
+"""The real ComfyUI server on loopback, with this pack and the probe pack in `custom_nodes`."""
+
+import hashlib
+import itertools
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from .hosts import CHECKOUT, link_folder
+
+HERE = Path(__file__).parent
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class PromptError(Exception):
+    def __init__(self, details):
+        super().__init__(details.get("exception_message", details), *details.get("traceback", []))
+        self.node_type = details.get("node_type")
+        self.message = details.get("exception_message", "")
+        self.was_cancelled = "exception_message" not in details
+
+
+def tiny_models(host, size="small"):
+    """Made once for each version of the script, and kept."""
+    script = HERE / "make_models.py"
+    tag = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
+    folder = Path.home() / ".cache" / "memory_mode_tests" / f"models-{tag}"
+    done = folder / f"{size}.done"
+    if not done.exists():
+        subprocess.run([host.python, script, host.path, folder, size], check=True)
+        done.touch()
+    return folder
+
+
+class Graph:
+    """An API prompt. Nodes are given as keyword inputs; a node stands for its first output."""
+
+    def __init__(self):
+        self.nodes = {}
+
+    def add(self, class_type, **inputs):
+        node_id = str(len(self.nodes) + 1)
+        self.nodes[node_id] = {"class_type": class_type, "inputs": inputs}
+        return [node_id, 0]
+
+
+def output(node, index):
+    return [node[0], index]
+
+
+class Server:
+    def __init__(self, host, base, models, device="cpu", flags=(), env=None):
+        """`device` is cpu, sim, sim-dynamic (Dynamic VRAM on the simulated device) or gpu."""
+        self.host, self.base, self.device = host, base, device
+        self.counter = itertools.count()
+        packs = base / "custom_nodes"
+        packs.mkdir(parents=True, exist_ok=True)
+        links = {"Memory Mode.main": CHECKOUT, "probe_pack": HERE / "probe_pack"}
+        links["ComfyUI-GGUF"] = host.path / "custom_nodes" / "ComfyUI-GGUF"
+        for name, target in links.items():
+            if target.exists() and not (packs / name).exists():
+                link_folder(packs / name, target)
+        folders = "\n".join(f"  {f.name}: {f.name}" for f in models.iterdir() if f.is_dir())
+        (base / "paths.yaml").write_text(f"tiny:\n  base_path: {models}\n{folders}\n")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._command = [host.python, "main.py", "--listen", "127.0.0.1", "--port", str(self.port)]
+        self._command += ["--base-directory", base, "--database-url", "sqlite:///:memory:"]
+        self._command += ["--extra-model-paths-config", base / "paths.yaml", "--disable-api-nodes"]
+        self._command += [*([] if device == "gpu" else ["--cpu"]), *flags]
+        self._env = {**os.environ, "PROBE_DEVICE": device, **(env or {})}
+        self.log_path = base / "server.log"
+        self.start()
+
+    def start(self):
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command, cwd=self.host.path, env=self._env, stdout=log, stderr=log
+            )
+        deadline = time.monotonic() + 240
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.get("/queue")
+                return
+            except OSError:
+                time.sleep(0.1)
+        self.stop()
+        raise RuntimeError(f"ComfyUI did not start:\n{self.log()}")
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def request(self, path, body=None, headers=None):
+        """The status and the decoded answer."""
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        try:
+            response = OPENER.open(urllib.request.Request(self.url + path, data, headers), timeout=60)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read()
+        return response.status, json.loads(text) if text[:1] in (b"{", b"[") else text
+
+    def get(self, path):
+        status, answer = self.request(path)
+        assert status == 200, answer
+        return answer
+
+    def stats(self):
+        return self.get("/memory_mode/stats")
+
+    def entry(self, name, kind=None):
+        """The stats of the model of that name that holds the most."""
+        models = [m for m in self.stats()["models"] if name in m["name"]]
+        models = [m for m in models if kind in (None, m["kind"])]
+        return max(models, key=lambda m: (m["held_device_bytes"], m["held_ram_bytes"] or 0))
+
+    def queue(self, graph):
+        status, answer = self.request("/prompt", {"prompt": graph.nodes})
+        assert status == 200 and not answer["node_errors"], answer
+        return answer["prompt_id"]
+
+    def wait(self, prompt_id):
+        """The outputs by node id."""
+        deadline = time.monotonic() + 300
+        while not (history := self.get(f"/history/{prompt_id}")):
+            assert time.monotonic() < deadline, self.log()[-3000:]
+            time.sleep(0.01)
+        for kind, details in history[prompt_id]["status"]["messages"]:
+            if kind in ("execution_error", "execution_interrupted"):
+                raise PromptError(details)
+        return history[prompt_id]["outputs"]
+
+    def run(self, graph):
+        return self.wait(self.queue(graph))
+
+    def digests(self, graph, *values):
+        probes = [graph.add("ProbeDigest", value=value) for value in values]
+        outputs = self.run(graph)
+        return [outputs[probe[0]]["digest"][0] for probe in probes]
+
+    def call(self, function, **arguments):
+        """Calls a route of the probe pack."""
+        status, answer = self.request(f"/probe/{function}", arguments)
+        assert status == 200, answer
+        return answer
+
+    def unload(self, forget=True):
+        """The "Unload models" button, and with `forget`, "Free model and node cache"."""
+        before = self.call("cleanups")["count"]
+        self.request("/free", {"unload_models": True, "free_memory": forget})
+        deadline = time.monotonic() + 60
+        while self.call("cleanups")["count"] == before:
+            assert time.monotonic() < deadline, self.log()[-3000:]
+            time.sleep(0.01)

@@ -1,0 +1,99 @@
+"""A simulated GPU: a real torch device with a capacity, streams, pinning and a virtual clock.
+
+`install()` makes it the process's accelerator for good.
+"""
+
+import atexit
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import types
+from pathlib import Path
+
+import torch
+
+from .machine import Machine
+
+SOURCE = Path(__file__).with_name("device.cpp")
+
+
+def compiler():
+    return shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++")
+
+
+def why_unavailable():
+    if sys.platform != "linux":
+        return "the simulated device builds on Linux only"
+    if compiler() is None:
+        return "no C++ compiler to build the simulated device with"
+    if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
+        return "no Python headers to build the simulated device with"
+    if torch.__version__ < "2.9":
+        return "the simulated device needs torch 2.9 or later"
+    return None
+
+
+def build():
+    root = Path(torch.__file__).parent
+    tag = hashlib.sha256(SOURCE.read_bytes() + f"{root}{torch.__version__}".encode()).hexdigest()
+    library = Path.home() / ".cache" / "memory_mode_tests" / f"device-{tag[:16]}.so"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        command = [compiler(), "-std=c++20", "-shared", "-fPIC", "-w", SOURCE, "-o", partial]
+        command += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+        command += [f"-I{root}/include", f"-I{sysconfig.get_paths()['include']}"]
+        command += [f"-L{root}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{root}/lib"]
+        subprocess.run(command, check=True)
+        partial.replace(library)
+    return library
+
+
+def device_module(machine):
+    """The part of `torch.cuda` that programs rely on."""
+
+    def reset_peak(device=None):
+        machine.peak = machine.used
+
+    runtime = types.SimpleNamespace(
+        cudaHostRegister=machine.host_register, cudaHostUnregister=machine.host_unregister
+    )
+    module = types.ModuleType("torch.sim")
+    vars(module).update(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        _is_in_bad_fork=lambda: False,
+        manual_seed_all=lambda seed: None,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        Stream=torch.Stream,
+        synchronize=lambda device=None: machine.synchronize(),
+        cudart=lambda: runtime,
+        empty_cache=lambda: None,
+        get_device_properties=lambda device: types.SimpleNamespace(
+            name="Simulated device", total_memory=machine.capacity
+        ),
+        mem_get_info=lambda device=None: (max(machine.capacity - machine.used, 0), machine.capacity),
+        memory_allocated=lambda device=None: machine.used,
+        memory_reserved=lambda device=None: machine.used,
+        max_memory_allocated=lambda device=None: machine.peak,
+        reset_peak_memory_stats=reset_peak,
+    )
+    return module
+
+
+@functools.cache
+def install():
+    machine = Machine()
+    library = ctypes.PyDLL(str(build()))
+    library.set_machine(ctypes.py_object(machine))
+    atexit.register(library.set_machine, ctypes.py_object(None))
+    torch.utils.rename_privateuse1_backend("sim")
+    torch._register_device_module("sim", device_module(machine))
+    return machine

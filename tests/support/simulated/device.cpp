@@ -1,0 +1,261 @@
+// A torch device, "sim", that computes with the CPU's kernels in host memory. It holds no policy:
+// every allocation, operation, copy, stream and event is reported to machine.py.
+#include <Python.h>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <ATen/native/CPUFallback.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <torch/library.h>
+
+#include <cstring>
+
+namespace {
+using at::Tensor;
+using c10::Device;
+using c10::DeviceIndex;
+using c10::Stream;
+using Int = long long;
+template <class T> using Optional = std::optional<T>;
+
+constexpr auto kType = c10::DeviceType::PrivateUse1;
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+const Device kDevice(kType, 0);
+
+PyObject* machine = nullptr;
+thread_local Int current_stream = 0;  // per thread, as on CUDA
+thread_local int fallback_depth = 0;  // the fallback's own copies are not transfers
+
+struct InFallback {
+  InFallback() { ++fallback_depth; }
+  ~InFallback() { --fallback_depth; }
+};
+
+Int report(const char* what, Int a = 0, Int b = 0, const char* text = "") {
+  if (!machine) return 0;
+  auto gil = PyGILState_Ensure();
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);  // tensors are freed while exceptions unwind
+  PyObject* result = PyObject_CallFunction(machine, "sLLLs", what, current_stream, a, b, text);
+  Int answer = result && result != Py_None ? PyLong_AsLongLong(result) : 0;
+  if (!result) PyErr_WriteUnraisable(machine);
+  Py_XDECREF(result);
+  PyErr_Restore(type, value, traceback);
+  PyGILState_Release(gil);
+  return answer;
+}
+
+bool on_device(const Tensor& t) { return t.defined() && t.device().type() == kType; }
+
+// ";<r or w> <first byte> <end byte> <sizes...>"
+std::string describe(const Tensor& t, char access) {
+  if (!t.defined() || t.numel() == 0) return "";
+  Int span = 1, start = (Int)t.const_data_ptr();
+  for (int i = 0; i < t.dim(); i++) span += (t.size(i) - 1) * t.stride(i);
+  std::string text = std::string(";") + access + " " + std::to_string(start) + " " +
+                     std::to_string(start + span * t.itemsize());
+  for (auto size : t.sizes()) text += " " + std::to_string(size);
+  return text;
+}
+
+void release(void* pointer) {
+  if (!pointer) return;
+  report("free", (Int)pointer);
+  c10::free_cpu(pointer);
+}
+
+void* obtain(const char* kind, size_t nbytes) {
+  if (!nbytes) return nullptr;
+  TORCH_CHECK_WITH(OutOfMemoryError, report("fits", nbytes, 0, kind),
+                   "sim out of memory. Tried to allocate ", nbytes, " bytes (", kind, ")");
+  void* pointer = c10::alloc_cpu(nbytes);
+  std::memset(pointer, 0xFF, nbytes);  // unwritten memory reads as NaN
+  report("alloc", (Int)pointer, nbytes, kind);
+  return pointer;
+}
+
+struct DeviceMemory : c10::Allocator {
+  c10::DataPtr allocate(size_t n) override {
+    void* pointer = obtain("device", n);
+    return {pointer, pointer, release, kDevice};
+  }
+  void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
+} device_memory;
+
+struct PinnedMemory : at::HostAllocator {
+  c10::DataPtr allocate(size_t n) override {
+    void* pointer = obtain("pinned", n);
+    return {pointer, pointer, release, Device(c10::kCPU)};
+  }
+  void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
+  bool record_event(void*, void*, Stream) override { return true; }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+} pinned_memory;
+
+struct Hooks : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  bool isPinnedPtr(const void* pointer) const override { return report("is_pinned", (Int)pointer); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
+  at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
+};
+
+Stream stream_with(Int id) { return Stream(Stream::UNSAFE, kDevice, id); }
+
+struct Guard : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kType; }
+  Device exchangeDevice(Device) const override { return kDevice; }
+  Device getDevice() const override { return kDevice; }
+  void setDevice(Device) const override {}
+  void uncheckedSetDevice(Device) const noexcept override {}
+  DeviceIndex deviceCount() const noexcept override { return 1; }
+  Stream getStream(Device) const noexcept override { return stream_with(current_stream); }
+  Stream getDefaultStream(Device) const override { return stream_with(0); }
+  Stream getNewStream(Device, int) const override { return stream_with(report("new_id")); }
+  Stream exchangeStream(Stream s) const noexcept override {
+    return stream_with(std::exchange(current_stream, s.id()));
+  }
+  bool queryStream(const Stream& s) const override { return report("stream_query", s.id()); }
+  void synchronizeStream(const Stream& s) const override { report("stream_sync", s.id()); }
+  void synchronizeDevice(const DeviceIndex) const override { report("device_sync"); }
+  void record(void** event, const Stream& s, const DeviceIndex, const c10::EventFlag) const override {
+    if (!*event) *event = (void*)report("new_id");
+    report("event_record", (Int)*event, s.id());
+  }
+  void block(void* event, const Stream& s) const override {
+    if (event) report("event_wait", (Int)event, s.id());
+  }
+  bool queryEvent(void* event) const override { return !event || report("event_query", (Int)event); }
+  void synchronizeEvent(void* event) const override {
+    if (event) report("event_sync", (Int)event);
+  }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override {
+    if (event) report("event_drop", (Int)event);
+  }
+  double elapsedTime(void* from, void* to, const DeviceIndex) const override {
+    return report("elapsed_ns", (Int)from, (Int)to) / 1e6;
+  }
+};
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+Tensor empty(c10::IntArrayRef size, Optional<c10::ScalarType> dtype, Optional<c10::Layout>,
+             Optional<Device>, Optional<bool>, Optional<c10::MemoryFormat> format) {
+  return at::detail::empty_generic(size, &device_memory, kKeys, c10::dtype_or_default(dtype), format);
+}
+
+Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, Optional<c10::ScalarType> dtype,
+                     Optional<c10::Layout>, Optional<Device>, Optional<bool>) {
+  return at::detail::empty_strided_generic(size, stride, &device_memory, kKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+Tensor seen_from_host(const Tensor& t) {
+  if (!on_device(t)) return t;
+  return at::from_blob(t.data_ptr(), t.sizes(), t.strides(), t.options().device(c10::kCPU));
+}
+
+Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  if (!target.numel()) return target;
+  std::string text = fallback_depth ? "" : "copy" + describe(source, 'r') + describe(target, 'w');
+  if (!fallback_depth) report("before_copy", 0, 0, text.c_str());
+  seen_from_host(target).copy_(seen_from_host(source));
+  bool converts = source.dtype() != target.dtype() || source.strides() != target.strides();
+  if (!fallback_depth)
+    report("copy", on_device(source) + 2 * on_device(target), non_blocking + 2 * converts, text.c_str());
+  return target;
+}
+
+Tensor copy_and_resize(const Tensor& source, const Tensor& target) {
+  target.resize_(source.sizes());
+  return copy_from(source, target, false);
+}
+
+template <class Visit> void each_tensor(const c10::IValue& value, Visit visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (value.isList())
+    for (auto& item : value.toListRef()) each_tensor(item, visit);
+}
+
+void metadata_only(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+}
+
+void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto& schema = op.schema();
+  for (auto& result : schema.returns())
+    if (result.alias_info() && !result.alias_info()->isWrite()) return metadata_only(op, stack);
+  std::string text = schema.name();
+  std::vector<Tensor> written;
+  size_t count = schema.arguments().size();
+  for (size_t i = 0; i < count; i++) {
+    auto& argument = schema.arguments()[i];
+    each_tensor((*stack)[stack->size() - count + i], [&](const Tensor& t) {
+      TORCH_CHECK(on_device(t) || t.dim() == 0 || argument.name() == "indices",
+                  "Expected all tensors to be on the same device, but found sim:0 and ", t.device(),
+                  " in ", schema.name());
+      if (!on_device(t)) return;
+      if (argument.alias_info() && argument.alias_info()->isWrite()) written.push_back(t);
+      else text += describe(t, 'r');
+    });
+  }
+  {
+    InFallback guard;
+    at::native::cpu_fallback(op, stack);
+  }
+  count = schema.returns().size();
+  for (size_t i = 0; i < count; i++)
+    if (!schema.returns()[i].alias_info())
+      each_tensor((*stack)[stack->size() - count + i], [&](const Tensor& t) {
+        if (on_device(t)) written.push_back(t);
+      });
+  for (auto& t : written) text += describe(t, 'w');
+  report("op", 0, 0, text.c_str());
+}
+
+void record_stream(Tensor& t, Stream s) { report("record_stream", (Int)t.storage().data(), s.id()); }
+
+// As between CPU and CUDA tensors: `param.data = ...` may cross devices, but not classes.
+bool shallow_copy_works(const Tensor& a, const Tensor& b) {
+  return a.key_set().has(c10::DispatchKey::Python) == b.key_set().has(c10::DispatchKey::Python) &&
+         !a.is_meta() && !b.is_meta();
+}
+
+template <auto Function> auto boxed() { return torch::CppFunction::makeFromBoxedFunction<Function>(); }
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(boxed<&fallback>()); }
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("empty.memory_format", empty);
+  m.impl("empty_strided", empty_strided);
+  m.impl("_copy_from", copy_from);
+  m.impl("_copy_from_and_resize", copy_and_resize);
+  m.impl("record_stream", record_stream);
+  m.impl("_has_compatible_shallow_copy_type", shallow_copy_works);
+  for (auto* name : {"resize_", "set_.source_Tensor", "set_.source_Storage",
+                     "set_.source_Storage_storage_offset", "is_set_to"})
+    m.impl(name, boxed<&metadata_only>());
+  // Left alone these decompose, which rounds differently and gives attention an N x N matrix.
+  for (auto* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm",
+                     "scaled_dot_product_attention"})
+    m.impl(name, boxed<&fallback>());
+}
+}  // namespace
+
+extern "C" void set_machine(PyObject* object) {
+  static const bool registered = [] {
+    c10::SetAllocator(kType, &device_memory);
+    at::setHostAllocator(kType, &pinned_memory);
+    at::RegisterPrivateUse1HooksInterface(new Hooks);
+    return true;
+  }();
+  (void)registered;
+  Py_INCREF(object);
+  machine = object == Py_None ? nullptr : object;
+}
