@@ -1,0 +1,1 @@
+"""A small diffusion transformer under every mode: `python -m memory_mode.demo`."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import folder_paths
 from comfy_api.latest import io
+from comfy_execution.utils import get_executing_context
 
 import nodes as stock
 
@@ -50,7 +51,6 @@ class _Loader(io.ComfyNode):
             "so no full copy is held in RAM. Add a Memory Mode node to set a budget.",
             inputs=inputs,
             outputs=[_SOCKETS[kind].Output(tooltip="In auto mode.") for kind in twin.RETURN_TYPES],
-            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -75,7 +75,8 @@ class _Loader(io.ComfyNode):
         else:
             twin = getattr(stock, cls.stock_id)()
             values = getattr(twin, twin.FUNCTION)(**inputs)
-        node_id = cls.hidden.unique_id
+        # Not a hidden input, which would enter the cache key and reload for each new workflow.
+        node_id = getattr(get_executing_context(), "node_id", None)
         return io.NodeOutput(*(adopt_loaded(v, paths, deferred, node_id) for v in values))
 
     @classmethod

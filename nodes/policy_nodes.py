@@ -9,6 +9,7 @@ from comfy_api.latest import io, ui
 
 from ..backend.planning.policy import Mode, Policy
 from .adapter.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
+from .adapter.place import Place
 
 CATEGORY = "memory"
 
@@ -50,7 +51,7 @@ class _PolicyNode(io.ComfyNode):
     subject: ClassVar[str]
     socket: ClassVar[Any]
     socket_name: ClassVar[str]
-    apply: ClassVar[Callable[[Any, Policy, str | None], Applied]]
+    apply: ClassVar[Callable[[Any, Policy, Place], Applied]]
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -65,13 +66,13 @@ class _PolicyNode(io.ComfyNode):
                 *_policy_inputs(),
             ],
             outputs=[cls.socket.Output(tooltip="The same, under this policy.")],
-            hidden=[io.Hidden.unique_id],
+            hidden=[io.Hidden.unique_id, io.Hidden.prompt],
         )
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         subject = inputs.pop(cls.socket_name)
-        applied = cls.apply(subject, Policy.parse(**inputs), cls.hidden.unique_id)
+        applied = cls.apply(subject, Policy.parse(**inputs), Place(cls.hidden.unique_id, cls.hidden.prompt))
         return io.NodeOutput(applied.value, ui=ui.PreviewText(applied.note))
 
 

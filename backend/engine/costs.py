@@ -55,7 +55,7 @@ def unit_size(unit: Unit, device: Device) -> UnitSize:
         scratch=sum(aligned(part.layout.nbytes) for part in parts if needs_scratch(part, device)),
         work=sum(weight.patch.work_bytes for weight in weights if weight.patch)
         + sum(aligned(part.layout.nbytes) for part in reordered),
-        on_file=len(sources) < len(parts),
+        read=sum(p.source.layout.nbytes for p in parts if isinstance(p.source, FileSource)),
         patched=any(weight.patch for weight in weights),
         fixed=unit.fixed,
     )

@@ -63,6 +63,7 @@ class Inventory:
         self.units: list[Unit] = []
         self.unit_of: dict[Weight, tuple[Unit, int]] = {}
         self.installed: dict[Weight, Installed] = {}
+        self._homes: dict[str, torch.device] = {}  # a replaced weight goes where the first was
         self._fingerprints: dict[Weight, Hashable] = {}
 
     @property
@@ -115,6 +116,7 @@ class Inventory:
                 if known_weight is not None and self.rules.borrowed:
                     known_weight.original = tensor
             weight = self._renewed(known_weight, bindings, tensor, weights)
+            weight.home = self._homes.setdefault(key, weight.home)
             weights[weight] = None
             if mark is not None and (self.rules.borrowed or weight.contents.is_in_ram):
                 self._fingerprints[weight] = mark

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..hardware import ram
 from ..hardware.device import Device
-from ..planning.plan import Limit, Limits, Plan, Topology, transit_bytes
+from ..planning.plan import Limit, Limits, Plan, Topology
 from ..planning.planner import make_plan, smallest_device_bytes, spread
 from ..planning.policy import Mode, Policy
 from ..weights.units import Unit
@@ -253,13 +253,13 @@ class ManagedModel:
         limit = resolve_limits(self.policy, self.device, 0, ram.spare_bytes() + self.meter.ram_bytes).ram
         if self.policy.mode is Mode.DISK and not limit.explicit:
             return
-        chunk = self.check(self.policy).chunk_bytes
-        room = limit.usable - self.meter.ram_bytes - transit_bytes(chunk, self.device.topology)
+        buffers = self.check(self.policy).buffers
+        room = limit.usable - self.meter.ram_bytes - buffers.nbytes
         units, sizes, residence = self.custody.units, self.custody.sizes, self.custody.residence
         on_file = [i for i, size in enumerate(sizes) if size.on_file and units[i] not in residence.cached]
         chosen = spread(on_file, lambda index: sizes[index].cached, max(room, 0))
         if chosen:
-            residence.park([units[index] for index in sorted(chosen)], chunk)
+            residence.park([units[index] for index in sorted(chosen)], buffers)
             self._publish()
 
     def give_back(self, keep_ram: bool = False) -> None:

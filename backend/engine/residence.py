@@ -13,11 +13,11 @@ from ..moving.loading import load_to_device, load_to_ram
 from ..moving.meter import Meter
 from ..moving.streamer import Streamer, Supply
 from ..moving.transit import Transit
-from ..planning.plan import PAGE_BYTES, Plan
+from ..planning.plan import Buffers, Plan
 from ..weights.sources import aligned
 from ..weights.units import Unit
 from ..weights.weight import Ready
-from .costs import kept_bytes, ready_bytes
+from .costs import kept_bytes, ready_bytes, stays_in_place
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
@@ -72,9 +72,13 @@ class Residence:
         """Adds what a trimmed residence lacks. On failure, `trim` again."""
         to_cache = [unit for unit in placement.cached if unit not in self.cached]
         to_keep = [unit for unit in placement.kept if unit not in self.kept]
+        for unit in to_keep:
+            if stays_in_place(unit, self.device):
+                self.kept[unit] = [w.contents.read(self.device.target, False) for w in unit.weights]
+        to_keep = [unit for unit in to_keep if unit not in self.kept]
         if not (to_cache or to_keep or placement.streamed):
             return
-        transit = self._start_moving(placement.plan.chunk_bytes)
+        transit = self._start_moving(placement.plan.buffers)
         arrived = _tally([*to_cache, *to_keep], progress)
         self._cache(to_cache, transit, arrived, merge=True)
         streamed = {unit: self.supply(unit) for unit in placement.streamed}
@@ -92,10 +96,10 @@ class Residence:
         else:
             self._stop_moving()
 
-    def park(self, units: Sequence[Unit], chunk_bytes: int) -> None:
+    def park(self, units: Sequence[Unit], buffers: Buffers) -> None:
         """Copies these units to RAM, without using the device."""
         try:
-            self._cache(units, self._start_moving(chunk_bytes), lambda unit: None, merge=False)
+            self._cache(units, self._start_moving(buffers), lambda unit: None, merge=False)
         finally:
             self._stop_moving()
 
@@ -148,10 +152,9 @@ class Residence:
             if borrowed or not source.borrowed
         )
 
-    def _start_moving(self, chunk_bytes: int) -> Transit:
+    def _start_moving(self, buffers: Buffers) -> Transit:
         self._stream = self._stream or CopyStream(self.device)
-        chunk_bytes = max(chunk_bytes, PAGE_BYTES)
-        self._transit = Transit(self.device, self._stream, self._pins, self.meter, chunk_bytes)
+        self._transit = Transit(self.device, self._stream, self._pins, self.meter, buffers)
         return self._transit
 
     def _stop_moving(self) -> None:

@@ -1,13 +1,13 @@
 """Carry bytes from sources to targets without making the caller wait.
 
-Only the caller's thread talks to the device, so the order of copies is the order of `send`.
+A delivery is ordered, later addressed to its flat targets, and received when it is needed.
+Only the caller's thread talks to the device, so copies run in the order they were addressed.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent import futures
 from dataclasses import dataclass, field
 
 import torch
@@ -16,56 +16,51 @@ from ..hardware.device import Device
 from ..hardware.pinning import Pins, Staging
 from ..hardware.streams import CopyStream, Mark
 from ..planning.plan import STAGED_CHUNKS
-from ..weights.sources import FileSource, Source, TensorSource, aligned, flat
+from ..weights.sources import Source, TensorSource, aligned, flat
 from .arena import Arena, Block
 from .meter import Meter
-from .reader import Reader
-
-Cargo = Sequence[tuple[Source, torch.Tensor]]  # each source, and the flat tensor that it fills
+from .reader import Reader, Request
 
 
 @dataclass(eq=False)
 class Delivery:
+    sources: Sequence[Source]
+    again: bool
+    request: Request | None = None
     fences: list[Mark] = field(default_factory=list)
-    reads: list[futures.Future[None]] = field(default_factory=list)
     pieces_left: int = 0
     arrived: Mark = None
 
 
-def _chunks(source: Source, target: torch.Tensor, count: int) -> Iterator[tuple[int, torch.Tensor]]:
-    for start in range(0, source.layout.numel, count):
-        yield start, target[start : start + count]
-
-
-def _stop(reads: Sequence[futures.Future[None]]) -> None:
-    futures.wait([read for read in reads if not read.cancel()])
-
-
 class RamCourier:
-    """For targets in RAM, which the reader threads fill directly."""
+    """For targets in RAM, which the reader threads fill by themselves."""
 
-    def __init__(self, reader: Reader, meter: Meter) -> None:
-        self._reader, self._meter = reader, meter
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
 
-    def send(self, cargo: Cargo, fences: Sequence[Mark] = (), again: bool = False) -> Delivery:
-        delivery = Delivery()
-        for source, target in cargo:
-            count = self._reader.chunk_bytes // source.layout.dtype.itemsize
-            for start, piece in _chunks(source, target, count):
-                delivery.reads.append(self._reader.submit(source, start, piece, again))
-            if isinstance(source, FileSource):
-                self._meter.disk_read_bytes += source.layout.nbytes
-        return delivery
+    @property
+    def wants_orders(self) -> bool:
+        """Whether it would start on a delivery that has no targets yet."""
+        return self._reader.wants_more
+
+    def order(self, sources: Sequence[Source], again: bool = False) -> Delivery:
+        return Delivery(sources, again, self._reader.request(sources, again))
+
+    def address(
+        self, delivery: Delivery, targets: Sequence[torch.Tensor], fences: Sequence[Mark] = ()
+    ) -> None:
+        assert delivery.request is not None
+        self._reader.address(delivery.request, targets)
 
     def advance(self) -> None:
         """The readers need no help."""
 
     def receive(self, delivery: Delivery) -> None:
-        for read in delivery.reads:
-            read.result()
+        assert delivery.request is not None
+        self._reader.wait(delivery.request)
 
     def cancel(self, deliveries: Sequence[Delivery]) -> None:
-        _stop([read for delivery in deliveries for read in delivery.reads])
+        self._reader.cancel([delivery.request for delivery in deliveries if delivery.request])
 
     def close(self) -> None:
         """Holds nothing."""
@@ -75,16 +70,17 @@ class RamCourier:
 class _Piece:
     delivery: Delivery
     source: Source
-    start: int
     target: torch.Tensor
-    again: bool
     staged: torch.Tensor | None = None  # what the device copies from
     block: Block | None = None
-    read: futures.Future[None] | None = None
+    read: Request | None = None
 
 
 class DeviceCourier:
     """Copies pinned sources as they are, and all others through a ring of pinned staging."""
+
+    # The host runs ahead of the device, so targets are known early enough.
+    wants_orders = False
 
     def __init__(
         self, device: Device, stream: CopyStream, pins: Pins, reader: Reader, meter: Meter
@@ -96,24 +92,27 @@ class DeviceCourier:
         self._reading: deque[_Piece] = deque()
         self._copying: deque[tuple[Block, Mark]] = deque()
 
-    def send(self, cargo: Cargo, fences: Sequence[Mark] = (), again: bool = False) -> Delivery:
-        delivery = Delivery(list(fences))
-        pieces = [piece for pair in cargo for piece in self._cut(delivery, *pair, again)]
-        delivery.pieces_left = len(pieces)
+    def order(self, sources: Sequence[Source], again: bool = False) -> Delivery:
+        return Delivery(sources, again)
+
+    def address(
+        self, delivery: Delivery, targets: Sequence[torch.Tensor], fences: Sequence[Mark] = ()
+    ) -> None:
+        pairs = zip(delivery.sources, targets, strict=True)
+        pieces = [piece for source, target in pairs for piece in self._cut(delivery, source, target)]
+        delivery.fences, delivery.pieces_left = list(fences), len(pieces)
         self._waiting += pieces
         self.advance()
-        return delivery
 
-    def _cut(
-        self, delivery: Delivery, source: Source, target: torch.Tensor, again: bool
-    ) -> Iterator[_Piece]:
+    def _cut(self, delivery: Delivery, source: Source, target: torch.Tensor) -> Iterator[_Piece]:
         if isinstance(source, TensorSource) and source.tensor.dtype == target.dtype:
             if target.numel() and (source.tensor in self._pins or source.tensor.is_pinned()):
-                yield _Piece(delivery, source, 0, target, again, staged=flat(source.tensor))
+                yield _Piece(delivery, source, target, staged=flat(source.tensor))
                 return
-        widest = max(source.layout.dtype.itemsize, target.dtype.itemsize)
-        for start, piece in _chunks(source, target, self._reader.chunk_bytes // widest):
-            yield _Piece(delivery, source, start, piece, again)
+        step = self._reader.chunk_bytes // max(source.layout.dtype.itemsize, target.dtype.itemsize)
+        for start in range(0, target.numel(), step):
+            piece = target[start : start + step]
+            yield _Piece(delivery, source.elements(start, piece.numel()), piece)
 
     def advance(self) -> None:
         """Does all that needs no waiting."""
@@ -122,7 +121,7 @@ class DeviceCourier:
         while self._waiting and self._start_reading(self._waiting[0]):
             self._reading.append(self._waiting.popleft())
         # A failed read stays at the head, to be raised by whoever needs its delivery.
-        while self._reading and _has_succeeded(self._reading[0].read):
+        while self._reading and ((read := self._reading[0].read) is None or read.has_succeeded):
             self._start_copy(self._reading.popleft())
 
     def _start_reading(self, piece: _Piece) -> bool:
@@ -132,9 +131,7 @@ class DeviceCourier:
         if piece.block is None:
             return False
         piece.staged = piece.block.view(0, piece.target.nbytes, piece.target.dtype)
-        piece.read = self._reader.submit(piece.source, piece.start, piece.staged, piece.again)
-        if isinstance(piece.source, FileSource):
-            self._meter.disk_read_bytes += piece.target.numel() * piece.source.layout.dtype.itemsize
+        piece.read = self._reader.request([piece.source], piece.delivery.again, [piece.staged])
         return True
 
     def _start_copy(self, piece: _Piece) -> None:
@@ -160,7 +157,7 @@ class DeviceCourier:
             if self._reading:
                 read = self._reading[0].read
                 assert read is not None
-                read.result()
+                self._reader.wait(read)
             else:
                 block, copied = self._copying.popleft()
                 self._stream.host_waits_for(copied)
@@ -175,7 +172,7 @@ class DeviceCourier:
         stopped = [piece for piece in self._reading if piece.delivery in dropped]
         self._waiting = deque(piece for piece in self._waiting if piece.delivery not in dropped)
         self._reading = deque(piece for piece in self._reading if piece.delivery not in dropped)
-        _stop([piece.read for piece in stopped if piece.read is not None])
+        self._reader.cancel([piece.read for piece in stopped if piece.read is not None])
         for piece in stopped:
             if piece.block is not None:
                 self._ring.give_back(piece.block)
@@ -185,7 +182,3 @@ class DeviceCourier:
     def close(self) -> None:
         self._stream.drain()
         self._staging.close()
-
-
-def _has_succeeded(read: futures.Future[None] | None) -> bool:
-    return read is None or (read.done() and read.exception() is None)

@@ -15,6 +15,8 @@ from .couriers import Delivery
 from .streamer import Supply, apply_patches
 from .transit import Courier, Transit
 
+_TargetFor = Callable[[Part], torch.Tensor | None]  # None: the source serves where it lies
+
 
 def is_in_place(part: Part, device: Device) -> bool:
     return device.is_cpu and part.is_usable_in_place
@@ -30,28 +32,35 @@ class _Arrival:
     delivery: Delivery
 
 
+def _send(courier: Courier, transit: Transit, supply: Supply, target_for: _TargetFor) -> _Arrival:
+    sources: list[Source] = []
+    targets: list[torch.Tensor] = []
+    tensors: list[list[torch.Tensor]] = []
+    for contents in supply.contents:
+        tensors.append([])
+        for part in contents.parts:
+            target = target_for(part)
+            tensors[-1].append(part.source.read() if target is None else target)
+            if target is not None:
+                sources.append(part.source)
+                targets.append(flat(target))
+    transit.stream.adopt_allocations()
+    delivery = courier.order(sources)
+    courier.address(delivery, targets)
+    return _Arrival(tensors, delivery)
+
+
 def _deliver(
     courier: Courier,
     transit: Transit,
     supplies: Mapping[Unit, Supply],
-    target_for: Callable[[Part], torch.Tensor | None],
+    target_for: _TargetFor,
 ) -> Iterator[tuple[Unit, list[list[torch.Tensor]]]]:
-    """Starts every unit at once, and yields each as it arrives. No target means no move."""
+    """Starts every unit at once, and yields each as it arrives."""
     pending: dict[Unit, _Arrival] = {}
     try:
         for unit, supply in supplies.items():
-            cargo: list[tuple[Source, torch.Tensor]] = []
-            tensors: list[list[torch.Tensor]] = []
-            for contents in supply.contents:
-                tensors.append([])
-                for part in contents.parts:
-                    target = target_for(part)
-                    tensors[-1].append(part.source.read() if target is None else target)
-                    if target is not None:
-                        cargo.append((part.source, flat(target)))
-            transit.stream.adopt_allocations()
-            pending[unit] = _Arrival(tensors, courier.send(cargo))
-        cargo, tensors, target = [], [], None  # or the last unit would outlive its patching
+            pending[unit] = _send(courier, transit, supply, target_for)
         for unit in supplies:
             courier.receive(pending[unit].delivery)
             yield unit, pending.pop(unit).tensors

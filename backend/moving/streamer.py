@@ -62,8 +62,8 @@ class _Manifest:
 @dataclass(eq=False)
 class _Transfer:
     unit: Unit
-    block: Block
     delivery: Delivery
+    block: Block | None = None  # none while only its file is being read
 
 
 class Streamer:
@@ -110,6 +110,7 @@ class Streamer:
             self._ahead.appendleft(transfer)
             self._drop(len(self._ahead))
             raise
+        assert transfer.block is not None
         readies = self._unpack(unit, transfer.block.lease())
         self._current = unit, readies
         return readies
@@ -135,44 +136,59 @@ class Streamer:
     def _claim(self, unit: Unit, repeats: bool) -> _Transfer:
         """The transfer that brings `unit`, started now if it was not foreseen."""
         position = next((i for i, t in enumerate(self._ahead) if t.unit is unit), None)
-        if position is not None and not repeats:
+        if position is None or repeats:
+            self._drop(len(self._ahead))
+            self._ahead.append(self._order_transfer(unit))
+            self._cursor = self._order.recent
+        else:
             self._drop(position)
-            return self._ahead.popleft()
-        self._drop(len(self._ahead))
-        return self._send(unit, self._block(self._ring, self._manifests[unit].slot_bytes, unit))
+        transfer = self._ahead[0]
+        if transfer.block is None:
+            self._address(transfer, self._block(self._ring, self._manifests[unit].slot_bytes, unit))
+        return self._ahead.popleft()
 
     def _drop(self, count: int) -> None:
         dropped = [self._ahead.popleft() for _ in range(count)]
         if dropped:
             self._courier.cancel([transfer.delivery for transfer in dropped])
-        for transfer in dropped:
-            if transfer.block in self._overflow:
+        for block in (transfer.block for transfer in dropped):
+            if block in self._overflow:
                 self._stream.drain()
-                self._overflow.remove(transfer.block)
-            else:
-                self._ring.give_back(transfer.block)
+                self._overflow.remove(block)
+            elif block is not None:
+                self._ring.give_back(block)
 
     def _look_ahead(self) -> None:
         if not self._ahead:
             self._cursor = self._order.recent
-        while len(self._ahead) < _LOOKAHEAD_UNITS:
+        has_room = all(self._find_slot(t) for t in self._ahead if t.block is None)
+        while len(self._ahead) < _LOOKAHEAD_UNITS and (has_room or self._courier.wants_orders):
             before, last = self._cursor
             unit = None if last is None else self._order.predict(before, last)
             if unit is None or unit is last:
                 break
-            block = self._take(self._ring, self._manifests[unit].slot_bytes)
-            if block is None:
-                break
-            self._ahead.append(self._send(unit, block))
+            self._ahead.append(self._order_transfer(unit))
             self._cursor = last, unit
+            has_room = has_room and self._find_slot(self._ahead[-1])
         self._courier.advance()
 
-    def _send(self, unit: Unit, block: Block) -> _Transfer:
-        cargo = [
-            (part.source, block.view(offset, arriving.nbytes, arriving.dtype))
-            for part, arriving, offset, _ in self._manifests[unit].places
+    def _order_transfer(self, unit: Unit) -> _Transfer:
+        sources = [part.source for part, *_ in self._manifests[unit].places]
+        return _Transfer(unit, self._courier.order(sources, again=True))
+
+    def _find_slot(self, transfer: _Transfer) -> bool:
+        block = self._take(self._ring, self._manifests[transfer.unit].slot_bytes)
+        if block is not None:
+            self._address(transfer, block)
+        return block is not None
+
+    def _address(self, transfer: _Transfer, block: Block) -> None:
+        transfer.block = block
+        targets = [
+            block.view(offset, arriving.nbytes, arriving.dtype)
+            for _, arriving, offset, _ in self._manifests[transfer.unit].places
         ]
-        return _Transfer(unit, block, self._courier.send(cargo, block.fences, again=True))
+        self._courier.address(transfer.delivery, targets, block.fences)
 
     def _take(self, arena: Arena, nbytes: int) -> Block | None:
         block = arena.take(nbytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..hardware.device import Device
 from ..hardware.pinning import Pins
 from ..hardware.streams import CopyStream
-from ..planning.plan import transit_bytes
+from ..planning.plan import Buffers
 from .couriers import DeviceCourier, RamCourier
 from .meter import Meter
 from .reader import Reader
@@ -15,15 +15,15 @@ Courier = RamCourier | DeviceCourier
 
 class Transit:
     def __init__(
-        self, device: Device, stream: CopyStream, pins: Pins, meter: Meter, chunk_bytes: int
+        self, device: Device, stream: CopyStream, pins: Pins, meter: Meter, buffers: Buffers
     ) -> None:
         self.device, self.stream, self.meter = device, stream, meter
-        self._reader = Reader(chunk_bytes)
-        self.to_ram = RamCourier(self._reader, meter)
+        self._reader = Reader(buffers.chunk_bytes, buffers.read_bytes, meter)
+        self.to_ram = RamCourier(self._reader)
         self.to_device: Courier = self.to_ram
         if not device.is_cpu:
             self.to_device = DeviceCourier(device, stream, pins, self._reader, meter)
-        meter.hold("transit", ram=transit_bytes(chunk_bytes, device.topology))
+        meter.hold("transit", ram=buffers.nbytes)
 
     def close(self) -> None:
         self._reader.close()

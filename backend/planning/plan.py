@@ -7,6 +7,10 @@ from enum import Enum
 
 from .policy import Mode
 
+READERS = 2
+STAGED_CHUNKS = 8
+PAGE_BYTES = 4096
+
 
 class Topology(Enum):
     DISCRETE = "discrete"  # the device has memory of its own
@@ -22,11 +26,15 @@ class UnitSize:
     slot: int  # in the ring, while streamed
     cached: int = 0  # as a copy in RAM; 0 if a copy would gain nothing
     owned: int = 0  # RAM that is its only home, and so is always held
+    read: int = 0  # as it lies in the file
     scratch: int = 0  # its cast, while streamed
     work: int = 0  # temporaries while it is patched or laid out
-    on_file: bool = False
     patched: bool = False
     fixed: bool = False  # cannot be streamed
+
+    @property
+    def on_file(self) -> bool:
+        return self.read > 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,25 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Buffers:
+    """The RAM that bytes pass through on their way."""
+
+    chunk_bytes: int  # the size of one read
+    read_bytes: int  # raw bytes from the file, waiting to be cast and placed
+    staging_bytes: int  # pinned, for the device to copy from
+
+    @classmethod
+    def smallest(cls, chunk_bytes: int, topology: Topology) -> Buffers:
+        """A read is padded to whole pages."""
+        staging = 0 if topology is Topology.CPU else STAGED_CHUNKS * chunk_bytes
+        return cls(chunk_bytes, (READERS + 1) * (chunk_bytes + PAGE_BYTES), staging)
+
+    @property
+    def nbytes(self) -> int:
+        return self.read_bytes + self.staging_bytes
+
+
+@dataclass(frozen=True)
 class Plan:
     """Units are named by their index. One that is not kept is streamed."""
 
@@ -65,20 +92,8 @@ class Plan:
     cached: frozenset[int]
     ring_bytes: int
     scratch_bytes: int
-    chunk_bytes: int  # the size of one read
+    buffers: Buffers
     device_bytes: int  # the most that the plan holds on the compute device
     ram_bytes: int  # and in RAM besides
 
 
-# A reader holds one chunk, padded to whole pages at both ends; staging holds several.
-READERS = 2
-STAGED_CHUNKS = 8
-PAGE_BYTES = 4096
-
-
-def transit_bytes(chunk_bytes: int, topology: Topology) -> int:
-    """The RAM that reading and staging hold, at this size of read."""
-    if not chunk_bytes:
-        return 0
-    staging = 0 if topology is Topology.CPU else STAGED_CHUNKS * chunk_bytes
-    return READERS * (chunk_bytes + 2 * PAGE_BYTES) + staging

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from ..errors import BudgetError
-from .plan import PAGE_BYTES, Limit, Limits, Plan, Topology, UnitSize, transit_bytes
+from .plan import PAGE_BYTES, Buffers, Limit, Limits, Plan, Topology, UnitSize
 from .policy import Mode
 from .sizes import KB, MB, format_size
 
@@ -82,8 +83,9 @@ class _Planner:
         self.least = self.whole if self.must_fit else smallest_device_bytes(units)
 
     def plan(self) -> Plan:
-        chunk = self._chunk_bytes()
-        base_ram = self.owned + transit_bytes(chunk, self.topology)
+        buffers = Buffers.smallest(self._chunk_bytes(), self.topology)
+        moves = any(unit.kept for unit in self.units)
+        base_ram = self.owned + (buffers.nbytes if moves else 0)
         self._check(base_ram)
         room = max(self._device_room(base_ram), self.least)
         streams = self.whole > room or (self._keeps_nothing() and self._streaming_fits(room))
@@ -91,7 +93,10 @@ class _Planner:
         cached: set[int] = set()
         ring = scratch = 0
         if streams:
-            kept, cached, ring, scratch = self._stream(room)
+            read_ahead = self._read_ahead_bytes(room, buffers)
+            buffers = replace(buffers, read_bytes=buffers.read_bytes + read_ahead)
+            base_ram += read_ahead
+            kept, cached, ring, scratch = self._stream(room - read_ahead)
         if not self.shares_ram:
             cached = self._cache(kept, self.limits.ram.usable - base_ram)
         mode = self.mode
@@ -104,7 +109,7 @@ class _Planner:
             cached=frozenset(cached),
             ring_bytes=ring,
             scratch_bytes=scratch,
-            chunk_bytes=chunk,
+            buffers=buffers,
             device_bytes=sum(self.units[i].kept for i in kept) + ring + scratch + self.work,
             ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
         )
@@ -119,12 +124,10 @@ class _Planner:
     def _chunk_bytes(self) -> int:
         """The largest read that leaves three quarters of the spare RAM to weights."""
         largest = max((unit.slot for unit in self.units if unit.kept), default=0)
-        if not largest:
-            return 0
         smallest = min(max(_power_of_two(largest // 64), PAGE_BYTES), MB)
         chunk = min(max(_power_of_two(largest), smallest), _LARGEST_CHUNK)
         spare = self.limits.ram.usable - self.owned - self._least_ram_for_weights()
-        while chunk > smallest and transit_bytes(chunk, self.topology) > spare // 4:
+        while chunk > smallest and Buffers.smallest(chunk, self.topology).nbytes > spare // 4:
             chunk //= 2
         return chunk
 
@@ -173,6 +176,14 @@ class _Planner:
             return False
         floor, _, slot = self._stream_floor()
         return floor + slot <= room
+
+    def _read_ahead_bytes(self, room: int, buffers: Buffers) -> int:
+        """On a CPU, raw bytes are the cheapest lookahead: they are narrower, and need no slot."""
+        if self.topology is not Topology.CPU or self.mode is Mode.LAYER:
+            return 0
+        floor, _, slot = self._stream_floor()
+        wanted = max(self.units[i].read for i in self.movable) * 3 // 2 - buffers.read_bytes
+        return max(min(wanted, room - floor - slot), 0) // PAGE_BYTES * PAGE_BYTES
 
     def _stream(self, room: int) -> tuple[set[int], set[int], int, int]:
         floor, scratch, slot = self._stream_floor()

@@ -117,6 +117,9 @@ class TensorSource:
     def read(self) -> torch.Tensor:
         return self.tensor
 
+    def elements(self, start: int, count: int) -> TensorSource:
+        return TensorSource(flat(self.tensor)[start : start + count], self.borrowed)
+
 
 Source = FileSource | TensorSource
 

@@ -22,6 +22,7 @@ from .attachment import KEY, Attachment, Estimate, Lineage, attachment_of, name_
 from .host import HOST_REASON
 from .loading import title_of
 from .patcher import CPU, ModedPatcher, moded_class, refuse_compilation
+from .place import Place
 from .session import open_session
 
 log = logging.getLogger("memory_mode")
@@ -67,20 +68,20 @@ def _vae_subject(vae: Any) -> _Subject:
     return _Subject("vae", "VAELoader", entry_points, vae.vae_dtype)
 
 
-def apply_to_model(model: Any, policy: Policy, node_id: str | None) -> Applied:
-    return _apply(_checked(model, "model"), _MODEL, policy, node_id)
+def apply_to_model(model: Any, policy: Policy, place: Place) -> Applied:
+    return _apply(_checked(model, "model"), _MODEL, policy, place)
 
 
-def apply_to_clip(clip: Any, policy: Policy, node_id: str | None) -> Applied:
-    applied = _apply(_checked(getattr(clip, "patcher", None), "clip"), _CLIP, policy, node_id)
+def apply_to_clip(clip: Any, policy: Policy, place: Place) -> Applied:
+    applied = _apply(_checked(getattr(clip, "patcher", None), "clip"), _CLIP, policy, place)
     twin = clip.clone()
     twin.patcher = applied.value
     return Applied(twin, applied.note)
 
 
-def apply_to_vae(vae: Any, policy: Policy, node_id: str | None) -> Applied:
+def apply_to_vae(vae: Any, policy: Policy, place: Place) -> Applied:
     patcher = _checked(getattr(vae, "patcher", None), "vae")
-    applied = _apply(patcher, _vae_subject(vae), policy, node_id)
+    applied = _apply(patcher, _vae_subject(vae), policy, place)
     twin = copy.copy(vae)
     twin.patcher = applied.value
     return Applied(twin, applied.note)
@@ -135,9 +136,11 @@ def _new_attachment(
     )
 
 
-def _apply(patcher: Any, subject: _Subject, policy: Policy, node_id: str | None) -> Applied:
+def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> Applied:
     earlier = attachment_of(patcher)
-    attachment = earlier or _new_attachment(patcher, subject, source_paths(patcher), node_id)
+    node_id = place.node_id
+    paths = source_paths(patcher) or place.upstream_paths(subject.kind)
+    attachment = earlier or _new_attachment(patcher, subject, paths, node_id)
     attachment = replace(attachment, policy=policy, label=replace(attachment.label, node_id=node_id))
     if not isinstance(patcher, ModedPatcher):
         attachment.lineage = Lineage()

@@ -32,7 +32,7 @@ _IN_RAM = {"initial_device": _CPU, "offload_device": _CPU}
 
 
 def title_of(stock_id: str) -> str:
-    stock_title = stock.NODE_DISPLAY_NAME_MAPPINGS.get(stock_id, "Load CLIP (Dual)")
+    stock_title = stock.NODE_DISPLAY_NAME_MAPPINGS.get(stock_id, stock_id)
     return f"{stock_title} (on demand)"
 
 

@@ -192,6 +192,6 @@ def make_small():
 
 if __name__ == "__main__":
     if sys.argv[3:] == ["large"]:
-        save("diffusion_models", "flux_large", flux(1024, 6, 22))
+        save("diffusion_models", "flux_large", flux(1024, 6, 23))
     else:
         make_small()

@@ -98,6 +98,16 @@ class ProbeFault(Probe):
         return (model,)
 
 
+class ProbeAfter(Probe):
+    """Holds a value back until another is ready."""
+
+    RETURN_TYPES = ("*",)
+    inputs = (("value", "*"), ("after", "*"))
+
+    def run(self, value, after):
+        return (value,)
+
+
 class ProbeScenario(Probe):
     """Runs a function of `scenarios` on the prompt thread."""
 

@@ -35,6 +35,10 @@ def patcher_class(machine, value):
     return {"name": type(patcher).__name__, "dynamic": patcher.is_dynamic()}
 
 
+def forget_file(machine, patcher):
+    patcher.cached_patcher_init = None
+
+
 def library_model(machine):
     """Runs a model of 4 MB that this pack manages through the library, and keeps it."""
     import memory_mode

@@ -124,9 +124,13 @@ class Machine:
     def synchronize(self):
         self("device_sync", 0, 0, 0, "")
 
+    def now(self):
+        """The host's virtual seconds since the last reset."""
+        return self._host.time - self._started
+
     def elapsed(self):
         self.synchronize()
-        return self._host.time - self._started
+        return self.now()
 
     def __call__(self, what, current, a, b, text):
         with self._lock:

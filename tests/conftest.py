@@ -1,0 +1,96 @@
+import gc
+import os
+import types
+
+import pytest
+import torch
+
+from support import simulated
+from support.hosts import find_hosts
+
+HOSTS = find_hosts()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated",
+        action="store_true",
+        help="run the device tests on the simulated device even if there is a real GPU",
+    )
+
+
+def pytest_configure(config):
+    """A process has one accelerator for good, so it is chosen before any test runs."""
+    config.machine = config.device = None
+    if torch.accelerator.is_available() and not config.getoption("--simulated"):
+        config.device = torch.device(torch.accelerator.current_accelerator().type, 0)
+    elif simulated.why_unavailable() is None:
+        config.machine, config.device = simulated.install(), torch.device("sim", 0)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    versions = ", ".join(host.version for host in HOSTS)
+    host = f"ComfyUI {versions}" if HOSTS else "SKIPPED: no ComfyUI found (set COMFYUI_PATH)"
+    terminalreporter.write_line(f"host tests: {host}")
+    terminalreporter.write_line(
+        f"device tests: {config.device or f'SKIPPED: {simulated.why_unavailable()}'}"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI a test may skip only for something that is really absent."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        needs = set(item.fixturenames)
+        needs_host, needs_device = "host" in needs, bool(needs & {"gpu", "buildable"})
+        has_all = (HOSTS or not needs_host) and (simulated.compiler() or not needs_device)
+        if (needs_host or needs_device) and has_all and not item.get_closest_marker("optional"):
+            report.outcome = "failed"
+            report.longrepr = f"skipped, although what it needs is present: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def buildable():
+    if reason := simulated.why_unavailable():
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def gpu(request):
+    """The real GPU or the simulated one. On the latter, any race fails the test."""
+    device, machine = request.config.device, request.config.machine
+    if device is None:
+        pytest.skip(f"no GPU, and {simulated.why_unavailable()}")
+    module = torch.get_device_module(device)
+    if not hasattr(module, "max_memory_allocated"):
+        pytest.skip(f"{device.type} has no memory counters to check against")
+    torch.nn.functional.linear(*torch.ones(2, 8, 8, device=device), torch.ones(8, device=device))
+    gc.collect()
+    if machine is not None:
+        machine.reset()
+    module.reset_peak_memory_stats()
+    before = module.memory_allocated()  # includes the workspace of the first product, above
+    yield types.SimpleNamespace(
+        device=device,
+        used=lambda: module.memory_allocated() - before,
+        peak=lambda: module.max_memory_allocated() - before,
+        reset_peak=module.reset_peak_memory_stats,
+    )
+    gc.collect()
+    if machine is not None:
+        machine.synchronize()
+        assert machine.races == []
+
+
+@pytest.fixture
+def machine(request, gpu):
+    if request.config.machine is None:
+        pytest.skip("needs the simulated device: run with --simulated")
+    return request.config.machine
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("gpu").device

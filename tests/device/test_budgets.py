@@ -1,0 +1,203 @@
+"""Device memory, measured by the allocator and not by the ledger."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import memory_mode
+from memory_mode.backend.hardware.device import Device
+from memory_mode.backend.planning.plan import Topology
+from support.models import (
+    LAYER_BYTES,
+    MODES,
+    Stack,
+    Unruly,
+    expected,
+    inputs,
+    managed,
+    saved,
+    seeded,
+)
+
+ACTIVATIONS = 24 * 1024
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mode", ["auto", "stream", "layer", "disk"])
+def test_the_peak_is_inside_the_budget_and_the_ledger_agrees(tmp_path, gpu, mode, dtype):
+    reference = seeded(Stack, 24)
+    path = saved(reference, tmp_path, dtype) if dtype or mode == "disk" else None
+    want = expected(reference, gpu.device)
+    gpu.reset_peak()
+    module, handle = managed(reference, gpu.device, mode, layers=6, source=path)
+    for _ in range(3):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+    assert gpu.peak() <= 6 * LAYER_BYTES + ACTIVATIONS
+    assert gpu.used() == pytest.approx(handle.stats()["held_device_bytes"], abs=1024)
+    assert mode != "layer" or gpu.used() <= 2.1 * LAYER_BYTES
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_offloading_leaves_no_bytes_on_the_device_buffers_included(tmp_path, gpu, mode):
+    reference = seeded(Unruly)
+    module, handle = managed(reference, gpu.device, mode, layers=6, source=saved(reference, tmp_path))
+    want = expected(reference, gpu.device)
+    for to in ("ram", "release"):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+        held = gpu.used()
+        assert handle.offload(to) == pytest.approx(held, abs=1024)
+        assert gpu.used() == 0
+        stats = handle.stats()
+        on_disk = to == "release" or mode == "disk"
+        assert stats["disk_bytes" if on_disk else "ram_bytes"] >= stats["total_bytes"] - 1024
+    assert memory_mode.stats()["ram"]["pinned_bytes"] == 0
+
+
+def test_a_module_that_was_on_the_device_leaves_it_and_returns(gpu):
+    reference = seeded(Stack)
+    module = copy.deepcopy(reference).to(gpu.device)
+    handle = memory_mode.manage(module, mode="layer")
+    assert gpu.used() == 0
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    handle.remove()
+    assert {p.device for p in module.parameters()} == {gpu.device}
+
+
+def test_what_does_not_fit_waits_in_ram_up_to_its_budget_and_then_in_the_file(tmp_path, gpu):
+    reference = seeded(Stack, 24)
+    path, budget = saved(reference, tmp_path), 10 * LAYER_BYTES
+    module, handle = managed(reference, gpu.device, layers=6, ram_budget=budget, source=path)
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    stats = handle.stats()
+    assert min(stats["device_bytes"], stats["ram_bytes"], stats["disk_bytes"]) > LAYER_BYTES
+    assert stats["peak_ram_bytes"] <= budget
+    assert memory_mode.stats()["ram"]["pinned_bytes"] <= budget
+
+
+def test_only_one_swap_model_is_on_the_device_and_none_is_read_twice(tmp_path, gpu):
+    reference = seeded(Stack)
+    path, want = saved(reference, tmp_path), expected(reference, gpu.device)
+    pairs = [managed(reference, gpu.device, "swap", source=path) for _ in range(2)]
+    gpu.reset_peak()
+    for module, _ in pairs * 2:
+        assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+    assert gpu.peak() < 13 * LAYER_BYTES
+    for _, handle in pairs:
+        assert handle.stats()["disk_read_bytes"] == handle.stats()["total_bytes"]
+
+
+def test_free_memory_evicts_the_least_recently_used_and_only_what_is_asked(gpu, machine):
+    reference = seeded(Stack)
+    (first, old), (second, recent) = (managed(reference, gpu.device, "resident") for _ in range(2))
+    for module in (second, first, second):
+        module(inputs(gpu.device))
+    machine.capacity = machine.used + LAYER_BYTES
+    assert memory_mode.free_memory(LAYER_BYTES) == 0
+    before = machine.used
+    assert memory_mode.free_memory(5 * LAYER_BYTES) == before - machine.used >= 4 * LAYER_BYTES
+    assert 0 < old.stats()["device_bytes"] < recent.stats()["device_bytes"]
+    memory_mode.free_memory(float("inf"))
+    assert gpu.used() == 0
+    machine.capacity *= 4
+    assert torch.equal(first(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert old.stats()["effective_mode"] == "resident"
+
+
+def test_a_running_model_is_not_evicted(gpu):
+    reference = seeded(Stack)
+    module, _ = managed(reference, gpu.device, "resident")
+    freed = []
+    output = module(inputs(gpu.device), midway=lambda: freed.append(memory_mode.free_memory("100%")))
+    assert freed == [0] and torch.equal(output.cpu(), expected(reference, gpu.device))
+
+
+def test_auto_runs_a_model_four_times_the_device(gpu, machine):
+    reference = seeded(Stack, 32)
+    want = expected(reference, gpu.device)
+    machine.capacity = machine.used + 8 * LAYER_BYTES
+    module, handle = managed(reference, gpu.device, "auto", layers=None)
+    assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+    assert handle.stats()["effective_mode"] == "stream"
+    with pytest.raises(memory_mode.BudgetError, match=r"only .* is free"):
+        managed(reference, gpu.device, "resident")[1].load()
+
+
+def test_a_load_that_runs_out_of_memory_holds_nothing_and_can_be_repeated(gpu, machine):
+    reference = seeded(Stack)
+    module, handle = managed(reference, gpu.device, "resident", vram_budget="1 GB")
+    capacity, machine.capacity = machine.capacity, machine.used + 5 * LAYER_BYTES
+    with pytest.raises(torch.OutOfMemoryError):
+        handle.load()
+    machine.capacity = capacity
+    assert handle.stats()["held_device_bytes"] == machine.pinned == 0
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+
+
+@pytest.mark.parametrize("failing", [{1}, {2}, {5, 6}, set(range(100))], ids=len)
+def test_failed_pins_cost_only_speed_and_the_count_is_true(gpu, machine, failing):
+    reference = seeded(Stack)
+    machine.failing_pins = failing
+    module, _ = managed(reference, gpu.device)
+    for _ in range(2):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned
+
+
+def test_a_device_that_cannot_pin_in_place_stages_through_torchs_pinned_memory(
+    gpu, machine, monkeypatch
+):
+    monkeypatch.delattr(torch.sim, "cudart")  # as on XPU
+    reference = seeded(Stack)
+    module, handle = managed(reference, gpu.device)
+    for _ in range(2):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned > 0
+    handle.remove()
+
+
+def test_unified_memory_without_streams_caps_the_total(tmp_path, gpu, machine, monkeypatch):
+    of = Device.of
+    like_mps = classmethod(lambda _, given: dataclasses.replace(of(given), topology=Topology.UNIFIED))
+    monkeypatch.setattr(Device, "of", like_mps)
+    reference = seeded(Unruly)
+    path, budget = saved(reference, tmp_path, torch.bfloat16), 7 * LAYER_BYTES
+    want = expected(reference, gpu.device)
+    gpu.reset_peak()
+    module, handle = managed(reference, gpu.device, layers=None, ram_budget=budget, source=path)
+    for _ in range(2):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+    assert gpu.peak() <= handle.stats()["peak_ram_bytes"] <= budget
+    assert handle.stats()["disk_bytes"] > 0 and machine.pinned == 0
+
+
+class Tagged(torch.Tensor):
+    """Bytes plus attributes, like a GGUF weight."""
+
+    def pin_memory(self):
+        raise RuntimeError("cannot be pinned")
+
+
+def test_a_tensor_subclass_keeps_its_class_and_attributes(gpu):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            assert type(self.weight) is Tagged
+            return super().forward(x).as_subclass(torch.Tensor) * self.weight.scale
+
+    module = seeded(lambda: nn.Sequential(*(Scaled(192, 192) for _ in range(6))))
+    want = inputs(gpu.device)
+    for index, layer in enumerate(module):
+        want = nn.functional.linear(want, layer.weight.to(gpu.device), layer.bias.to(gpu.device))
+        want = want * (index + 1)
+        layer.weight = nn.Parameter(layer.weight.as_subclass(Tagged), requires_grad=False)
+        layer.weight.scale = index + 1
+    memory_mode.manage(module, mode="layer")
+    assert torch.equal(module(inputs(gpu.device)), want)

@@ -1,0 +1,51 @@
+"""Each wait of Note [Ordering] is needed: without it, the simulated device reports a race."""
+
+import pytest
+import torch
+
+from memory_mode.backend.hardware.streams import CopyStream
+from support.models import LAYER_BYTES, WIDTH, Stack, inputs, managed, saved, seeded
+
+WAITS = {
+    "compute_waits_for": "read-after-write",
+    "copies_wait_for": "write-after-read",
+    "host_waits_for": "host-overwrite",
+    "adopt_allocations": "recycled-block",
+    "drain": "unpinned-in-use",
+}
+
+
+@torch.no_grad()
+def races_in_a_run(machine, device, folder):
+    reference = seeded(Stack)
+    path = saved(reference, folder)
+    module, handle = managed(reference, device, "disk", source=path, ram_budget=LAYER_BYTES)
+    for order in (None, None, [5, 2, 7]):
+        module(inputs(device) + 1, order)
+    handle.offload()
+    machine.synchronize()
+    kinds, machine.races = {kind for kind, _ in machine.races}, []
+    return kinds
+
+
+def test_with_every_wait_there_is_no_race(machine, gpu, tmp_path):
+    assert races_in_a_run(machine, gpu.device, tmp_path) == set()
+
+
+@pytest.mark.parametrize(("wait", "race"), WAITS.items())
+def test_without_one_wait_there_is_a_race(machine, gpu, tmp_path, monkeypatch, wait, race):
+    monkeypatch.setattr(CopyStream, wait, lambda *arguments: None)
+    assert race in races_in_a_run(machine, gpu.device, tmp_path)
+
+
+@torch.no_grad()
+def test_copies_overlap_compute_across_steps(machine, gpu):
+    """On the virtual clock, which counts bytes and operations and so never wavers."""
+    module, _ = managed(seeded(Stack, 24), gpu.device, "layer")
+    layer_seconds = 1e-3
+    machine.reset(link_rate=LAYER_BYTES / layer_seconds, flop_rate=8 * WIDTH**2 / layer_seconds)
+    x, ends = inputs(gpu.device), []
+    for _ in range(3):
+        module(x).cpu()
+        ends.append(machine.now())
+    assert ends[2] - ends[1] == pytest.approx(24 * layer_seconds, rel=0.02)

@@ -1,0 +1,61 @@
+import pytest
+
+from support.hosts import find_hosts
+from support.server import Server, tiny_models
+
+HOSTS = find_hosts()
+
+
+@pytest.fixture(scope="session")
+def host():
+    if not HOSTS:
+        pytest.skip("no ComfyUI found; set COMFYUI_PATH")
+    return HOSTS[0]
+
+
+@pytest.fixture(scope="session")
+def servers(host, tmp_path_factory):
+    """Starts each kind of server once. Their state carries from test to test, as a user's does."""
+    started = {}
+
+    def server_for(which, device):
+        if (which, device) not in started:
+            base = tmp_path_factory.mktemp("comfyui")
+            started[which, device] = Server(which, base, tiny_models(host), device)
+        return started[which, device]
+
+    yield server_for
+    for server in started.values():
+        server.stop()
+
+
+@pytest.fixture(params=HOSTS or [None], ids=lambda host: host.version if host else "none")
+def each_host(request, host):
+    return request.param
+
+
+@pytest.fixture
+def cpu(servers, host):
+    return servers(host, "cpu")
+
+
+@pytest.fixture
+def each_cpu(servers, each_host):
+    return servers(each_host, "cpu")
+
+
+def on_simulated_device(server):
+    server.unload()
+    server.call("machine", capacity=1 << 31)
+    yield server
+    assert server.call("machine")["races"] == []
+
+
+@pytest.fixture
+def sim(servers, host, buildable):
+    yield from on_simulated_device(servers(host, "sim"))
+
+
+@pytest.fixture
+def dynamic(servers, host, buildable):
+    yield from on_simulated_device(servers(host, "sim-dynamic"))

@@ -1,0 +1,109 @@
+import itertools
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from memory_mode import BudgetError
+from memory_mode.backend.planning.plan import Limit, Limits, Topology, UnitSize
+from memory_mode.backend.planning.planner import make_plan
+from memory_mode.backend.planning.policy import Mode
+from memory_mode.backend.planning.sizes import GB, MB, parse_budget
+
+PLENTY = 1 << 50
+
+
+@st.composite
+def unit_sizes(draw):
+    size = draw(st.integers(1, 4000)) * 1024
+    packed = draw(st.sampled_from([size, size // 2]))
+    on_file, patched = draw(st.booleans()), draw(st.booleans())
+    return UnitSize(
+        kept=size,
+        slot=packed,
+        cached=size if patched else packed * on_file,
+        read=packed * on_file,
+        scratch=size * (packed < size),
+        work=3 * size * patched,
+        patched=patched,
+        fixed=draw(st.integers(0, 9)) == 0,
+    )
+
+
+def limits(vram=None, ram=None, topology=Topology.DISCRETE, free=PLENTY):
+    return Limits(topology, Limit(vram, free), Limit(ram, PLENTY))
+
+
+def uniform(count, size=MB):
+    return [UnitSize(kept=size, slot=size, cached=size, read=size)] * count
+
+
+@settings(derandomize=True, database=None, max_examples=300, deadline=None)
+@given(
+    st.lists(unit_sizes(), min_size=1, max_size=25),
+    st.sampled_from(Mode),
+    st.sampled_from(Topology),
+    st.integers(0, 60 * MB),
+    st.integers(0, 60 * MB),
+)
+def test_a_plan_holds_its_budgets_or_names_budgets_that_work(units, mode, topology, vram, ram):
+    budgets = {"vram_budget": vram, "ram_budget": ram}
+    for _ in range(3):
+        try:
+            plan = make_plan(units, mode, limits(*budgets.values(), topology))
+            break
+        except BudgetError as error:
+            name, smallest = re.match(r"(\w+) is .*works is ([\d.]+ \w+)", str(error)).groups()
+            assert parse_budget(smallest, name).nbytes > budgets[name]
+            budgets[name] = parse_budget(smallest, name).nbytes
+    else:
+        pytest.fail("the budgets that the messages named did not work")
+
+    streamed = [unit for index, unit in enumerate(units) if index not in plan.kept]
+    on_device = sum(units[i].kept for i in plan.kept) + plan.ring_bytes + plan.scratch_bytes
+    on_device += max(unit.work for unit in units)
+    in_ram = sum(units[i].cached for i in plan.cached) + plan.buffers.nbytes
+    assert topology is Topology.CPU or on_device <= budgets["vram_budget"]
+    assert in_ram + on_device * (topology is not Topology.DISCRETE) <= budgets["ram_budget"]
+    for unit in streamed:
+        assert unit.slot <= plan.ring_bytes and unit.scratch <= plan.scratch_bytes
+        assert not unit.fixed
+    assert not (streamed and mode in (Mode.RESIDENT, Mode.SWAP))
+
+
+def test_auto_is_resident_only_if_all_fits():
+    assert make_plan(uniform(100), Mode.AUTO, limits(100 * MB)).mode is Mode.RESIDENT
+    plan = make_plan(uniform(100), Mode.AUTO, limits(99 * MB))
+    assert (plan.mode, plan.reason) == (Mode.STREAM, "100 MB does not fit in 99 MB")
+
+
+def test_a_budget_does_not_make_memory_appear():
+    assert make_plan(uniform(100), Mode.AUTO, limits(GB, free=40 * MB)).device_bytes <= 40 * MB
+
+
+def test_kept_units_are_spread_over_the_pass():
+    kept = sorted(make_plan(uniform(200), Mode.STREAM, limits(60 * MB)).kept)
+    assert len(kept) >= 50
+    assert max(b - a for a, b in itertools.pairwise([0, *kept, 200])) <= 5
+
+
+def test_a_changed_budget_moves_only_the_difference():
+    first = make_plan(uniform(200), Mode.STREAM, limits(100 * MB)).kept
+    assert make_plan(uniform(200), Mode.STREAM, limits(70 * MB), first).kept < first
+    assert make_plan(uniform(200), Mode.STREAM, limits(130 * MB), first).kept > first
+
+
+def test_layer_holds_two_layers():
+    assert make_plan(uniform(50), Mode.LAYER, limits()).device_bytes == 2 * MB
+
+
+def test_disk_uses_ram_only_when_given_some():
+    assert not make_plan(uniform(50), Mode.DISK, limits(10 * MB)).cached
+    assert make_plan(uniform(50), Mode.DISK, limits(10 * MB, 30 * MB)).cached
+    assert not make_plan(uniform(50), Mode.DISK, limits(topology=Topology.CPU)).kept
+
+
+def test_on_a_cpu_the_reason_says_which_budget_binds():
+    plan = make_plan(uniform(50), Mode.AUTO, limits(1, topology=Topology.CPU))
+    assert plan.mode is Mode.RESIDENT and "only ram_budget binds" in plan.reason

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from memory_mode.backend.hardware.files import ReadOnlyFile
+from memory_mode.backend.weights.checkpoint import open_checkpoint
+from memory_mode.backend.weights.deferred import deferring, file_part, lazy_tensor, settle
+from memory_mode.backend.weights.locate import Locator
+
+STORED = torch.randn(12, 8, generator=torch.Generator().manual_seed(0))
+CONVERSIONS = {
+    "as is": (lambda t: t, True),
+    "rows split off": (lambda t: t[4:8], True),
+    "chunked": (lambda t: t.chunk(3)[2], True),
+    "transposed": (lambda t: t.transpose(0, 1).contiguous(), True),
+    "reshaped": (lambda t: t.reshape(6, 16), True),
+    "cast once": (lambda t: t.half(), True),
+    "rounded twice": (lambda t: t.bfloat16(), False),
+    "columns split off": (lambda t: t[:, :4], False),
+    "joined": (lambda t: torch.cat([t, t]), False),
+    "edited": (lambda t: t.clone().mul_(2), False),
+}
+
+
+@pytest.fixture
+def source(tmp_path):
+    save_file({"w": STORED}, tmp_path / "f")
+    return open_checkpoint(tmp_path / "f").tensors["w"]
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_a_loader_gets_true_values_and_reads_only_if_it_must(source, monkeypatch, name, context):
+    convert, stays_in_file = CONVERSIONS[name]
+    want = convert(STORED.clone()).half()
+    reads, read_into = [], ReadOnlyFile.read_into
+    monkeypatch.setattr(ReadOnlyFile, "read_into", lambda *a: reads.append(read_into(*a)))
+    with context(), deferring():
+        layer = nn.Linear(*reversed(want.shape), bias=False).half()
+        layer.load_state_dict({"weight": convert(lazy_tensor(source))})
+    settle(layer)
+    assert (file_part(layer.weight) is not None, not reads) == (stays_in_file, stays_in_file)
+    assert torch.equal(layer.weight, want) and isinstance(layer.weight, nn.Parameter)
+
+
+def test_what_the_file_does_not_fill_becomes_an_ordinary_tensor(source):
+    with deferring():
+        layer = nn.LayerNorm(8)
+        layer.table = torch.empty(3).fill_(2)
+    settle(layer)
+    assert type(layer.weight) is nn.Parameter and layer.weight.tolist() == [1] * 8
+    assert type(layer.table) is torch.Tensor and layer.table.tolist() == [2] * 3
+    assert type(torch.empty(3)) is torch.Tensor
+
+
+def test_a_tensor_is_located_by_contents_and_not_by_name(source):
+    locator = Locator([("old.name", source)])
+    assert locator.find("new.name", STORED.half()) is source
+    edited = STORED.clone()
+    edited[-1, -1] += 1
+    assert locator.find("old.name", edited) is None
