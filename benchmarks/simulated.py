@@ -48,7 +48,9 @@ def main():
                 seconds, output = step_seconds(machine, model, inputs, flops / (ratio * transfer))
                 limit = transfer * max(ratio, 1)
                 verdict = "identical" if torch.equal(output, reference) else "DIFFERENT"
-                print(f"{mode:<7} {share:>4.0%}  {ratio:>16.2f}  {seconds / limit:>10.3f}  {verdict}")
+                print(
+                    f"{mode:<7} {share:>4.0%}  {ratio:>16.2f}  {seconds / limit:>10.3f}  {verdict}"
+                )
             handle.remove()
 
 

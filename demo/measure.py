@@ -63,7 +63,9 @@ def denoise(model: torch.nn.Module, device: torch.device) -> tuple[torch.Tensor,
     return x.cpu(), time.perf_counter() - started
 
 
-def measure(shape: Shape, path: str, device_name: str, policy: dict[str, Any] | None) -> Measurement:
+def measure(
+    shape: Shape, path: str, device_name: str, policy: dict[str, Any] | None
+) -> Measurement:
     """With no policy, the model is loaded whole by plain torch. Call it in a fresh process."""
     device, model = Device.of(device_name), skeleton(shape)
     torch.ones(8, 8, device=device.target).matmul(torch.ones(8, 8, device=device.target)).cpu()

@@ -85,7 +85,11 @@ class _Loader(io.ComfyNode):
 
 
 class MemoryModeCheckpointLoader(_Loader):
-    node_id, stock_id, folder = "MemoryModeCheckpointLoader", "CheckpointLoaderSimple", "checkpoints"
+    node_id, stock_id, folder = (
+        "MemoryModeCheckpointLoader",
+        "CheckpointLoaderSimple",
+        "checkpoints",
+    )
 
     @classmethod
     def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:

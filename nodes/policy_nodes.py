@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 from comfy_api.latest import io, ui
@@ -51,7 +50,7 @@ class _PolicyNode(io.ComfyNode):
     subject: ClassVar[str]
     socket: ClassVar[Any]
     socket_name: ClassVar[str]
-    apply: ClassVar[Callable[[Any, Policy, Place], Applied]]
+    apply: ClassVar[staticmethod[[Any, Policy, Place], Applied]]
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -72,7 +71,9 @@ class _PolicyNode(io.ComfyNode):
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         subject = inputs.pop(cls.socket_name)
-        applied = cls.apply(subject, Policy.parse(**inputs), Place(cls.hidden.unique_id, cls.hidden.prompt))
+        applied = cls.apply(
+            subject, Policy.parse(**inputs), Place(cls.hidden.unique_id, cls.hidden.prompt)
+        )
         return io.NodeOutput(applied.value, ui=ui.PreviewText(applied.note))
 
 

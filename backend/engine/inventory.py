@@ -142,7 +142,11 @@ class Inventory:
             weight.contents = weight.contents.brought_home()
             return weight
         patch = self.rules.patches.get(bindings[0].key)
-        if patch == known.patch and known not in taken and _places(known.bindings) == _places(bindings):
+        if (
+            patch == known.patch
+            and known not in taken
+            and _places(known.bindings) == _places(bindings)
+        ):
             return known
         return Weight(
             known.contents, bindings, known.home, known.declared_dtype, known.original, patch

@@ -98,7 +98,7 @@ class ManagedModel:
 
     def stats(self) -> dict[str, Any]:
         decision = self.decision
-        decided = decision and (decision.limits, decision.placement.plan)
+        decided = (decision.limits, decision.placement.plan) if decision else None
         return model_stats(
             self.id, self.label, self.device, self.policy, decided, self._tiers, self.meter
         )
@@ -119,7 +119,9 @@ class ManagedModel:
         sizes = self.custody.sizes
         if rules is not None:
             sizes = [unit_size(unit, self.device) for unit in self.custody.inventory.survey(rules)]
-        return make_plan(sizes, policy.mode, resolve_limits(policy, self.device, UNLIMITED, UNLIMITED))
+        return make_plan(
+            sizes, policy.mode, resolve_limits(policy, self.device, UNLIMITED, UNLIMITED)
+        )
 
     def load(self, device_room: int | None = None, progress: Progress | None = None) -> None:
         """`device_room` is what an `auto` budget stands for, if the caller has made room."""
@@ -130,7 +132,9 @@ class ManagedModel:
             if device_room is None:
                 device_room = self._make_room()
             held_ram = self.meter.ram_bytes
-            limits = resolve_limits(self.policy, self.device, device_room, ram.spare_bytes() + held_ram)
+            limits = resolve_limits(
+                self.policy, self.device, device_room, ram.spare_bytes() + held_ram
+            )
             decision = self._decide(self.policy.mode, limits)
             if self._is_good_enough(decision):
                 self.custody.wire(self)
@@ -181,7 +185,9 @@ class ManagedModel:
             return False
         slack = sum(size.kept for size in self.custody.sizes) // 32
         gains = then.device_bytes - now.device_bytes, then.ram_bytes - now.ram_bytes
-        fits = self.device.is_cpu or now.device_bytes <= max(better.limits.vram.usable, then.device_bytes)
+        fits = self.device.is_cpu or now.device_bytes <= max(
+            better.limits.vram.usable, then.device_bytes
+        )
         return fits and all(abs(gain) <= slack for gain in gains)
 
     def _trim_to(self, decision: Decision) -> None:
@@ -250,13 +256,17 @@ class ManagedModel:
 
     def _park(self) -> None:
         """Copies to RAM what would otherwise wait in the file, as far as the budget allows."""
-        limit = resolve_limits(self.policy, self.device, 0, ram.spare_bytes() + self.meter.ram_bytes).ram
+        limit = resolve_limits(
+            self.policy, self.device, 0, ram.spare_bytes() + self.meter.ram_bytes
+        ).ram
         if self.policy.mode is Mode.DISK and not limit.explicit:
             return
         buffers = self.check(self.policy).buffers
         room = limit.usable - self.meter.ram_bytes - buffers.nbytes
         units, sizes, residence = self.custody.units, self.custody.sizes, self.custody.residence
-        on_file = [i for i, size in enumerate(sizes) if size.on_file and units[i] not in residence.cached]
+        on_file = [
+            i for i, size in enumerate(sizes) if size.on_file and units[i] not in residence.cached
+        ]
         chosen = spread(on_file, lambda index: sizes[index].cached, max(room, 0))
         if chosen:
             residence.park([units[index] for index in sorted(chosen)], buffers)

@@ -52,7 +52,9 @@ class Tiers:
                 nbytes = ready_bytes(weight)
                 if unit in residence.kept and not custody.device.is_cpu:
                     on_device += nbytes
-                elif unit in residence.kept or unit in residence.cached or weight.contents.is_in_ram:
+                elif (
+                    unit in residence.kept or unit in residence.cached or weight.contents.is_in_ram
+                ):
                     in_ram += nbytes
                 else:
                     on_disk += nbytes

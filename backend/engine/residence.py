@@ -170,11 +170,15 @@ class Residence:
 
 
 def _device_bytes(units: Sequence[Unit], device: Device) -> int:
-    return sum(kept_bytes(weight, device, mirrors=True) for unit in units for weight in unit.weights)
+    return sum(
+        kept_bytes(weight, device, mirrors=True) for unit in units for weight in unit.weights
+    )
 
 
 def _copied_bytes(unit: Unit, supply: Supply) -> int:
-    homes = {source for weight in unit.weights for source in weight.contents.fastest.tensor_sources()}
+    homes = {
+        source for weight in unit.weights for source in weight.contents.fastest.tensor_sources()
+    }
     sources = (source for contents in supply.contents for source in contents.tensor_sources())
     return sum(aligned(source.tensor.nbytes) for source in sources if source not in homes)
 

@@ -99,7 +99,9 @@ class DeviceCourier:
         self, delivery: Delivery, targets: Sequence[torch.Tensor], fences: Sequence[Mark] = ()
     ) -> None:
         pairs = zip(delivery.sources, targets, strict=True)
-        pieces = [piece for source, target in pairs for piece in self._cut(delivery, source, target)]
+        pieces = [
+            piece for source, target in pairs for piece in self._cut(delivery, source, target)
+        ]
         delivery.fences, delivery.pieces_left = list(fences), len(pieces)
         self._waiting += pieces
         self.advance()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
@@ -55,7 +56,7 @@ def _deliver(
     transit: Transit,
     supplies: Mapping[Unit, Supply],
     target_for: _TargetFor,
-) -> Iterator[tuple[Unit, list[list[torch.Tensor]]]]:
+) -> Generator[tuple[Unit, list[list[torch.Tensor]]], None, None]:
     """Starts every unit at once, and yields each as it arrives."""
     pending: dict[Unit, _Arrival] = {}
     try:
@@ -72,7 +73,7 @@ def _deliver(
 
 def load_to_device(
     supplies: Mapping[Unit, Supply], transit: Transit
-) -> Iterator[tuple[Unit, list[Ready]]]:
+) -> Generator[tuple[Unit, list[Ready]], None, None]:
     device = transit.device
 
     def target_for(part: Part) -> torch.Tensor | None:
@@ -88,27 +89,33 @@ def load_to_device(
         with transit.meter.working(aligned(part.layout.nbytes)):
             return _empty(part.layout, device).copy_(arrived)
 
-    for unit, tensors in _deliver(transit.to_device, transit, supplies, target_for):
-        supply = supplies[unit]
-        readies = [
-            Ready(contents.form, list(map(laid_out, contents.parts, tensors.pop(0))))
-            for contents in supply.contents
-        ]
-        if not supply.merged:
-            readies = apply_patches(unit, readies, transit.meter)
-        yield unit, readies
-        del readies
+    with closing(_deliver(transit.to_device, transit, supplies, target_for)) as arrivals:
+        for unit, tensors in arrivals:
+            supply = supplies[unit]
+            readies = [
+                Ready(contents.form, list(map(laid_out, contents.parts, tensors.pop(0))))
+                for contents in supply.contents
+            ]
+            if not supply.merged:
+                readies = apply_patches(unit, readies, transit.meter)
+            yield unit, readies
+            del readies
 
 
-def load_to_ram(supplies: Mapping[Unit, Supply], transit: Transit) -> Iterator[tuple[Unit, Supply]]:
+def load_to_ram(
+    supplies: Mapping[Unit, Supply], transit: Transit
+) -> Generator[tuple[Unit, Supply], None, None]:
     """Copies what is in a file, as it waits and travels."""
 
     def target_for(part: Part) -> torch.Tensor | None:
         return part.packed.in_ram() if isinstance(part.source, FileSource) else None
 
     def cached(part: Part, tensor: torch.Tensor) -> Part:
-        return Part(TensorSource(tensor), part.layout) if isinstance(part.source, FileSource) else part
+        return (
+            Part(TensorSource(tensor), part.layout) if isinstance(part.source, FileSource) else part
+        )
 
-    for unit, tensors in _deliver(transit.to_ram, transit, supplies, target_for):
-        pairs = zip(supplies[unit].contents, tensors, strict=True)
-        yield unit, Supply([Contents(c.form, tuple(map(cached, c.parts, t))) for c, t in pairs])
+    with closing(_deliver(transit.to_ram, transit, supplies, target_for)) as arrivals:
+        for unit, tensors in arrivals:
+            pairs = zip(supplies[unit].contents, tensors, strict=True)
+            yield unit, Supply([Contents(c.form, tuple(map(cached, c.parts, t))) for c, t in pairs])

@@ -72,7 +72,9 @@ class Streamer:
     ) -> None:
         self._device, self._stream, self._meter = transit.device, transit.stream, transit.meter
         self._courier = transit.to_device
-        self._manifests = {unit: _Manifest(supply, self._device) for unit, supply in supplies.items()}
+        self._manifests = {
+            unit: _Manifest(supply, self._device) for unit, supply in supplies.items()
+        }
         self._order: CallOrder[Unit] = CallOrder()
         self._order.declare(list(supplies))
         self._ring, self._scratch = self._arena(ring_bytes), self._arena(scratch_bytes)

@@ -95,5 +95,3 @@ class Plan:
     buffers: Buffers
     device_bytes: int  # the most that the plan holds on the compute device
     ram_bytes: int  # and in RAM besides
-
-

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from ..errors import PolicyError
-from .sizes import Budget, parse_budget
+from .sizes import AUTO, Budget, parse_budget
 
 
 class Mode(str, Enum):
@@ -21,8 +21,8 @@ class Mode(str, Enum):
 @dataclass(frozen=True)
 class Policy:
     mode: Mode = Mode.AUTO
-    vram_budget: Budget = Budget()
-    ram_budget: Budget = Budget()
+    vram_budget: Budget = AUTO
+    ram_budget: Budget = AUTO
 
     @classmethod
     def parse(

@@ -35,10 +35,13 @@ class Budget:
         return self.nbytes if self.share is None else int(self.share * total_bytes)
 
 
+AUTO = Budget()
+
+
 def parse_budget(value: object, name: str) -> Budget:
     """`name` is the input that the value came from, for the message."""
     if value is None:
-        return Budget()
+        return AUTO
     if isinstance(value, int) and not isinstance(value, bool) and value >= 0:
         return Budget(nbytes=value)
     if not isinstance(value, str):
@@ -47,7 +50,7 @@ def parse_budget(value: object, name: str) -> Budget:
         )
     text = value.strip().lower()
     if text in ("", "auto"):
-        return Budget()
+        return AUTO
     match = _SPELLING.fullmatch(text)
     if not match or not (match[1] or match[3]) or match[4] not in (*_UNITS, "%"):
         raise PolicyError(f"{name} {value!r} is not a size. {_EXAMPLES}")

@@ -143,7 +143,9 @@ class LazyTensor(torch.Tensor):
             return answer
         if func in _GEOMETRY_ONLY:
             like = Layout.of(self).meta()
-            return func(like, *args[1:], **{**kwargs, "device": kwargs.get("device") or self.device})
+            return func(
+                like, *args[1:], **{**kwargs, "device": kwargs.get("device") or self.device}
+            )
         if torch.Tag.inplace_view in func.tags:
             raise UnsupportedError(
                 f"{func} changes the shape or storage of a weight that Memory Mode manages. "

@@ -5,7 +5,6 @@ Loaders rename keys and other code edits weights, so only equal contents count a
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 
 import torch
@@ -29,20 +28,24 @@ def holds_same(source: FileSource, tensor: torch.Tensor, *, sample: bool = False
     return True
 
 
+def _shared_ending(first: str, second: str) -> int:
+    pairs = enumerate(zip(reversed(first), reversed(second), strict=False))
+    return next((length for length, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 class Locator:
     def __init__(self, tensors: Iterable[tuple[str, FileSource]]) -> None:
         self._by_shape: dict[tuple[int, ...], list[tuple[str, FileSource]]] = {}
         for key, source in tensors:
-            self._by_shape.setdefault(source.layout.shape, []).append((key[::-1], source))
+            self._by_shape.setdefault(source.layout.shape, []).append((key, source))
 
     def find(self, key: str, tensor: torch.Tensor, *, sample: bool = False) -> FileSource | None:
         """With `sample` the answer is a quick guess, good for sizes only."""
         if not tensor.is_contiguous() or not tensor.numel():
             return None
-        backwards = key[::-1]
         candidates = sorted(
             self._by_shape.get(tuple(tensor.size()), []),
-            key=lambda entry: -len(os.path.commonprefix([entry[0], backwards])),
+            key=lambda entry: -_shared_ending(entry[0], key),
         )
         likely = (source for _, source in candidates if holds_same(source, tensor, sample=True))
         for _, source in zip(range(_CANDIDATES), likely, strict=False):

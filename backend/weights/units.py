@@ -37,7 +37,9 @@ def find_bindings(root: nn.Module, apart: Collection[str] = ()) -> list[list[Bin
     return list(tied.values())
 
 
-def group_units(root: nn.Module, weights: Sequence[Weight], keep_whole: ModuleClasses) -> list[Unit]:
+def group_units(
+    root: nn.Module, weights: Sequence[Weight], keep_whole: ModuleClasses
+) -> list[Unit]:
     """In declared order. Layers that share a weight share a unit."""
     layer_of = dict(_layers(root, keep_whole))
     units: dict[Unit, None] = {}

@@ -48,7 +48,9 @@ class Contents:
         """With its tensors in RAM, if they were on a device."""
         if all(source.tensor.device.type == "cpu" for source in self.tensor_sources()):
             return self
-        parts = (Part(TensorSource(_download(part.source.read())), part.layout) for part in self.parts)
+        parts = (
+            Part(TensorSource(_download(part.source.read())), part.layout) for part in self.parts
+        )
         return Contents(self.form, tuple(parts))
 
     def read(self, device: torch.device, private: bool = True) -> Ready:

@@ -21,7 +21,7 @@ from . import private
 from .attachment import KEY, Attachment, Estimate, Lineage, attachment_of, name_of, source_paths
 from .host import HOST_REASON
 from .loading import title_of
-from .patcher import CPU, ModedPatcher, moded_class, refuse_compilation
+from .patcher import CPU, ModedPatcher, make_moded, refuse_compilation
 from .place import Place
 from .session import open_session
 
@@ -141,7 +141,9 @@ def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> App
     node_id = place.node_id
     paths = source_paths(patcher) or place.upstream_paths(subject.kind)
     attachment = earlier or _new_attachment(patcher, subject, paths, node_id)
-    attachment = replace(attachment, policy=policy, label=replace(attachment.label, node_id=node_id))
+    attachment = replace(
+        attachment, policy=policy, label=replace(attachment.label, node_id=node_id)
+    )
     if not isinstance(patcher, ModedPatcher):
         attachment.lineage = Lineage()
 
@@ -176,7 +178,7 @@ def _clone_as(patcher: Any, dynamic_class: type) -> Any:
 def _take(patcher: Any, attachment: Attachment) -> str:
     """Makes `patcher` ours, checks its policy, and returns what the node has to say."""
     if not isinstance(patcher, ModedPatcher):
-        patcher.__class__ = moded_class(type(patcher))
+        make_moded(patcher)
     patcher.attachments[KEY] = attachment
     patcher.offload_device = CPU
     patcher.patches_uuid = uuid.uuid4()  # or the host would take a sibling's load for ours

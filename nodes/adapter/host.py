@@ -77,7 +77,9 @@ class _HostModel:
             # It maps the file, and holds in RAM only what it has pinned.
             held = int(getattr(patcher, "loaded_ram_size", patcher.pinned_memory_size)())
             in_ram = min(held, total - on_device)
-            entry.update(ram_bytes=in_ram, disk_bytes=total - on_device - in_ram, held_ram_bytes=held)
+            entry.update(
+                ram_bytes=in_ram, disk_bytes=total - on_device - in_ram, held_ram_bytes=held
+            )
         attachment = attachment_of(patcher)
         if attachment is not None:
             entry.update(mode="auto", node_id=attachment.label.node_id, reason=HOST_REASON)
@@ -135,7 +137,9 @@ class ComfyHost:
                 continue
             load = loaded.model_finalizer
             seen[load] = self._first_seen.get(load, now - age * 1e-6)
-            holders.append(_HostModel(loaded, patcher, seen[load], sampling and loaded.currently_used))
+            holders.append(
+                _HostModel(loaded, patcher, seen[load], sampling and loaded.currently_used)
+            )
         self._first_seen = seen
         return holders
 

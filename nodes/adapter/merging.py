@@ -92,7 +92,7 @@ def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device
     """
     working = comfy.model_management.lora_compute_dtype(device).itemsize
     per_element = working + 8 + (working if working < 4 else 0)
-    adapters = [getattr(entry[1], "weights", ()) for entry in entries]
+    adapters: list[Any] = [getattr(entry[1], "weights", ()) for entry in entries]
     is_plain_lora = all(
         getattr(entry[1], "name", "") == "lora" and weights[4] is None
         for entry, weights in zip(entries, adapters, strict=True)

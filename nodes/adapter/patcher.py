@@ -44,7 +44,7 @@ class ModedPatcher(_Host):
         twin = super().clone(*args, **kwargs)
         twin.size = self.size
         if not isinstance(twin, ModedPatcher):  # some patchers clone into their own class
-            twin.__class__ = moded_class(type(twin))
+            make_moded(twin)
         return twin
 
     def stock_size(self) -> int:
@@ -143,7 +143,12 @@ def refuse_compilation(patcher: Any) -> None:
         )
 
 
+def make_moded(patcher: Any) -> None:
+    stock_class: type = patcher.__class__
+    patcher.__class__ = _moded_class(stock_class)
+
+
 @functools.cache
-def moded_class(stock_class: type) -> type:
+def _moded_class(stock_class: type) -> type:
     name = f"MemoryMode{stock_class.__name__}"
     return type(name, (ModedPatcher, stock_class), {"stock_class": stock_class})

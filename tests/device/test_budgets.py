@@ -49,7 +49,9 @@ def test_the_peak_is_inside_the_budget_and_the_ledger_agrees(tmp_path, gpu, mode
 @pytest.mark.parametrize("mode", MODES)
 def test_offloading_leaves_no_bytes_on_the_device_buffers_included(tmp_path, gpu, mode):
     reference = seeded(Unruly)
-    module, handle = managed(reference, gpu.device, mode, layers=6, source=saved(reference, tmp_path))
+    module, handle = managed(
+        reference, gpu.device, mode, layers=6, source=saved(reference, tmp_path)
+    )
     want = expected(reference, gpu.device)
     for to in ("ram", "release"):
         assert torch.equal(module(inputs(gpu.device)).cpu(), want)
@@ -116,7 +118,9 @@ def test_a_running_model_is_not_evicted(gpu):
     reference = seeded(Stack)
     module, _ = managed(reference, gpu.device, "resident")
     freed = []
-    output = module(inputs(gpu.device), midway=lambda: freed.append(memory_mode.free_memory("100%")))
+    output = module(
+        inputs(gpu.device), midway=lambda: freed.append(memory_mode.free_memory("100%"))
+    )
     assert freed == [0] and torch.equal(output.cpu(), expected(reference, gpu.device))
 
 
@@ -166,7 +170,9 @@ def test_a_device_that_cannot_pin_in_place_stages_through_torchs_pinned_memory(
 
 def test_unified_memory_without_streams_caps_the_total(tmp_path, gpu, machine, monkeypatch):
     of = Device.of
-    like_mps = classmethod(lambda _, given: dataclasses.replace(of(given), topology=Topology.UNIFIED))
+    like_mps = classmethod(
+        lambda _, given: dataclasses.replace(of(given), topology=Topology.UNIFIED)
+    )
     monkeypatch.setattr(Device, "of", like_mps)
     reference = seeded(Unruly)
     path, budget = saved(reference, tmp_path, torch.bfloat16), 7 * LAYER_BYTES

@@ -119,8 +119,12 @@ def test_keep_whole_brings_a_block_together(tmp_path, device, caplog):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 4, 64, batch_first=True), 4),
-        lambda: nn.Sequential(*(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)) for _ in range(4))),
+        lambda: nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(WIDTH, 4, 64, batch_first=True), 4
+        ),
+        lambda: nn.Sequential(
+            *(nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)) for _ in range(4))
+        ),
     ],
     ids=["fused attention", "parametrised"],
 )
@@ -159,7 +163,9 @@ def test_a_module_on_meta_gets_its_weights_in_the_compute_dtype(stack, device):
     reference, path = stack
     with torch.device("meta"):
         module = Stack()
-    memory_mode.manage(module, mode="disk", source=path, device=device, compute_dtype=torch.bfloat16)
+    memory_mode.manage(
+        module, mode="disk", source=path, device=device, compute_dtype=torch.bfloat16
+    )
     x = inputs(device).bfloat16()
     assert torch.equal(module(x), reference.to(device, torch.bfloat16)(x))
 
@@ -175,7 +181,9 @@ def test_it_still_looks_like_the_module_it_was(stack, device, mode, tmp_path):
     assert module.to(device) is module
 
     save_file(module.state_dict(), tmp_path / "again")
-    torch.testing.assert_close(load_file(tmp_path / "again"), reference.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file(tmp_path / "again"), reference.state_dict(), rtol=0, atol=0
+    )
     twin = copy.deepcopy(module)
     twin.layers[0].weight.zero_()
     assert torch.equal(module(inputs(device)).cpu(), expected(reference, device))
@@ -189,13 +197,17 @@ EDITS = {
     "through data": lambda layer: layer.weight.data[1:3].zero_(),
     "data replaced": lambda layer: setattr(layer.weight, "data", layer.weight * 3),
     "parameter replaced": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight * 3)),
-    "state dict loaded": lambda layer: layer.load_state_dict(seeded(nn.Linear, WIDTH, WIDTH).state_dict()),
+    "state dict loaded": lambda layer: layer.load_state_dict(
+        seeded(nn.Linear, WIDTH, WIDTH).state_dict()
+    ),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("mode", ["resident", "layer"])
-def test_a_weight_that_the_caller_changed_survives_and_the_file_is_untouched(stack, device, mode, edit):
+def test_a_weight_that_the_caller_changed_survives_and_the_file_is_untouched(
+    stack, device, mode, edit
+):
     reference, path = stack
     content = path.read_bytes()
     module, handle = managed(reference, device, mode, layers=None, source=path)
@@ -225,7 +237,9 @@ def test_a_layer_that_changes_its_own_state_keeps_it(tmp_path, device, mode):
             return super().forward(x) + self.calls + self.last
 
     reference = seeded(lambda: nn.Sequential(*(Counting() for _ in range(4))))
-    module, handle = managed(reference, device, mode, layers=None, source=saved(reference, tmp_path))
+    module, handle = managed(
+        reference, device, mode, layers=None, source=saved(reference, tmp_path)
+    )
     reference.to(device)
     for _ in range(3):
         assert torch.equal(module(inputs(device)), reference(inputs(device)))

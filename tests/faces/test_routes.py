@@ -14,7 +14,9 @@ def poll(count):
         add_routes(routes)
         application.add_routes(routes)
         async with TestClient(TestServer(application, host="127.0.0.1")) as client:
-            responses = await asyncio.gather(*(client.get("/memory_mode/stats") for _ in range(count)))
+            responses = await asyncio.gather(
+                *(client.get("/memory_mode/stats") for _ in range(count))
+            )
             return [await response.json() for response in responses]
 
     loop = asyncio.new_event_loop()  # asyncio.run would wait for the stuck query

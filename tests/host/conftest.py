@@ -59,3 +59,14 @@ def sim(servers, host, buildable):
 @pytest.fixture
 def dynamic(servers, host, buildable):
     yield from on_simulated_device(servers(host, "sim-dynamic"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests of one server in one process, so that each server starts once."""
+    for item in items:
+        if "host" in item.fixturenames:
+            parameters = getattr(getattr(item, "callspec", None), "params", {})
+            is_other_version = parameters.get("each_host") not in (None, *HOSTS[:1])
+            on_device = {"sim", "dynamic"} & {*item.fixturenames, parameters.get("server")}
+            item.add_marker(pytest.mark.xdist_group("b" if is_other_version or on_device else "a"))

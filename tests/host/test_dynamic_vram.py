@@ -26,7 +26,9 @@ def test_any_other_policy_takes_effect_and_equals_a_full_load(dynamic, cpu, name
         policy = {"mode": mode, "vram_budget": "3.5 MB"}
         assert sampled(dynamic, name, policy, on_demand=on_demand, before=1.0) == want, mode
         entry = dynamic.entry(name)
-        assert (entry["owner"], entry["host_copy_bytes"] < MB / 8) == ("memory_mode", True)
+        assert entry["owner"] == "memory_mode"
+        # The host itself copies the few weights of a quantised file that are not quantised.
+        assert entry["host_copy_bytes"] < (2 * MB if name == "flux_fp8" else MB / 8)
         assert dynamic.call("machine")["used"] <= 3.5 * MB
         assert sampled(dynamic, name, before=1.0) == by_host
 

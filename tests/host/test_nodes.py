@@ -46,7 +46,7 @@ def test_every_node_has_tooltips_and_a_help_page(cpu):
         assert schema["category"] == "memory" and schema["description"]
         for group in ("required", "optional"):
             assert all(options["tooltip"] for _, options in schema["input"].get(group, {}).values())
-        page = cpu.get(f"/extensions/Memory%20Mode.main/docs/{name}.md")
+        page = cpu.get(f"/extensions/Memory-Mode.main/docs/{name}.md")
         assert page == (CHECKOUT / "web" / "docs" / f"{name}.md").read_bytes()
 
 
@@ -89,9 +89,13 @@ def test_the_stats_cover_the_hosts_models_too_and_name_no_folder(each_cpu):
     flux, wan = models["flux.safetensors"], models["wan.safetensors"]
     assert (flux["owner"], flux["kind"], flux["node_id"]) == ("memory_mode", "model", ours[0])
     assert (wan["owner"], wan["kind"], wan["peak_ram_bytes"]) == ("comfyui", "model", None)
-    assert flux.keys() == wan.keys() and flux["peak_ram_bytes"] <= flux["ram_budget_bytes"] == 3 << 20
+    assert (
+        flux.keys() == wan.keys() and flux["peak_ram_bytes"] <= flux["ram_budget_bytes"] == 3 << 20
+    )
     for model in (flux, wan):
-        assert model["device_bytes"] + model["ram_bytes"] + model["disk_bytes"] == model["total_bytes"]
+        assert (
+            model["device_bytes"] + model["ram_bytes"] + model["disk_bytes"] == model["total_bytes"]
+        )
     assert "/" not in json.dumps(stats) and "\\" not in json.dumps(stats)
 
 
@@ -143,7 +147,9 @@ def test_a_bad_budget_is_one_message_on_our_node(cpu, policy, message):
 
 def test_disk_needs_a_known_file(cpu):
     def build(graph):
-        model = graph.add("ProbeScenario", name="forget_file", nonce=0, value=unet(graph, "flux_other"))
+        model = graph.add(
+            "ProbeScenario", name="forget_file", nonce=0, value=unet(graph, "flux_other")
+        )
         return sample(graph, graph.add("MemoryMode", model=model, mode="disk"))
 
     node, text = refusal(cpu, build)
@@ -201,7 +207,9 @@ def hooked(graph):
     hooks = graph.add("CreateHookLoraModelOnly", **options)
     properties = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
     positive = graph.add("ConditioningSetProperties", cond_NEW=output(given, 0), **properties)
-    return sample(graph, model_chain(graph, "flux", {"mode": "layer"}), positive=positive, given=given)
+    return sample(
+        graph, model_chain(graph, "flux", {"mode": "layer"}), positive=positive, given=given
+    )
 
 
 @pytest.mark.parametrize(

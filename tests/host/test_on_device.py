@@ -84,16 +84,16 @@ def sim_total(sim):
 
 
 def test_a_vae_decode_that_fits_only_once_the_model_is_evicted(sim):
-    want = coded(sim, "taesd4", shape="2 4 8 8")
+    want = coded(sim, "taesd4", shape="2 4 4 4")
     for policy in (None, {"mode": "auto"}):
         sim.unload()
         sim.call("machine", capacity=1 << 31)
         sampled(sim, "flux_deep", {"mode": "resident"}, ONE_STEP, on_demand=True)
         sim.call("machine", capacity=sim.call("machine")["used"] + MB)
         if policy is None:  # stock's own VAE batches by what is free, so only success counts
-            assert coded(sim, "taesd4", shape="2 4 8 8")
+            assert coded(sim, "taesd4", shape="2 4 4 4")
         else:
-            assert coded(sim, "taesd4", policy, shape="2 4 8 8") == want
+            assert coded(sim, "taesd4", policy, shape="2 4 4 4") == want
         assert "tiled VAE" not in sim.log()
 
 

@@ -154,7 +154,9 @@ def merged_after_use(graph, model):
     plain = model("flux_other")
     used = sample(graph, lora(graph, plain, "flux"))
     later = graph.add("ProbeAfter", value=plain, after=used)
-    return sample(graph, graph.add("ModelMergeSimple", model1=model("flux"), model2=later, ratio=0.3))
+    return sample(
+        graph, graph.add("ModelMergeSimple", model1=model("flux"), model2=later, ratio=0.3)
+    )
 
 
 def bypassed(graph, model):
@@ -215,4 +217,6 @@ def test_a_saved_model_equals_the_one_that_stock_saves(cpu):
         cpu.run(graph)
         return load_file(next((cpu.base / "output").glob(f"{prefix}*")))
 
-    assert_close(save("ours", policy=policy("disk", "4 MB"), on_demand=True), save("stock"), rtol=0, atol=0)
+    assert_close(
+        save("ours", policy=policy("disk", "4 MB"), on_demand=True), save("stock"), rtol=0, atol=0
+    )

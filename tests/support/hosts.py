@@ -30,7 +30,9 @@ def python_of(path):
         for folder in (".venv", "venv", "../.venv")
         for program in ("bin/python", "Scripts/python.exe")
     ]
-    candidates.append(path.parent / "python_embeded" / "python.exe")  # the portable build's spelling
+    candidates.append(
+        path.parent / "python_embeded" / "python.exe"
+    )  # the portable build's spelling
     return next((candidate for candidate in candidates if candidate.exists()), None)
 
 

@@ -95,4 +95,6 @@ def managed(reference, device, mode="stream", layers=5, **options):
 def expected(reference, device, method="forward", **arguments):
     """What the model gives when plain torch holds all of it on the device."""
     with torch.no_grad():
-        return getattr(copy.deepcopy(reference).to(device), method)(inputs(device), **arguments).cpu()
+        return getattr(copy.deepcopy(reference).to(device), method)(
+            inputs(device), **arguments
+        ).cpu()

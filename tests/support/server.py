@@ -11,6 +11,8 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from filelock import FileLock
+
 from .hosts import CHECKOUT, link_folder
 
 HERE = Path(__file__).parent
@@ -31,9 +33,11 @@ def tiny_models(host, size="small"):
     tag = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
     folder = Path.home() / ".cache" / "memory_mode_tests" / f"models-{tag}"
     done = folder / f"{size}.done"
-    if not done.exists():
-        subprocess.run([host.python, script, host.path, folder, size], check=True)
-        done.touch()
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / f"{size}.lock"):  # test processes run side by side
+        if not done.exists():
+            subprocess.run([host.python, script, host.path, folder, size], check=True)
+            done.touch()
     return folder
 
 
@@ -60,7 +64,7 @@ class Server:
         self.counter = itertools.count()
         packs = base / "custom_nodes"
         packs.mkdir(parents=True, exist_ok=True)
-        links = {"Memory Mode.main": CHECKOUT, "probe_pack": HERE / "probe_pack"}
+        links = {"Memory-Mode.main": CHECKOUT, "probe_pack": HERE / "probe_pack"}
         links["ComfyUI-GGUF"] = host.path / "custom_nodes" / "ComfyUI-GGUF"
         for name, target in links.items():
             if target.exists() and not (packs / name).exists():
@@ -106,7 +110,9 @@ class Server:
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", **(headers or {})}
         try:
-            response = OPENER.open(urllib.request.Request(self.url + path, data, headers), timeout=60)
+            response = OPENER.open(
+                urllib.request.Request(self.url + path, data, headers), timeout=60
+            )
         except urllib.error.HTTPError as error:
             response = error
         with response:

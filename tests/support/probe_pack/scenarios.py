@@ -11,7 +11,7 @@ import torch
 kept = {}
 
 
-def process_figures(machine):
+def process_figures(machine, kept_alive=None):
     gc.collect()
     process = psutil.Process()
     memory = process.memory_info()

@@ -79,7 +79,10 @@ def device_module(machine):
         get_device_properties=lambda device: types.SimpleNamespace(
             name="Simulated device", total_memory=machine.capacity
         ),
-        mem_get_info=lambda device=None: (max(machine.capacity - machine.used, 0), machine.capacity),
+        mem_get_info=lambda device=None: (
+            max(machine.capacity - machine.used, 0),
+            machine.capacity,
+        ),
         memory_allocated=lambda device=None: machine.used,
         memory_reserved=lambda device=None: machine.used,
         max_memory_allocated=lambda device=None: machine.peak,

@@ -18,7 +18,9 @@ from . import install
 
 def point_host_at_device(dynamic=False):
     machine = install()
-    machine.activation_bytes = 1 << 20  # for each item; the host's own floor would swamp tiny models
+    machine.activation_bytes = (
+        1 << 20
+    )  # for each item; the host's own floor would swamp tiny models
     device = torch.device("sim", 0)
     ram_free, ram_total = management.get_free_memory, management.get_total_memory
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 DOWNLOAD, UPLOAD, ON_DEVICE = 1, 2, 3
 NON_BLOCKING, CONVERTS = 1, 2
 ALREADY_REGISTERED, NOT_REGISTERED, OUT_OF_MEMORY = 712, 713, 2
+VERBS = {True: "write", False: "read"}
 HOST_READS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select")
 
 
@@ -244,7 +245,7 @@ class Machine:
             start, end, stream, wrote = use
             if not point.is_after(stream, count):
                 if (wrote or access.writes) and start < access.end and access.start < end:
-                    kind = f"{'write' if access.writes else 'read'}-after-{'write' if wrote else 'read'}"
+                    kind = f"{VERBS[access.writes]}-after-{VERBS[wrote]}"
                     kind = "recycled-block" if earlier == "allocation" else kind
                     self.races.append((kind, f"{label} is not after {earlier} on stream {stream}"))
             elif self._host.is_after(stream, count) or (
