@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from comfy_api.latest import ComfyExtension, io
+from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from server import PromptServer
 
 from ..backend.engine.ledger import LEDGER
 from ..backend.faces.routes import add_routes
+from .adapter.following import Follower
 from .adapter.host import ComfyHost
-from .loader_nodes import LOADER_NODES
-from .policy_nodes import POLICY_NODES
+from .model_nodes import LISTENERS, MODEL_NODES
 
 
 class MemoryModeExtension(ComfyExtension):
@@ -17,9 +17,10 @@ class MemoryModeExtension(ComfyExtension):
         if LEDGER.host is not None:  # the pack is installed twice
             return
         LEDGER.host = ComfyHost()
+        await ComfyAPI().caching.register_provider(Follower(LISTENERS))
         server = getattr(PromptServer, "instance", None)
         if server is not None:
             add_routes(server.routes)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [*POLICY_NODES, *LOADER_NODES]
+        return [*MODEL_NODES]

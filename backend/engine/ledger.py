@@ -46,6 +46,7 @@ class Host(Protocol):
 class Ledger:
     def __init__(self) -> None:
         self.host: Host | None = None
+        self.reserved_device_bytes = 0  # what `auto` budgets leave free for other programs
         self._lock = threading.RLock()
         self._models: list[weakref.ref[Holder]] = []
         self._ids: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..weights.weight import Ready, Weight
 from .costs import unit_size
 from .custody import Custody
 from .inventory import Rules
+from .journal import EVENTS, Event, because, current_cause
 from .ledger import LEDGER
 from .limits import UNLIMITED, default_reserve, resolve_limits
 from .report import Label, Tiers, decision_line, model_stats
@@ -71,7 +73,7 @@ class ManagedModel:
         self._tiers = Tiers()
         self._lock = threading.RLock()
         self._running = _Running(self._lock)
-        self._last_logged = ""
+        self._last_logged = self._why_absent = ""
         LEDGER.add(self)
 
     def running(self) -> _Running:
@@ -131,6 +133,8 @@ class ManagedModel:
                 self._swap_out_others()
             if device_room is None:
                 device_room = self._make_room()
+            if self.policy.vram_budget.is_auto:
+                device_room -= LEDGER.reserved_device_bytes
             held_ram = self.meter.ram_bytes
             limits = resolve_limits(
                 self.policy, self.device, device_room, ram.spare_bytes() + held_ram
@@ -140,7 +144,8 @@ class ManagedModel:
                 self.custody.wire(self)
                 return
             is_new_policy = self.decision is None
-            self._trim_to(decision)
+            with because("its policy or the free memory changed"):
+                self._trim_to(decision)
             if is_new_policy:
                 self.meter.reset_peaks()
             self._fill(progress)
@@ -151,6 +156,8 @@ class ManagedModel:
 
     def _refresh(self) -> None:
         if self.custody.refresh():
+            if self.is_loaded:
+                self._why_absent = "its LoRAs or weights changed"
             self.is_loaded = self._pending = False
             if self.custody.is_wired:
                 self.custody.wire(self)
@@ -159,7 +166,8 @@ class ManagedModel:
         for other in LEDGER.ours():
             if isinstance(other, ManagedModel) and other is not self:
                 if other.device == self.device and other.policy.mode is Mode.SWAP:
-                    other.evict(UNLIMITED)
+                    with because(f"{self.label.name}, another swap model, was loaded"):
+                        other.evict(UNLIMITED)
 
     def _make_room(self) -> int:
         if self.device.is_cpu:
@@ -167,7 +175,10 @@ class ManagedModel:
         reserve = default_reserve(self.device)
         wanted = self.check(self.policy).device_bytes - self.held_bytes
         if wanted > 0:
-            LEDGER.free(wanted + reserve, self.device, spare=[self])
+            with because(f"{self.label.name} needed room"):
+                LEDGER.free(
+                    wanted + reserve + LEDGER.reserved_device_bytes, self.device, spare=[self]
+                )
         return self.device.free_bytes() + self.held_bytes - reserve
 
     def _decide(self, mode: Mode, limits: Limits, squeezed: bool = False) -> Decision:
@@ -192,15 +203,44 @@ class ManagedModel:
 
     def _trim_to(self, decision: Decision) -> None:
         self.decision, self.is_loaded = decision, False
-        self.custody.trim(self, decision.placement.kept, decision.placement.cached)
+        self._trim(decision.placement.kept, decision.placement.cached)
+
+    def _trim(self, kept: Collection[Unit], cached: Collection[Unit]) -> None:
+        with self._noting_departures():
+            self.custody.trim(self, kept, cached)
+
+    @contextmanager
+    def _noting_departures(self) -> Iterator[None]:
+        started, on_device, in_ram = time.monotonic(), self.meter.device_bytes, self.meter.ram_bytes
+        yield
+        on_device, in_ram = on_device - self.meter.device_bytes, in_ram - self.meter.ram_bytes
+        cause = current_cause("other work needed the memory")
+        if on_device > 0 or in_ram > 0:
+            self._why_absent = f"it had left because {cause}"
+            self._record(
+                "evict" if on_device > 0 else "release", on_device or in_ram, started, cause
+            )
         self._publish()
+
+    def _all_held(self) -> int:
+        is_discrete = self.device.topology is Topology.DISCRETE
+        return self.meter.ram_bytes + (self.meter.device_bytes if is_discrete else 0)
+
+    def _record(self, kind: str, nbytes: int, started: float, cause: str) -> None:
+        if nbytes > 0:
+            seconds = time.monotonic() - started
+            EVENTS.append(Event(kind, self.id, self.label.name, nbytes, seconds, cause))
 
     def _fill(self, progress: Progress | None = None) -> None:
         assert self.decision is not None
         self._pending = False
+        started, held, read = time.monotonic(), self._all_held(), self.meter.disk_read_bytes
         try:
             self.custody.fill(self, self.decision.placement, progress)
             self.is_loaded = True
+            is_reread = 0 < read < self.meter.disk_read_bytes
+            cause = self._why_absent or "it was used for the first time"
+            self._record("reread" if is_reread else "load", self._all_held() - held, started, cause)
         except BaseException:
             self.custody.trim(self, (), self.custody.units)
             raise
@@ -239,8 +279,7 @@ class ManagedModel:
     def _leave(self, keep_ram: bool) -> int:
         before = self.held_bytes
         self.is_loaded = self._pending = False
-        self.custody.trim(self, (), self.custody.units if keep_ram else ())
-        self._publish()
+        self._trim((), self.custody.units if keep_ram else ())
         return before - self.held_bytes
 
     def offload(self, to_ram: bool) -> int:
@@ -279,8 +318,8 @@ class ManagedModel:
             self.is_loaded = self._pending = False
             if not keep_ram:
                 self.custody.residence.cached.clear()
-            self.custody.give_back()
-            self._publish()
+            with self._noting_departures():
+                self.custody.give_back()
 
     def forget(self) -> None:
         """Drops every reference to the module's tensors. Only for one that was given back."""

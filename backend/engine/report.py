@@ -11,8 +11,13 @@ from ..moving.meter import Meter
 from ..planning.plan import Limits, Plan
 from ..planning.policy import Policy
 from ..planning.sizes import format_size
+from ..weights.units import Unit
+from ..weights.weight import Weight
 from .costs import ready_bytes
 from .custody import Custody
+
+_TIERS = ("device_bytes", "ram_bytes", "disk_bytes")
+_MOST_BLOCKS = 128
 
 MODEL_FIELDS = (
     *("id", "name", "kind", "owner", "node_id", "device", "mode", "effective_mode", "reason"),
@@ -21,6 +26,7 @@ MODEL_FIELDS = (
     *("held_device_bytes", "held_ram_bytes", "host_copy_bytes"),
     *("peak_device_bytes", "peak_ram_bytes"),
     *("transferred_bytes", "disk_read_bytes", "wait_seconds"),
+    "blocks",
 )
 
 
@@ -41,27 +47,44 @@ class Tiers:
     ram: int = 0
     disk: int = 0
     host_copy: int = 0
+    blocks: tuple[dict[str, Any], ...] = ()
 
     @classmethod
     def of(cls, custody: Custody) -> Tiers:
-        on_device = in_ram = on_disk = 0
+        blocks: dict[str, dict[str, Any]] = {}
         borrowed: dict[int, int] = {}
-        residence = custody.residence
         for unit in custody.units:
+            name = _block_name(unit.name)
+            block = blocks.setdefault(name, {"name": name, **dict.fromkeys(_TIERS, 0)})
             for weight in unit.weights:
-                nbytes = ready_bytes(weight)
-                if unit in residence.kept and not custody.device.is_cpu:
-                    on_device += nbytes
-                elif (
-                    unit in residence.kept or unit in residence.cached or weight.contents.is_in_ram
-                ):
-                    in_ram += nbytes
-                else:
-                    on_disk += nbytes
+                block[_tier_of(weight, unit, custody)] += ready_bytes(weight)
                 for source in weight.contents.fastest.tensor_sources():
                     if source.borrowed:
                         borrowed[source.tensor.data_ptr()] = source.tensor.nbytes
-        return cls(on_device, in_ram, on_disk, sum(borrowed.values()))
+        device, in_ram, disk = (sum(block[tier] for block in blocks.values()) for tier in _TIERS)
+        return cls(device, in_ram, disk, sum(borrowed.values()), _coarsened(list(blocks.values())))
+
+
+def _tier_of(weight: Weight, unit: Unit, custody: Custody) -> str:
+    residence = custody.residence
+    if unit in residence.kept:
+        return "ram_bytes" if custody.device.is_cpu else "device_bytes"
+    return "ram_bytes" if unit in residence.cached or weight.contents.is_in_ram else "disk_bytes"
+
+
+def _block_name(unit_name: str) -> str:
+    """Up to the first number, as in `double_blocks.3`; with no number, the first two names."""
+    names = unit_name.split(".")
+    return ".".join(names[: next((i for i, name in enumerate(names) if name.isdigit()), 1) + 1])
+
+
+def _coarsened(blocks: list[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
+    step = -(-len(blocks) // _MOST_BLOCKS) or 1
+    runs = (blocks[start : start + step] for start in range(0, len(blocks), step))
+    return tuple(
+        {"name": run[0]["name"], **{tier: sum(block[tier] for block in run) for tier in _TIERS}}
+        for run in runs
+    )
 
 
 def model_entry(**figures: Any) -> dict[str, Any]:
@@ -99,6 +122,7 @@ def model_stats(
         peak_ram_bytes=meter.peak_ram_bytes,
         transferred_bytes=meter.transferred_bytes,
         disk_read_bytes=meter.disk_read_bytes,
+        blocks=[dict(block) for block in tiers.blocks],
         wait_seconds=round(meter.wait_seconds, 6),
     )
     if decided is not None:

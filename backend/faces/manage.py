@@ -11,6 +11,7 @@ from torch import nn
 
 from ..engine.interception import Interception, interceptions_of
 from ..engine.inventory import Rules
+from ..engine.journal import because
 from ..engine.ledger import LEDGER
 from ..engine.model import ManagedModel
 from ..engine.report import Label
@@ -49,7 +50,8 @@ class Handle:
         if to not in ("ram", "release"):
             raise PolicyError(f"A model cannot be offloaded to {to!r}. Choose 'ram' or 'release'.")
         model = self._managed()
-        freed = model.offload(to_ram=to == "ram")
+        with because("offload was called"):
+            freed = model.offload(to_ram=to == "ram")
         model.device.empty_cache()
         return freed
 

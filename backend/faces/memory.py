@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from ..engine.journal import because
 from ..engine.ledger import LEDGER
 from ..engine.limits import UNLIMITED
 from ..errors import PolicyError
@@ -37,7 +38,8 @@ def free_memory(memory_required: float | str, device: DeviceLike | None = None) 
     Returns the bytes freed.
     """
     target = resolve_device(device)
-    return LEDGER.free(required_bytes(memory_required, target, "memory_required"), target)
+    with because("free_memory was called"):
+        return LEDGER.free(required_bytes(memory_required, target, "memory_required"), target)
 
 
 def soft_empty_cache() -> None:

@@ -9,6 +9,7 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
+from ...backend.engine.journal import because
 from ...backend.engine.limits import UNLIMITED
 from ...backend.errors import UnsupportedError
 from . import room
@@ -21,6 +22,7 @@ else:
     _Host = object
 
 CPU = torch.device("cpu")
+HOST_CAUSE = "ComfyUI needed room for another model or for activations"
 
 
 class ModedPatcher(_Host):
@@ -105,14 +107,16 @@ class ModedPatcher(_Host):
         session = self._attached_session()
         if session is None:
             return 0
-        return session.model.shrink(int(min(memory_to_free, UNLIMITED)) + 1)
+        with because(HOST_CAUSE):
+            return session.model.shrink(int(min(memory_to_free, UNLIMITED)) + 1)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
             self.eject_model()
             session = self._attached_session()
             if session is not None:
-                session.detach()
+                with because("ComfyUI unloaded it"):
+                    session.detach()
                 unpatch_weights = False  # the module is already as it came
             elif (dynamic := self._dynamic_ancestor()) is not None:
                 dynamic.unpatch_model(device_to, unpatch_weights=True)

@@ -12,6 +12,7 @@ from typing import Any
 
 import comfy.model_management
 
+from ...backend.engine.journal import because
 from ...backend.engine.ledger import LEDGER, Holder
 from ...backend.engine.model import ManagedModel
 from ...backend.planning.sizes import format_size
@@ -85,13 +86,15 @@ class RoomGuard:
         missing = int(needed) - model.device.free_bytes()
         if missing > 0:
             # A little extra, so that a wavering figure does not shrink it again every step.
-            _give_up(model, missing + int(needed) // 32)
+            with because(f"{model.label.name} needed room for activations"):
+                _give_up(model, missing + int(needed) // 32)
 
     def _shrink_after_running_out(self) -> None:
         model = self._model
         spare = evictable_bytes(model)
         step = model.device.total_bytes() // 16
-        freed = _give_up(model, min(max(spare // 3, step), spare))
+        with because(f"{model.label.name} ran out of device memory"):
+            freed = _give_up(model, min(max(spare // 3, step), spare))
         log.warning(
             "Memory Mode: %s ran out of device memory. Freed %s of weights; running that again.",
             model.label.name,

@@ -21,6 +21,7 @@ import torch
 
 from ...backend.engine.interception import Interception
 from ...backend.engine.inventory import Rules
+from ...backend.engine.journal import because
 from ...backend.engine.ledger import LEDGER
 from ...backend.engine.model import ManagedModel
 from ...backend.errors import PolicyError
@@ -206,7 +207,8 @@ class Session:
     @taken_over.setter
     def taken_over(self, _: object) -> None:
         """See Note [Takeover]. The host is reading the table, and empties it itself."""
-        self._let_go()
+        with because("a branch without a Memory Mode node used the same model"):
+            self._let_go()
 
     def close(self) -> None:
         self.detach()
@@ -223,7 +225,10 @@ class Session:
 def _lineage_ended(session_ref: weakref.ref[Session], lineage_id: int) -> None:
     session = session_ref()
     if session is not None:
-        with contextlib.suppress(ReferenceError):
+        with (
+            contextlib.suppress(ReferenceError),
+            because("ComfyUI dropped its node from the cache"),
+        ):
             session.lineage_ended(lineage_id)
 
 

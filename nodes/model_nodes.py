@@ -1,0 +1,10 @@
+"""The nodes that act on models, and the listeners that they rely on."""
+
+from __future__ import annotations
+
+from .adapter.following import Listener
+from .loader_nodes import LOADER_NODES
+from .policy_nodes import POLICY_NODES
+
+MODEL_NODES = [*POLICY_NODES, *LOADER_NODES]
+LISTENERS: list[Listener] = []
