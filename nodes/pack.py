@@ -9,7 +9,9 @@ from ..backend.engine.ledger import LEDGER
 from ..backend.faces.routes import add_routes
 from .adapter.following import Follower
 from .adapter.host import ComfyHost
+from .adapter.watching import Watching, the_watcher
 from .model_nodes import LISTENERS, MODEL_NODES
+from .panel_nodes import CACHED_FREES, PANEL_NODES
 
 
 class MemoryModeExtension(ComfyExtension):
@@ -17,10 +19,12 @@ class MemoryModeExtension(ComfyExtension):
         if LEDGER.host is not None:  # the pack is installed twice
             return
         LEDGER.host = ComfyHost()
-        await ComfyAPI().caching.register_provider(Follower(LISTENERS))
+        # Watching comes first, so that a node's account includes what the others do for it.
+        listeners = [Watching(the_watcher()), CACHED_FREES, *LISTENERS]
+        await ComfyAPI().caching.register_provider(Follower(listeners))
         server = getattr(PromptServer, "instance", None)
         if server is not None:
-            add_routes(server.routes)
+            add_routes(server.routes, the_watcher())
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [*MODEL_NODES]
+        return [*MODEL_NODES, *PANEL_NODES]

@@ -12,6 +12,7 @@ import hashlib
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -100,6 +101,21 @@ def lint(arguments: list[str]) -> None:
         ]
         run(PYTHON, *mypy, *(f"memory_mode/{source}" for source in sources), folder=folder)
         run(PYTHON.with_name("lint-imports"), "--config", config, "--no-cache", folder=folder)
+    lint_web()
+
+
+def lint_web() -> None:
+    npm = shutil.which("npm")
+    if npm is None:
+        print("SKIPPED: the JavaScript checks need Node.js and npm.")
+        return
+    lock = hashlib.sha256((CHECKOUT / "package-lock.json").read_bytes()).hexdigest()[:12]
+    stamp = CHECKOUT / "node_modules" / f".installed-{lock}"
+    if not stamp.exists():
+        # The frontend's types name Vue as a peer, which checking our files does not need.
+        run(npm, "ci", "--silent", "--ignore-scripts", "--legacy-peer-deps")
+        stamp.touch()
+    run(npm, "run", "--silent", "lint")
 
 
 def main(arguments: list[str]) -> None:

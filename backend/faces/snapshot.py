@@ -12,13 +12,14 @@ from ..engine.ledger import LEDGER
 from ..hardware import ram
 from ..hardware.device import Device, default_device
 from ..hardware.pinning import pinned_bytes
+from ..watching.application import paged_bytes
 
 T = TypeVar("T")
 
 SCHEMA = 1
 DEVICE_FIGURES = (
     *("name", "total_bytes", "free_bytes"),
-    *("allocated_bytes", "reserved_bytes", "peak_allocated_bytes"),
+    *("allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "process_bytes"),
 )
 
 
@@ -52,6 +53,8 @@ def _device_entry(device: Device, in_use: bool) -> dict[str, Any]:
         reserved_bytes=device.reserved_bytes(),
         peak_allocated_bytes=device.counter("max_memory_allocated"),
     )
+    if entry["reserved_bytes"] is not None:
+        entry["process_bytes"] = entry["reserved_bytes"] + paged_bytes(device)
     # Asking an unused GPU for its free memory would create a context on it, of some 400 MB.
     if in_use or entry["reserved_bytes"]:
         entry["free_bytes"] = _if_known(device.free_bytes)
@@ -63,21 +66,29 @@ def device_entries() -> list[dict[str, Any]]:
     return [_device_entry(device, index == 0) for index, device in enumerate(all_devices())]
 
 
-def snapshot(devices: list[dict[str, Any]]) -> dict[str, Any]:
+def ram_entry() -> dict[str, Any]:
+    return {
+        "total_bytes": _if_known(ram.total_bytes),
+        "available_bytes": _if_known(ram.available_bytes),
+        "process_bytes": _if_known(lambda: psutil.Process().memory_info().rss),
+        "pinned_bytes": pinned_bytes() + (LEDGER.host.pinned_bytes() if LEDGER.host else 0),
+        "swap_used_bytes": _if_known(lambda: psutil.swap_memory().used),
+    }
+
+
+def model_entries() -> list[dict[str, Any]]:
     # The host's entries come last and win: it has taken over a module that is in both lists.
     entries = {entry["id"]: entry for entry in (holder.stats() for holder in LEDGER.holders())}
+    return list(entries.values())
+
+
+def snapshot(devices: list[dict[str, Any]], pending_free: bool = False) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
-        "pending_free": False,
+        "pending_free": pending_free,
         "devices": devices,
-        "ram": {
-            "total_bytes": _if_known(ram.total_bytes),
-            "available_bytes": _if_known(ram.available_bytes),
-            "process_bytes": _if_known(lambda: psutil.Process().memory_info().rss),
-            "pinned_bytes": pinned_bytes() + (LEDGER.host.pinned_bytes() if LEDGER.host else 0),
-            "swap_used_bytes": _if_known(lambda: psutil.swap_memory().used),
-        },
-        "models": list(entries.values()),
+        "ram": ram_entry(),
+        "models": model_entries(),
     }
 
 

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
+import sys
 
 import psutil
 import torch
 
 from ..planning.sizes import GB, KB
+from .container import Container
 
 _OWN_MAPPING_FROM = 256 * KB
 
+CONTAINER = Container()
+
 
 def total_bytes() -> int:
-    return psutil.virtual_memory().total
+    """The machine's, or its container's limit if that is less."""
+    limits = (group.limit_bytes for group in CONTAINER.groups())
+    return min([psutil.virtual_memory().total, *limits])
 
 
 def available_bytes() -> int:
-    return psutil.virtual_memory().available
+    in_groups = (group.available_bytes() for group in CONTAINER.groups())
+    return min([psutil.virtual_memory().available, *in_groups])
+
+
+def trim_heap() -> None:
+    """Has glibc return the freed memory that it keeps for reuse."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def spare_bytes() -> int:

@@ -14,6 +14,7 @@ from ...backend.engine.ledger import LEDGER, Holder
 from ...backend.engine.limits import UNLIMITED
 from ...backend.engine.report import model_entry
 from ...backend.hardware.device import Device
+from ...backend.watching.application import HostedModel
 from .attachment import attachment_of, name_of, source_paths
 from .patcher import CPU, ModedPatcher
 from .session import session_of
@@ -26,12 +27,13 @@ def _loaded_models() -> list[Any]:
     return list(getattr(comfy.model_management, "current_loaded_models", ()))
 
 
-class _HostModel:
+class _HostModel(HostedModel):
     def __init__(self, loaded: Any, patcher: Any, last_used: float, is_running: bool) -> None:
         self._loaded, self._patcher, self._is_running = loaded, patcher, is_running
         self.last_used = last_used
         self.module: torch.nn.Module = patcher.model
         self.device = Device.of(patcher.load_device)
+        self.is_paged = bool(patcher.is_dynamic())
 
     def _device_bytes(self) -> int:
         return 0 if self.device.is_cpu else int(self._patcher.loaded_size())
@@ -45,6 +47,18 @@ class _HostModel:
         before = self._device_bytes()
         others = [loaded for loaded in _loaded_models() if loaded is not self._loaded]
         management.free_memory(management.get_free_memory(target) + nbytes, target, others)
+        return before - self._device_bytes()
+
+    def paged_bytes(self) -> int:
+        in_torch = int(getattr(self.module, "model_loaded_weight_memory", 0))
+        return max(self._device_bytes() - in_torch, 0) if self.is_paged else 0
+
+    def offload(self, to_ram: bool) -> int:
+        before = self._device_bytes()
+        if to_ram and self.is_paged:  # unloading it would drop its pinned RAM too
+            self._patcher.partially_unload(self._patcher.offload_device, UNLIMITED)
+        else:
+            self.evict(UNLIMITED)
         return before - self._device_bytes()
 
     def _kind(self) -> str:
@@ -86,6 +100,34 @@ class _HostModel:
         return entry
 
 
+class _UnloadedModel(HostedModel):
+    """One that the host has dropped from its list, while its node cache still holds the RAM."""
+
+    module = None  # nobody manages it now
+    evictable_bytes = 0
+
+    def __init__(self, model: _HostModel) -> None:
+        self.device, self.last_used = model.device, model.last_used
+        self.reference = weakref.ref(model.module)
+        self._entry = model.stats()
+
+    def evict(self, nbytes: int) -> int:
+        return 0
+
+    def stats(self) -> dict[str, Any]:
+        # The host also takes a model off its list for a moment each time that it loads it.
+        loaded = getattr(self.reference(), "model_loaded_weight_memory", 0)
+        total = self._entry["total_bytes"]
+        on_device = 0 if self.device.is_cpu else min(int(loaded), total)
+        return self._entry | {
+            "reason": "ComfyUI unloaded it, and its node cache holds it",
+            "device_bytes": on_device,
+            "held_device_bytes": on_device,
+            "ram_bytes": total - on_device,
+            "held_ram_bytes": total - on_device,
+        }
+
+
 class _Proxy(comfy.model_patcher.ModelPatcher):
     """Stands in the host's list for a model that a library call manages, so it can be evicted."""
 
@@ -117,6 +159,7 @@ class ComfyHost:
         self._proxies: weakref.WeakKeyDictionary[Holder, _Proxy] = weakref.WeakKeyDictionary()
         # The host keeps no times, but makes a new finaliser at each load.
         self._first_seen: dict[Any, float] = {}
+        self._once_loaded: dict[int, _UnloadedModel] = {}
 
     def compute_device(self) -> torch.device:
         device: torch.device = comfy.model_management.get_torch_device()
@@ -130,7 +173,7 @@ class ComfyHost:
         entries = [(loaded, patcher) for loaded, patcher in entries if patcher is not None]
         sampling = any(getattr(patcher.model, "current_patcher", None) for _, patcher in entries)
         now, seen = time.monotonic(), {}
-        holders: list[Holder] = []
+        holders: list[_HostModel] = []
         for age, (loaded, patcher) in enumerate(entries):
             session = session_of(patcher.model)
             if isinstance(patcher, ModedPatcher | _Proxy) or (session and session.is_attached):
@@ -141,7 +184,22 @@ class ComfyHost:
                 _HostModel(loaded, patcher, seen[load], sampling and loaded.currently_used)
             )
         self._first_seen = seen
-        return holders
+        return [*holders, *self._unloaded(holders)]
+
+    def _unloaded(self, loaded: list[_HostModel]) -> list[_UnloadedModel]:
+        """Any thread may ask, so the table is replaced and never changed."""
+        ours = {id(model.module) for model in LEDGER.ours()}
+        known = {
+            key: model
+            for key, model in self._once_loaded.items()
+            if model.reference() is not None and key not in ours
+        }
+        for model in loaded:
+            if id(model.module) not in known and not model.is_paged:
+                known[id(model.module)] = _UnloadedModel(model)
+        self._once_loaded = known
+        listed = {id(model.module) for model in loaded}
+        return [model for key, model in known.items() if key not in listed]
 
     def announce(self, model: Holder) -> None:
         module = model.module

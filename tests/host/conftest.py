@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import pytest
 
-from support.hosts import find_hosts
+from support.hosts import find_hosts, link_folder
 from support.server import Server, tiny_models
 
 HOSTS = find_hosts()
+PANEL_PACK = Path(__file__).parents[1] / "support" / "panel_pack"
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +24,8 @@ def servers(host, tmp_path_factory):
     def server_for(which, device):
         if (which, device) not in started:
             base = tmp_path_factory.mktemp("comfyui")
+            (base / "custom_nodes").mkdir()
+            link_folder(base / "custom_nodes" / "panel_pack", PANEL_PACK)
             started[which, device] = Server(which, base, tiny_models(host), device)
         return started[which, device]
 

@@ -38,9 +38,8 @@ def test_the_wheel_holds_the_whole_product_and_runs_it(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = {name for name in wheel.namelist() if name.startswith("memory_mode/")}
-    product = (
-        path for part in ("backend", "nodes", "demo", "web") for path in (source / part).rglob("*")
-    )
+    parts = ("backend", "nodes", "demo", "web", "example_workflows")
+    product = (path for part in parts for path in (source / part).rglob("*"))
     wanted = {f"memory_mode/{p.relative_to(source).as_posix()}" for p in product if p.is_file()}
     assert shipped == wanted | {"memory_mode/__init__.py"}
 

@@ -1,0 +1,1 @@
+"""What happened to the memory and why, and freeing it on request."""

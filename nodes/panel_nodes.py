@@ -1,0 +1,92 @@
+"""Free Memory and Memory Report."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from comfy_api.latest import io, ui
+
+from ..backend.engine.ledger import LEDGER
+from ..backend.errors import UnsupportedError
+from ..backend.watching.freeing import DESTINATIONS
+from .adapter.watching import the_watcher
+from .adapter.watching_frees import NODE_CLASS, CachedFrees
+from .policy_nodes import CATEGORY
+
+CACHED_FREES = CachedFrees()
+
+
+def _model_id(name: str, given: Any) -> str:
+    module = getattr(getattr(given, "patcher", given), "model", None)
+    if not isinstance(module, torch.nn.Module):
+        raise UnsupportedError(
+            f"The {name} input is empty, or is not a model that ComfyUI manages. "
+            "Connect a standard loader, or disconnect every model input to free all models."
+        )
+    return LEDGER.id_of(module)
+
+
+class MemoryModeFree(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        anything = io.MatchType.Template("value")
+        only = "Free this {}. With no model, clip or vae connected, every model is freed."
+        return io.Schema(
+            node_id=NODE_CLASS,
+            display_name="Free Memory",
+            category=CATEGORY,
+            description="Frees models at this point of the workflow, and passes its value on.",
+            search_aliases=["unload models", "clean vram", "purge", "offload"],
+            inputs=[
+                io.MatchType.Input("value", anything, tooltip="Memory is freed once it is ready."),
+                io.Combo.Input(
+                    "to",
+                    options=list(DESTINATIONS),
+                    default="ram",
+                    optional=True,
+                    tooltip="ram: leave the GPU and wait in RAM. "
+                    "release: leave RAM too, and come back from the file.",
+                ),
+                io.Model.Input("model", optional=True, tooltip=only.format("diffusion model")),
+                io.Clip.Input("clip", optional=True, tooltip=only.format("text encoder")),
+                io.Vae.Input("vae", optional=True, tooltip=only.format("autoencoder")),
+            ],
+            outputs=[io.MatchType.Output(anything, display_name="value", tooltip="Unchanged.")],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,  # so that it acts with its output unconnected
+        )
+
+    @classmethod
+    def execute(cls, value: Any, to: str = "ram", **models: Any) -> io.NodeOutput:
+        ids = frozenset(_model_id(name, given) for name, given in models.items())
+        text = CACHED_FREES.free(cls.hidden.unique_id, to, ids or None)
+        return io.NodeOutput(value, ui=ui.PreviewText(text))
+
+
+class MemoryModeReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="MemoryModeReport",
+            display_name="Memory Report",
+            category=CATEGORY,
+            description="Says where this run's memory and time went, and what to change.",
+            search_aliases=["vram usage", "profile", "bottleneck", "leak"],
+            inputs=[io.AnyType.Input("value", tooltip="The report covers the run up to here.")],
+            outputs=[io.String.Output(display_name="report", tooltip="The report as text.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> float:
+        return math.nan  # a cached report would describe another run
+
+    @classmethod
+    def execute(cls, value: Any) -> io.NodeOutput:
+        text = the_watcher().report()
+        return io.NodeOutput(text, ui=ui.PreviewText(text))
+
+
+PANEL_NODES = [MemoryModeFree, MemoryModeReport]

@@ -1,0 +1,48 @@
+"""What the panel's tests share."""
+
+import contextlib
+import time
+
+from .workflows import NONCES
+
+
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def free(server, **body):
+    return server.request("/memory_mode/free", body)
+
+
+def now(server):
+    return server.get("/memory_mode/history?since=inf")["now"]
+
+
+def history(server, since):
+    return server.get(f"/memory_mode/history?since={since}")
+
+
+@contextlib.contextmanager
+def held_open(server, graph, value):
+    """Inside, the prompt is running, and has computed `value`."""
+    graph.add("PanelGate", value=value, nonce=next(NONCES))
+    prompt = server.queue(graph)
+    until(lambda: server.call("gate")["reached"])
+    try:
+        yield
+    finally:
+        server.call("gate", open=True)
+        server.wait(prompt)
+
+
+@contextlib.contextmanager
+def settings(server, **changes):
+    assert server.request("/memory_mode/settings", changes)[0] == 200
+    try:
+        yield
+    finally:
+        server.request("/memory_mode/settings", {"idle_release_minutes": 0, "reserved_vram": "0"})

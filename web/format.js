@@ -1,0 +1,50 @@
+// Figures as the server words them. Units are powers of 1024.
+
+const UNITS = ["B", "KB", "MB", "GB", "TB"];
+const UNKNOWN = "–";
+
+/** @param {Bytes} bytes */
+export function size(bytes) {
+  if (bytes === null) return UNKNOWN;
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), UNITS.length - 1);
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${UNITS[power]}`;
+}
+
+/** @param {number} bytes */
+export function change(bytes) {
+  return `${bytes < 0 ? "−" : "+"}${size(Math.abs(bytes))}`;
+}
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;
+}
+
+/** @param {number} time */
+export function clock(time) {
+  return new Date(time * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+}
+
+/** @param {StartedNode} node */
+export function nodeName(node) {
+  return `${node.title} #${node.node_id}`;
+}
+
+const MODEL_COLOURS = ["#4c8dff", "#f0913a", "#3bb586", "#b77cf0", "#e8628c", "#35b4cf", "#c4a82e"];
+
+/**
+ * A model keeps its colour for as long as it lives.
+ * @param {ModelEntry} model
+ */
+export function colourOf(model) {
+  return MODEL_COLOURS[(Number(model.id.replace(/\D/g, "")) + 6) % MODEL_COLOURS.length];
+}
+
+/** @type {Record<string, string>} */
+const KINDS = { model: "diffusion model", clip: "text encoder", vae: "VAE" };
+
+/** @param {ModelEntry} model */
+export function kindOf(model) {
+  return KINDS[model.kind] ?? model.kind;
+}

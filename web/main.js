@@ -1,0 +1,54 @@
+// Registers the panel, the meter, and the additions to our own nodes.
+
+import { app } from "../../scripts/app.js";
+import { html } from "./dom.js";
+import { followMode } from "./inputs.js";
+import { TopBarMeter } from "./meter.js";
+import { addOutcomeBox, followOutcomes, restoreOutcomes } from "./outcomes.js";
+import { Panel } from "./panel.js";
+
+const TAB = "memory-mode";
+const METER_SETTING = /** @type {any} */ ("MemoryMode.ShowMeter"); // the types list the host's own
+
+const meter = new TopBarMeter(() =>
+  app.extensionManager.command.execute(`Workspace.ToggleSidebarTab.${TAB}`),
+);
+
+app.registerExtension({
+  name: "MemoryMode",
+  settings: [
+    {
+      id: METER_SETTING,
+      category: ["Memory Mode", "Top bar", "Meter"],
+      name: "Show the memory meter in the top bar",
+      type: "boolean",
+      defaultValue: true,
+      onChange: (isWanted) => meter.setWanted(Boolean(isWanted)),
+    },
+  ],
+
+  setup() {
+    const href = new URL("panel.css", import.meta.url).href;
+    document.head.append(html("link", { rel: "stylesheet", href }));
+    const panel = new Panel();
+    app.extensionManager.registerSidebarTab({
+      id: TAB,
+      type: "custom",
+      icon: "pi pi-microchip",
+      title: "Memory",
+      tooltip: "Where the memory went, and why",
+      render: (container) => panel.mount(container),
+      destroy: () => panel.unmount(),
+    });
+    app.menu.settingsGroup.element.before(meter.element);
+    followOutcomes();
+  },
+
+  nodeCreated(node) {
+    if (!node.comfyClass?.startsWith("MemoryMode")) return;
+    followMode(node);
+    addOutcomeBox(/** @type {GraphNode & HostAdditions} */ (node));
+  },
+
+  afterConfigureGraph: restoreOutcomes,
+});
