@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -81,7 +80,8 @@ class MemoryModeReport(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> float:
-        return math.nan  # a cached report would describe another run
+        # A cached report would describe another run. `math.nan` would match itself by identity.
+        return float("nan")
 
     @classmethod
     def execute(cls, value: Any) -> io.NodeOutput:

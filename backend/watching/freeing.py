@@ -16,7 +16,7 @@ from ..errors import PolicyError
 from ..hardware import ram
 from ..hardware.device import Device
 from ..planning.sizes import format_size
-from .application import Application, paged_bytes
+from .application import Application, HostedModel, paged_bytes
 
 DESTINATIONS = ("ram", "release")
 
@@ -69,7 +69,8 @@ def _move(request: FreeRequest) -> bool:
     for holder, entry in _chosen(request):
         # Offloading a model that holds nothing would read it from its file into RAM.
         holds = entry["held_device_bytes"] or (not to_ram and entry["held_ram_bytes"])
-        if holds and not _is_running(holder):
+        is_paged = isinstance(holder, HostedModel) and holder.is_paged  # it counts only some
+        if (holds or is_paged) and not _is_running(holder):
             has_moved = True
             offload = getattr(holder, "offload", None)
             if offload is not None:

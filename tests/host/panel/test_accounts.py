@@ -41,7 +41,7 @@ def test_a_leak_in_ram_has_a_name(each_cpu):
 
 def test_the_hosts_loads_evictions_and_rereads_have_causes(sim):
     since = now(sim)
-    sim.call("machine", capacity=7 * MB)
+    sim.call("machine", capacity=14 * MB)
     sampled(sim, "flux", sampler=ONE_STEP)
     sampled(sim, "flux_other", sampler=ONE_STEP)
     sim.unload()

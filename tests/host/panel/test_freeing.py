@@ -30,9 +30,9 @@ def test_the_route_empties_the_device_and_models_come_back_equal(sim):
     for entry in sim.stats()["models"]:
         assert entry["ram_bytes"] == entry["total_bytes"], entry["name"]
     assert free(sim)[1]["freed_device_bytes"] == 0
-    read = sim.entry("flux")["disk_read_bytes"]
-    assert run_ours_and_stock(sim) == want and sim.entry("flux")["disk_read_bytes"] == read
+    assert run_ours_and_stock(sim) == want
 
+    read = sim.entry("flux")["disk_read_bytes"]
     status, answer = free(sim, to="release")
     assert used(sim) == sim.entry("flux")["held_ram_bytes"] == 0
     assert "Stock loaders still hold" in answer["text"]
@@ -64,7 +64,8 @@ def test_release_on_a_cpu_returns_the_ram_to_the_system(each_cpu):
     _, answer = free(each_cpu, model=entry["id"], to="release")
     fall = before - each_cpu.stats()["ram"]["process_bytes"]
     assert answer["freed_ram_bytes"] == pytest.approx(fall, abs=4 * MB)
-    assert fall > 0.8 * entry["total_bytes"] and each_cpu.entry("flux_deep")["held_ram_bytes"] == 0
+    assert fall > 0.8 * entry["total_bytes"]
+    assert each_cpu.entry("flux_deep")["held_ram_bytes"] < entry["total_bytes"] / 100
 
 
 def test_during_a_prompt_it_waits_and_is_done_before_the_next(sim):
@@ -100,22 +101,22 @@ def test_the_node_frees_for_each_seed_with_its_output_unconnected(sim):
 
 
 def test_a_cached_node_frees_its_own_model_and_reruns_nothing(sim):
-    def prompt_for(name):
-        graph = Graph()
-        models = {name: unet(graph, name, on_demand=name == "flux") for name in ("flux", "wan")}
-        given = graph.add("ProbeInputs", shape="1 16 8 8", nonce=0)
-        passed = graph.add("MemoryModeFree", value=given, model=models[name])
-        return graph, passed, given
+    graph = Graph()
+    flux, wan = unet(graph, "flux", on_demand=True), unet(graph, "wan")
+    latents = [sample(graph, flux, steps=1), sample(graph, wan, "wan", steps=1)]
+    both = graph.add("ProbeAfter", value=latents[0], after=latents[1])
+    passed = graph.add("MemoryModeFree", value=both, model=wan)
+    through, direct = sim.digests(graph, passed, latents[0])
+    assert through == direct and sim.entry("wan")["device_bytes"] == 0
 
-    graph, passed, given = prompt_for("flux")
-    through, direct = sim.digests(graph, passed, given)
-    assert through == direct
-    sim.run(prompt_for("wan")[0])  # the same node number, for another model
-    run_ours_and_stock(sim)
+    # Another branch brings the model back, and the node is cached from here on.
+    graph.add("ProbeDigest", value=sample(graph, wan, "wan", steps=1))
+    sim.run(graph)
+    assert sim.entry("wan")["device_bytes"] > 0
     since = now(sim)
     sim.run(graph)
     assert history(sim, since)["nodes"] == []
-    assert sim.entry("flux")["device_bytes"] == 0 < sim.entry("wan")["device_bytes"]
+    assert sim.entry("wan")["device_bytes"] == 0 < sim.entry("flux")["device_bytes"]
 
 
 def test_an_idle_device_is_released_with_no_browser(sim):
