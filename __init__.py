@@ -19,8 +19,14 @@ if TYPE_CHECKING:
         PolicyError,
         UnsupportedError,
     )
+    from .backend.faces.casting import ForgeOperations, shift_manual_cast, using_forge_operations
+    from .backend.faces.functional import moving_weights
+    from .backend.faces.groups import FullyLoadedModelGroup, LazilyLoadedModelGroup
     from .backend.faces.manage import Handle, manage
+    from .backend.faces.manual_cast import cleanup_cache, main_stream_worker, weights_manual_cast
     from .backend.faces.memory import free_memory, get_torch_device, soft_empty_cache
+    from .backend.faces.scope import automatic_memory_management
+    from .backend.faces.shim import ModelShim
     from .backend.faces.snapshot import stats
 
 _NAME = "memory_mode"
@@ -32,6 +38,12 @@ _HOMES = {
         "PolicyError",
         "UnsupportedError",
     ),
+    "backend.faces.casting": ("ForgeOperations", "shift_manual_cast", "using_forge_operations"),
+    "backend.faces.functional": ("moving_weights",),
+    "backend.faces.groups": ("FullyLoadedModelGroup", "LazilyLoadedModelGroup"),
+    "backend.faces.manual_cast": ("cleanup_cache", "main_stream_worker", "weights_manual_cast"),
+    "backend.faces.scope": ("automatic_memory_management",),
+    "backend.faces.shim": ("ModelShim",),
     "backend.faces.manage": ("Handle", "manage"),
     "backend.faces.memory": ("free_memory", "get_torch_device", "soft_empty_cache"),
     "backend.faces.snapshot": ("stats",),
@@ -40,15 +52,26 @@ _HOMES = {
 __all__ = [
     "BudgetError",
     "CheckpointError",
+    "ForgeOperations",
+    "FullyLoadedModelGroup",
     "Handle",
+    "LazilyLoadedModelGroup",
     "MemoryModeError",
+    "ModelShim",
     "PolicyError",
     "UnsupportedError",
+    "automatic_memory_management",
+    "cleanup_cache",
     "free_memory",
     "get_torch_device",
+    "main_stream_worker",
     "manage",
+    "moving_weights",
+    "shift_manual_cast",
     "soft_empty_cache",
     "stats",
+    "using_forge_operations",
+    "weights_manual_cast",
 ]
 
 WEB_DIRECTORY = "web"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from .adapter.following import Listener
 from .loader_nodes import LOADER_NODES
 from .policy_nodes import POLICY_NODES
+from .scope_node import SCOPES, MemoryModeScope
 
-MODEL_NODES = [*POLICY_NODES, *LOADER_NODES]
-LISTENERS: list[Listener] = []
+MODEL_NODES = [*POLICY_NODES, *LOADER_NODES, MemoryModeScope]
+LISTENERS: list[Listener] = [SCOPES]

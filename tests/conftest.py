@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 
+from memory_mode.backend.engine.ledger import LEDGER
 from support import simulated
 from support.hosts import find_hosts
 
@@ -49,6 +50,13 @@ def pytest_runtest_makereport(item, call):
             report.outcome = "failed"
             report.longrepr = f"skipped, although what it needs is present: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def no_models_left_over():
+    """A model that an earlier test left in a reference cycle would show in this one's stats."""
+    if LEDGER.ours():
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from ..hardware.device import Device
 from ..planning.plan import UnitSize
 from ..weights.lazy import as_parameter
 from ..weights.units import Unit
-from ..weights.weight import Ready, Weight
+from ..weights.weight import Contents, Ready, Weight
 from .costs import stays_in_place, unit_size
 from .inventory import Inventory, Rules
 from .residence import Placement, Progress, Residence
@@ -83,11 +83,16 @@ class Custody:
     def _holds_own_tensors(self, unit: Unit) -> bool:
         return all(self.inventory.holds_own_tensor(weight) for weight in unit.weights)
 
+    def unwire_calls(self) -> None:
+        for unit in self.units:
+            unwire_calls(unit)
+        self.is_wired = False
+
     def give_back(self) -> None:
         """Leaves the module as it was before it was wired, but for the caller's own changes."""
         self._drop((), self.units)
+        self.unwire_calls()
         for unit in self.units:
-            unwire_calls(unit)
             for weight in unit.weights:
                 if weight.original is not None:
                     bind(weight, weight.original)
@@ -95,7 +100,25 @@ class Custody:
                     contents = weight.contents.as_dtype(weight.declared_dtype)
                     rebind(weight, contents.read(weight.home, private=False).tensor())
         self.inventory.installed.clear()
-        self.is_wired = False
+
+    def replace_contents(
+        self, supplier: Supplier, replacements: Mapping[str, Contents]
+    ) -> dict[str, Contents]:
+        places = self.inventory.unit_of
+        weights = {binding.key: weight for weight in places for binding in weight.bindings}
+        touched = {places[weights[key]][0] for key in replacements}
+        others = [unit for unit in self.units if unit not in touched]
+        self._drop(others, others)
+        before = {key: weights[key].contents for key in replacements}
+        for key, contents in replacements.items():
+            weights[key].contents = contents.as_dtype(before[key].parts[0].layout.dtype)
+            self.inventory.forget_source(weights[key])
+        self._measure()
+        self.wire(supplier)
+        return before
+
+    def is_kept(self, weight: Weight) -> bool:
+        return self.inventory.unit_of.get(weight, (None,))[0] in self.residence.kept
 
     def forget(self) -> None:
         self.residence.trim((), ())
@@ -122,8 +145,10 @@ class Custody:
             self.residence.forget(unit)
 
     def _note_edits(self) -> None:
-        for weight, real in self.inventory.installed.items():
-            if real.is_changed:
+        for weight, real in list(self.inventory.installed.items()):
+            if real.is_converted:
+                del self.inventory.installed[weight]  # the next refresh meets it as a new weight
+            elif real.is_changed:
                 self.changed(weight, Ready.of(real.tensor, weight.key))
 
     def _save_edits(self, unit: Unit) -> None:

@@ -27,6 +27,7 @@ class Rules:
     borrowed: bool = False
     keep_whole: ModuleClasses = ()
     describe: Describe | None = None
+    takes: Callable[[list[Binding], torch.Tensor], bool] | None = None  # by default, every weight
     patches: Mapping[str, Patch] = field(default_factory=dict)
 
 
@@ -42,6 +43,10 @@ def _fingerprint(tensor: torch.Tensor, key: str) -> Hashable:
 
 def _new_weight(bindings: list[Binding], tensor: torch.Tensor, rules: Rules) -> Weight:
     key = bindings[0].key
+    origin = origin_of(tensor)
+    if origin is not None and origin.weight.patch is None and not rules.borrowed:
+        earlier = origin.weight  # it was managed before, perhaps for another device
+        return Weight(earlier.contents, bindings, earlier.home, earlier.declared_dtype)
     if rules.describe is None:
         contents = Contents.of(tensor, key, borrowed=rules.borrowed)
     else:
@@ -109,6 +114,8 @@ class Inventory:
             key, tensor = bindings[0].key, bindings[0].get()
             assert tensor is not None
             known_weight = recall(tensor)
+            if known_weight is None and self.rules.takes and not self.rules.takes(bindings, tensor):
+                continue
             mark = self._fingerprints.get(known_weight) if known_weight else None
             if known_weight is None and origin_of(tensor) is None and tensor.device.type == "cpu":
                 mark = _fingerprint(tensor, key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -46,6 +46,8 @@ class Host(Protocol):
 class Ledger:
     def __init__(self) -> None:
         self.host: Host | None = None
+        # Whether a module is the host's, even while the host has not loaded it.
+        self.is_the_hosts: Callable[[torch.nn.Module], bool] = lambda module: False
         self.reserved_device_bytes = 0  # what `auto` budgets leave free for other programs
         self._lock = threading.RLock()
         self._models: list[weakref.ref[Holder]] = []

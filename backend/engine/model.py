@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..hardware import ram
@@ -18,7 +19,7 @@ from ..planning.plan import Limit, Limits, Plan, Topology
 from ..planning.planner import make_plan, smallest_device_bytes, spread
 from ..planning.policy import Mode, Policy
 from ..weights.units import Unit
-from ..weights.weight import Ready, Weight
+from ..weights.weight import Contents, Ready, Weight
 from .costs import unit_size
 from .custody import Custody
 from .inventory import Rules
@@ -69,6 +70,7 @@ class ManagedModel:
         self.decision: Decision | None = None
         self.is_loaded = False
         self._pending = False  # shrunk, and yet to allocate what its smaller plan needs
+        self.takes_turns_in: object | None = None  # one model with this value is loaded at a time
         self.on_change: Callable[[], None] | None = None
         self._tiers = Tiers()
         self._lock = threading.RLock()
@@ -78,6 +80,10 @@ class ManagedModel:
 
     def running(self) -> _Running:
         return self._running
+
+    @property
+    def is_running(self) -> bool:
+        return self._running.depth > 0
 
     @property
     def module(self) -> nn.Module | None:
@@ -129,8 +135,7 @@ class ManagedModel:
         """`device_room` is what an `auto` budget stands for, if the caller has made room."""
         with self._lock, self._running:
             self._refresh()
-            if self.policy.mode is Mode.SWAP:
-                self._swap_out_others()
+            self._evict_rivals()
             if device_room is None:
                 device_room = self._make_room()
             if self.policy.vram_budget.is_auto:
@@ -162,23 +167,26 @@ class ManagedModel:
             if self.custody.is_wired:
                 self.custody.wire(self)
 
-    def _swap_out_others(self) -> None:
+    def _evict_rivals(self) -> None:
         for other in LEDGER.ours():
-            if isinstance(other, ManagedModel) and other is not self:
-                if other.device == self.device and other.policy.mode is Mode.SWAP:
-                    with because(f"{self.label.name}, another swap model, was loaded"):
-                        other.evict(UNLIMITED)
+            if isinstance(other, ManagedModel) and other is not self and self._is_rival(other):
+                with because(f"{self.label.name} took its turn on the device"):
+                    other.evict(UNLIMITED)
+
+    def _is_rival(self, other: ManagedModel) -> bool:
+        both_swap = self.policy.mode is other.policy.mode is Mode.SWAP
+        same_group = self.takes_turns_in is not None and other.takes_turns_in is self.takes_turns_in
+        return other.device == self.device and other.held_bytes > 0 and (both_swap or same_group)
 
     def _make_room(self) -> int:
         if self.device.is_cpu:
             return 0
         reserve = default_reserve(self.device)
         wanted = self.check(self.policy).device_bytes - self.held_bytes
+        left_free = reserve + LEDGER.reserved_device_bytes
         if wanted > 0:
             with because(f"{self.label.name} needed room"):
-                LEDGER.free(
-                    wanted + reserve + LEDGER.reserved_device_bytes, self.device, spare=[self]
-                )
+                LEDGER.free(wanted + left_free, self.device, spare=[self])
         return self.device.free_bytes() + self.held_bytes - reserve
 
     def _decide(self, mode: Mode, limits: Limits, squeezed: bool = False) -> Decision:
@@ -311,6 +319,20 @@ class ManagedModel:
             residence.park([units[index] for index in sorted(chosen)], buffers)
             self._publish()
 
+    def replace_contents(self, replacements: Mapping[str, Contents]) -> dict[str, Contents]:
+        """Gives weights other values, by key. Returns what they had, wherever that lies."""
+        with self._lock:
+            self._refresh()
+            self.is_loaded = self._pending = False
+            before = self.custody.replace_contents(self, replacements)
+            self._publish()
+            return before
+
+    def refresh(self) -> None:
+        with self._lock:
+            self._refresh()
+            self._publish()
+
     def give_back(self, keep_ram: bool = False) -> None:
         """Leaves an ordinary module behind."""
         with self._lock:
@@ -341,8 +363,10 @@ class ManagedModel:
         """At a call into the model. The outermost one takes back memory that was given up."""
         with self._lock:
             squeezed = self.decision is not None and self.decision.squeezed
-            if squeezed and self._running.depth == 1:
-                self.load()
+            if self._running.depth == 1:
+                self._evict_rivals()
+                if squeezed:
+                    self.load()
             self.ensure_loaded()
 
     def ensure_loaded(self) -> None:
@@ -363,6 +387,12 @@ class ManagedModel:
                 return custody.fetch(weight)
             # A placeholder that outlived its place in the module still has its values.
             return weight.patched(weight.contents.read(self.device.target))
+
+    def peek(self, weight: Weight) -> Ready | None:
+        """The weight in RAM, if that is to be had without loading the model."""
+        if self.is_loaded or weight.patch is not None or self.custody.is_kept(weight):
+            return None
+        return weight.contents.read(torch.device("cpu"))
 
     def done_with(self, unit: Unit) -> None:
         with self._lock:

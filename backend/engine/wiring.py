@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import torch
 
 from ..weights.forms import PLAIN, WatchedParameter
-from ..weights.lazy import LazyTensor, Origin, as_parameter, become
+from ..weights.lazy import LazyTensor, Origin, as_parameter, aten, become, recast, replay
 from ..weights.sources import Layout
 from ..weights.units import Unit
 from ..weights.weight import Ready, Weight
@@ -26,7 +26,10 @@ from .interception import Interception, interceptions_of
 class Supplier(Protocol):
     """What the wiring needs of the model that it serves."""
 
+    @property
+    def is_running(self) -> bool: ...
     def fetch(self, weight: Weight) -> Ready: ...
+    def peek(self, weight: Weight) -> Ready | None: ...
     def done_with(self, unit: Unit) -> None: ...
     def running(self) -> AbstractContextManager[None]: ...
     def changed(self, weight: Weight, ready: Ready) -> None: ...
@@ -50,6 +53,20 @@ class WeightOrigin(Origin):
         finally:
             self.supplier.changed(self.weight, ready)
 
+    def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
+        if func is not aten._to_copy.default:
+            return NotImplemented
+        target = kwargs.get("device") or self.device
+        if target.type == "cpu" and self.device.type != "cpu":
+            ready = self.supplier.peek(self.weight)
+            if ready is not None:
+                return func(replay(tensor.steps, ready.plains[self._index]), **kwargs)
+        keeps_order = kwargs.get("memory_format") in (None, torch.preserve_format)
+        is_frozen_cast = target == self.device and keeps_order and not tensor.requires_grad
+        if is_frozen_cast and torch.is_grad_enabled() and self.supplier.is_running:
+            return recast(tensor, target, kwargs.get("dtype"))
+        return NotImplemented
+
 
 def origin_of(tensor: torch.Tensor | None) -> WeightOrigin | None:
     """The origin of a whole placeholder, also one inside a quantised tensor."""
@@ -71,10 +88,16 @@ class Installed:
             self.tensor = wrap(self.tensor, requires_grad)
         self._is_plain = ready.form is PLAIN
         self._stamp = self._read_stamp()
+        self._kind = self.tensor.device, self.tensor.dtype, self.tensor.size()
 
     def _read_stamp(self) -> tuple[int, int]:
         version = 0 if self.tensor.is_inference() else self.tensor._version
         return version, self.tensor.data_ptr() if self._is_plain else 0
+
+    @property
+    def is_converted(self) -> bool:
+        """As by `Module.to`, which keeps the Parameter object."""
+        return self._kind != (self.tensor.device, self.tensor.dtype, self.tensor.size())
 
     @property
     def is_changed(self) -> bool:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..engine.interception import Interception, interceptions_of
 from ..engine.inventory import Rules
 from ..engine.journal import because
 from ..engine.ledger import LEDGER
@@ -24,6 +23,7 @@ from ..weights.locate import holds_same
 from ..weights.sources import FileSource, Layout, Part, is_dense
 from ..weights.units import ModuleClasses
 from ..weights.weight import Binding, Contents
+from .entries import admit, release, release_scoped, take_over
 from .memory import resolve_device
 
 log = logging.getLogger("memory_mode")
@@ -36,27 +36,29 @@ class Handle:
         self.module = module
         self._model: ManagedModel | None = model
 
-    def _managed(self) -> ManagedModel:
+    @property
+    def model(self) -> ManagedModel:
+        """The engine's side of it. Not part of the public interface."""
         if self._model is None:
             raise MemoryModeError("This handle was removed. Call manage() again for a new one.")
         return self._model
 
     def load(self) -> None:
         """Brings the weights to where the policy wants them. The first use does so too."""
-        self._managed().load()
+        self.model.load()
 
     def offload(self, to: str = "ram") -> int:
         """Leaves the device, and with "release" RAM too. Returns the device bytes freed."""
         if to not in ("ram", "release"):
             raise PolicyError(f"A model cannot be offloaded to {to!r}. Choose 'ram' or 'release'.")
-        model = self._managed()
+        model = self.model
         with because("offload was called"):
             freed = model.offload(to_ram=to == "ram")
         model.device.empty_cache()
         return freed
 
     def stats(self) -> dict[str, Any]:
-        return self._managed().stats()
+        return self.model.stats()
 
     def remove(self) -> None:
         """Leaves an ordinary module, on the device and in the dtypes that it came with."""
@@ -79,7 +81,9 @@ def manage(
 ) -> Handle:
     """Puts `module` under a policy, in place. Nothing moves until its first use or `load()`."""
     policy = Policy.parse(mode, vram_budget, ram_budget)
-    _check_arguments(module, compute_dtype)
+    if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
+        raise PolicyError(f"compute_dtype {compute_dtype!r} is not a floating-point torch dtype.")
+    check_manageable(module)
     target = resolve_device(device)
     tensors = {} if source is None else open_sources(source)
     if policy.mode is Mode.DISK and source is None:
@@ -92,30 +96,23 @@ def manage(
     file_name = next((found.file.name for found in tensors.values()), None)
     label = Label(name or file_name or type(module).__name__)
     model = ManagedModel(module, target, label, Rules(keep_whole=whole, describe=describer))
-    try:
-        model.configure(policy)
-        describer.finish(source is not None)
-        model.check(policy)
-    except BaseException:
-        LEDGER.discard(model)
-        raise
+    admit(model, policy, lambda: describer.finish(source is not None))
     take_over(module, model)
     return Handle(module, model)
 
 
-def _check_arguments(module: nn.Module, compute_dtype: torch.dtype | None) -> None:
+def check_manageable(module: nn.Module) -> None:
     if not isinstance(module, nn.Module):
         raise PolicyError(
             f"manage() takes a torch.nn.Module, not a {type(module).__name__}. "
             "For a pipeline, manage each of its modules."
         )
-    if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
-        raise PolicyError(f"compute_dtype {compute_dtype!r} is not a floating-point torch dtype.")
     if any(hasattr(inner, "_orig_mod") or inner._compiled_call_impl for inner in module.modules()):
         raise UnsupportedError(
             "Compilation (torch.compile) cannot follow weights that move. "
             "Manage the module that was not compiled."
         )
+    release_scoped(module)
     if LEDGER.managed_modules().intersection(module.modules()):
         raise PolicyError(
             f"This {type(module).__name__}, or a part of it, is already managed. "
@@ -166,43 +163,3 @@ class _Describer:
                 len(self._differing),
                 self._differing[0],
             )
-
-
-class _Entry:
-    """Around a call into the model: it is in use, and takes back memory that it gave up."""
-
-    def __init__(self, model: ManagedModel) -> None:
-        self.model = model
-
-    def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-        with self.model.running():
-            self.model.enter()
-            return call(*args, **kwargs)
-
-
-def _entry_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """The module and its main parts, since `encode` or `generate` may skip its `forward`."""
-    yield module
-    for child in module.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from child.children()
-        else:
-            yield child
-
-
-def take_over(module: nn.Module, model: ManagedModel) -> None:
-    model.wire()
-    for entry in dict.fromkeys(_entry_modules(module)):
-        # A wrapper on a layer without children would only slow it.
-        if entry is module or next(entry.children(), None) is not None:
-            Interception(entry, "forward", _Entry(model))
-
-
-def release(module: nn.Module, model: ManagedModel) -> None:
-    model.give_back()
-    for inner in module.modules():
-        for interception, around in interceptions_of(inner, "forward"):
-            if isinstance(around, _Entry) and around.model is model:
-                interception.remove()
-    LEDGER.discard(model)
-    model.device.empty_cache()

@@ -12,6 +12,8 @@ Each of these waits has one method here, and a test that fails without it.
 
 from __future__ import annotations
 
+import contextlib
+
 import torch
 
 from .device import Device
@@ -34,6 +36,16 @@ class CopyStream:
             return
         with self._stream:
             target.copy_(source, non_blocking=True)
+
+    def fetch(self, source: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+        """A new copy, in this stream's own pool: it need not wait for compute to start."""
+        with self._stream or contextlib.nullcontext():
+            return source.to(self._device, non_blocking=self._stream is not None).to(dtype=dtype)
+
+    def lend_to_compute(self, tensor: torch.Tensor) -> None:
+        """For a fetched tensor whose last use nobody will mark."""
+        if self._stream is not None:
+            tensor.record_stream(self._compute())
 
     def mark_copies(self) -> Mark:
         return None if self._stream is None else self._stream.record_event()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -208,6 +208,31 @@ _GEOMETRY_ONLY = {
     aten.new_zeros.default,
     aten.new_ones.default,
 }
+
+
+class _Recast(Origin):
+    def __init__(
+        self, source: torch.Tensor, device: torch.device, dtype: torch.dtype | None
+    ) -> None:
+        self._source, self.device = source, device
+        self.layout = Layout.of(torch.empty_like(Layout.of(source).meta(), dtype=dtype))
+        self._edited: torch.Tensor | None = None
+
+    def read(self) -> torch.Tensor:
+        if self._edited is not None:
+            return self._edited
+        source = self._source.read() if isinstance(self._source, LazyTensor) else self._source
+        return source.to(self.device, self.layout.dtype, copy=True)
+
+    @contextmanager
+    def edit(self) -> Iterator[torch.Tensor]:
+        self._edited = self.read()
+        yield self._edited
+
+
+def recast(frozen: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> LazyTensor:
+    """A copy that is made again at each use. Autograd would keep a real one for every layer."""
+    return LazyTensor(_Recast(frozen, device, dtype))
 
 
 def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:

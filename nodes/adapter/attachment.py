@@ -39,6 +39,10 @@ def attachment_of(patcher: Any) -> Attachment | None:
     return attachment
 
 
+def has_patcher(module: torch.nn.Module) -> bool:
+    return "model_loaded_weight_memory" in vars(module)  # every patcher sets it on its module
+
+
 def source_paths(patcher: Any) -> tuple[str, ...]:
     """The files that the loader read, if it said."""
     attachment = attachment_of(patcher)

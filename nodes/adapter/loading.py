@@ -20,6 +20,7 @@ from ...backend.weights.checkpoint import is_safetensors, open_checkpoint
 from ...backend.weights.deferred import deferring, file_part, lazy_tensor, settle
 from ...backend.weights.forms import take_apart
 from . import private
+from .operations import host_operations, is_quantised, join_layers, match_stock_choice
 
 _CPU = torch.device("cpu")
 _WEIGHT_DTYPE_OPTIONS: dict[str, dict[str, Any]] = {
@@ -52,6 +53,19 @@ def _state_dict(path: str) -> tuple[dict[str, torch.Tensor], dict[str, str] | No
     return dict(tensors), checkpoint.metadata
 
 
+def _our_operations(paths: Sequence[str]) -> dict[str, Any]:
+    checkpoints = map(open_checkpoint, paths)
+    if any(is_quantised(checkpoint.tensors, checkpoint.metadata) for checkpoint in checkpoints):
+        return {}
+    return {"custom_operations": host_operations()}
+
+
+def _needs_rebuilding(patcher: Any) -> bool:
+    """Which layers stock would use is known only once the model is built, which costs little."""
+    is_ours = patcher.model.model_config.custom_operations is host_operations()
+    return is_ours and not match_stock_choice(patcher.model)
+
+
 def _not_a(kind: str, paths: Sequence[str]) -> CheckpointError:
     names = " + ".join(map(os.path.basename, paths))
     return CheckpointError(
@@ -76,10 +90,16 @@ def load_diffusion_model(path: str, weight_dtype: str, **_: Any) -> Any:
             f"weight_dtype {weight_dtype!r} is newer than Memory Mode. "
             "Use the stock loader for it, or update Memory Mode."
         )
-    options = {**_WEIGHT_DTYPE_OPTIONS[weight_dtype], "offload_device": _CPU}
-    tensors, metadata = _state_dict(path)
-    with deferring():
-        patcher = comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=metadata)
+
+    def build(operations: dict[str, Any]) -> Any:
+        tensors, metadata = _state_dict(path)
+        options = {**_WEIGHT_DTYPE_OPTIONS[weight_dtype], "offload_device": _CPU, **operations}
+        with deferring():
+            return comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=metadata)
+
+    patcher = build(_our_operations([path]))
+    if patcher is not None and _needs_rebuilding(patcher):
+        patcher = build({})
     if patcher is None:
         raise _not_a("a diffusion model", [path])
     _settle(patcher, "a diffusion model", [path], load_diffusion_model, path, weight_dtype)
@@ -87,18 +107,25 @@ def load_diffusion_model(path: str, weight_dtype: str, **_: Any) -> Any:
 
 
 def load_checkpoint(path: str) -> tuple[Any, Any, Any]:
-    tensors, metadata = _state_dict(path)
-    with deferring():
-        parts = comfy.sd.load_state_dict_guess_config(
-            tensors,
-            embedding_directory=folder_paths.get_folder_paths("embeddings"),
-            model_options={"offload_device": _CPU},
-            te_model_options=dict(_IN_RAM),
-            metadata=metadata,
-        )
+    def build(operations: dict[str, Any]) -> Any:
+        tensors, metadata = _state_dict(path)
+        with deferring():
+            return comfy.sd.load_state_dict_guess_config(
+                tensors,
+                embedding_directory=folder_paths.get_folder_paths("embeddings"),
+                model_options={"offload_device": _CPU, **operations},
+                te_model_options={**_IN_RAM, **_our_operations([path])},
+                metadata=metadata,
+            )
+
+    parts = build(_our_operations([path]))
+    if parts is not None and _needs_rebuilding(parts[0]):
+        parts = build({})
     if parts is None:
         raise _not_a("a checkpoint", [path])
     model, clip, vae = parts[:3]
+    if getattr(vae, "first_stage_model", None) is not None:
+        join_layers(vae.first_stage_model)
     for index, part in enumerate((model, clip, vae)):
         patcher = part if part is model else getattr(part, "patcher", None)
         if patcher is not None:
@@ -113,6 +140,7 @@ def _checkpoint_patcher(path: str, index: int, **_: Any) -> Any:
 
 def load_clip(paths: Sequence[str], type_name: str, on_cpu: bool) -> Any:
     types = comfy.sd.CLIPType
+    options = {**_IN_RAM, **_our_operations(paths), **({"load_device": _CPU} if on_cpu else {})}
     with deferring():
         state_dicts = [
             comfy.utils.convert_old_quants(tensors, model_prefix="", metadata=metadata)[0]
@@ -122,7 +150,7 @@ def load_clip(paths: Sequence[str], type_name: str, on_cpu: bool) -> Any:
             state_dicts,
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
             clip_type=getattr(types, type_name.upper(), types.STABLE_DIFFUSION),
-            model_options={**_IN_RAM, **({"load_device": _CPU} if on_cpu else {})},
+            model_options=options,
         )
     _settle(clip.patcher, "a text encoder", paths, _clip_patcher, paths, type_name, on_cpu)
     return clip
@@ -138,6 +166,7 @@ def load_vae(path: str) -> Any:
         vae = comfy.sd.VAE(sd=tensors, metadata=metadata)
     if vae.first_stage_model is None:
         raise _not_a("a VAE", [path])
+    join_layers(vae.first_stage_model)
     _settle(vae.patcher, "a VAE", [path], _vae_patcher, path)
     return vae
 

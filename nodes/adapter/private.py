@@ -38,6 +38,7 @@ _NEEDED = {
         "minimum_inference_memory",
     ),
     "comfy.memory_management": ("aimdo_enabled",),
+    "comfy.ops": ("disable_weight_init", "manual_cast", "pick_operations"),
     "comfy.lora": ("calculate_shape",),
     "comfy.utils": ("convert_old_quants",),
     "comfy.sd": (

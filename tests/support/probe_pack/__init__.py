@@ -13,7 +13,7 @@ from server import PromptServer
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from . import scenarios
+from . import leaky, scenarios
 
 DEVICE = os.environ["PROBE_DEVICE"]
 machine = None
@@ -124,7 +124,7 @@ class ProbeScenario(Probe):
         return {"ui": {"result": [result]}, "result": (value,)}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in Probe.__subclasses__()}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), leaky.ProbeLeak)}
 
 cleanups = {"count": 0, "unloaded": False}
 unload_all_models = comfy.model_management.unload_all_models

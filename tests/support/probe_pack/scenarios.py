@@ -3,10 +3,13 @@
 import gc
 import sys
 import threading
+from unittest import mock
 
 import comfy.model_patcher
 import psutil
 import torch
+
+from . import leaky
 
 kept = {}
 
@@ -72,3 +75,27 @@ def hide_private_name(machine):
 
 def restore_private_name(machine):
     comfy.model_patcher.ModelPatcher._load_list = kept.pop("hidden")
+
+
+def device_bytes(machine):
+    return machine.used
+
+
+def leak_report(machine):
+    report = {"runs": sorted(leaky.runs), "patched": leaky.patched()}
+    leaky.runs.clear()
+    leaky.cache.clear()
+    return report
+
+
+def layer_report(machine, value):
+    """Whether a layer is one of ours, and how many casts of ours one call of it makes."""
+    from memory_mode.backend.faces import layers
+
+    model = getattr(value, "patcher", value).model
+    layer = [m for m in model.modules() if hasattr(m, "in_features") or hasattr(m, "stride")][9]
+    shape = (1, layer.in_channels, 4, 4) if hasattr(layer, "stride") else (1, layer.in_features)
+    with mock.patch.object(layers, "weights_manual_cast", wraps=layers.weights_manual_cast) as cast:
+        if isinstance(layer, layers.CastingLayer):
+            layer(torch.ones(shape))
+    return [isinstance(layer, layers.CastingLayer), cast.call_count]

@@ -1,0 +1,53 @@
+"""Replaces methods of torch's classes while any thread needs that, and no longer."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+# Given the original method, returns its replacement.
+Replacement = tuple[type, str, Callable[[Any], Callable[..., Any]]]
+
+
+class ThreadPatch(Generic[T]):
+    """Each thread has its own stack of states. Replacements must do nothing without one."""
+
+    def __init__(self, replacements: Callable[[], Sequence[Replacement]]) -> None:
+        self._replacements = replacements
+        self._lock, self._thread = threading.Lock(), threading.local()
+        self._users = 0
+        self._installed: list[tuple[type, str, Any, Any]] = []
+
+    @property
+    def states(self) -> list[T]:
+        """This thread's, outermost first."""
+        states: list[T] = vars(self._thread).setdefault("states", [])
+        return states
+
+    @contextmanager
+    def active(self, state: T) -> Iterator[None]:
+        states = self.states
+        self._count(1)
+        states.append(state)
+        try:
+            yield
+        finally:
+            states[:] = [other for other in states if other is not state]
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._users += change
+            if self._users and not self._installed:
+                for cls, name, replace in self._replacements():
+                    original = vars(cls)[name]
+                    self._installed.append((cls, name, original, replace(original)))
+                    setattr(cls, name, self._installed[-1][3])
+            while not self._users and self._installed:
+                cls, name, original, ours = self._installed.pop()
+                if vars(cls)[name] is ours:  # else someone's later patch calls ours, now inert
+                    setattr(cls, name, original)

@@ -1,0 +1,57 @@
+"""The bytes of a `ModelShim`: a safetensors file, so nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from ..errors import CheckpointError, PolicyError
+
+FORMAT, VERSION = "memory_mode.ModelShim", 1
+_PAYLOAD = "payload"
+
+
+@dataclass(frozen=True)
+class Stored:
+    config: Any
+    weights: dict[str, torch.Tensor]
+    payload: bytes | None  # from the caller's own serialiser, in place of the weights
+
+
+def encode(config: Any, content: Mapping[str, torch.Tensor] | bytes) -> bytes:
+    try:
+        metadata = {"format": FORMAT, "version": str(VERSION), "config": json.dumps(config)}
+    except (TypeError, ValueError) as error:
+        raise PolicyError(f"config must be plain JSON data to be saved: {error}.") from None
+    if isinstance(content, bytes):
+        # One byte more, since torch makes no tensor from an empty buffer.
+        payload = torch.frombuffer(bytearray(content + b"\0"), dtype=torch.uint8)
+        return safetensors.torch.save({_PAYLOAD: payload}, metadata | {"content": _PAYLOAD})
+    options: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
+    weights = {key: tensor.detach().to("cpu", **options) for key, tensor in content.items()}
+    return safetensors.torch.save(weights, metadata | {"content": "weights"})
+
+
+def decode(data: bytes) -> Stored:
+    try:
+        tensors = safetensors.torch.load(bytes(data))
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        is_ours, version = metadata["format"] == FORMAT, int(metadata["version"])
+        config, has_payload = json.loads(metadata["config"]), metadata["content"] == _PAYLOAD
+        payload = tensors.pop(_PAYLOAD)[:-1].numpy().tobytes() if has_payload else None
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        is_ours = False
+    if not is_ours:
+        raise CheckpointError("These bytes are damaged, or are not from ModelShim.to_bytes().")
+    if version > VERSION:
+        raise CheckpointError(
+            f"These bytes have format version {version}, and this Memory Mode reads up to "
+            f"{VERSION}. Update Memory Mode."
+        )
+    return Stored(config, tensors, payload)

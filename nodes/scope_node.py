@@ -1,0 +1,143 @@
+"""Memory Scope: runs each upstream node under automatic memory management."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.graph_utils import is_link
+
+import nodes as stock
+
+from ..backend.engine.ledger import LEDGER
+from ..backend.errors import PolicyError
+from ..backend.faces.casting import using_forge_operations
+from ..backend.faces.memory import required_bytes, resolve_device
+from ..backend.faces.scope import automatic_memory_management
+from .adapter.attachment import has_patcher
+from .adapter.following import Listener
+from .policy_nodes import CATEGORY
+
+DEFAULT_FREE_FIRST = "3 GB"
+
+
+class ScopeListener(Listener):
+    """Enters and leaves around each node by id, so that nothing else ever runs inside."""
+
+    def __init__(self) -> None:
+        self._graph: Any = None
+        self._upstream: dict[str, set[str]] = {}
+        self._settings: dict[str, tuple[int, bool]] = {}
+        self._open = ExitStack()
+
+    def prompt_started(self, graph: Any) -> None:
+        self._graph = graph
+        LEDGER.is_the_hosts = has_patcher
+        # Known now, since another output may run an upstream node before the scope node is asked.
+        outputs = [n for n in graph.all_node_ids() if _is_output(graph.get_node(n)["class_type"])]
+        for node_id in _ancestors(graph, outputs):
+            node = graph.get_node(node_id)
+            inputs = node["inputs"]
+            settings = inputs.get("free_first", DEFAULT_FREE_FIRST), inputs.get("cast_ops", "off")
+            if node["class_type"] == "MemoryModeScope" and not any(map(is_link, settings)):
+                with suppress(PolicyError):  # the scope node itself reports it
+                    self.declare(node_id, *settings)
+
+    def declare(self, scope_id: str, free_first: str, cast_ops: str) -> None:
+        nbytes = required_bytes(free_first, resolve_device(None), "free_first")
+        self._settings[scope_id] = nbytes, cast_ops == "native"
+        link = self._graph.get_node(scope_id)["inputs"].get("value")
+        self._upstream[scope_id] = _ancestors(self._graph, [link[0]] if is_link(link) else [])
+
+    def node_started(self, node_id: str) -> None:
+        # A node that another expanded into stands where that one stood.
+        family = {node_id, self._graph.get_real_node_id(node_id)}
+        settings = [self._settings[s] for s, nodes in self._upstream.items() if nodes & family]
+        if not settings or self._graph.get_node(node_id)["class_type"] == "MemoryModeScope":
+            return
+        most = max(nbytes for nbytes, _ in settings)
+        self._open.enter_context(automatic_memory_management(most, node_id=node_id))
+        if any(casts for _, casts in settings):
+            self._open.enter_context(using_forge_operations(manual_cast_enabled=True))
+
+    def node_stopped(self, node_id: str, finished: bool) -> None:
+        self._open.close()
+
+    def prompt_ended(self) -> None:
+        self._graph, self._upstream, self._settings = None, {}, {}
+
+
+def _is_output(class_type: str) -> bool:
+    return bool(getattr(stock.NODE_CLASS_MAPPINGS.get(class_type), "OUTPUT_NODE", False))
+
+
+def _ancestors(graph: Any, node_ids: list[str]) -> set[str]:
+    """These nodes and all that feed them."""
+    found: set[str] = set()
+    pending = list(node_ids)
+    while pending:
+        node_id = pending.pop()
+        if node_id not in found and graph.has_node(node_id):
+            found.add(node_id)
+            pending += [v[0] for v in graph.get_node(node_id)["inputs"].values() if is_link(v)]
+    return found
+
+
+SCOPES = ScopeListener()
+
+
+class MemoryModeScope(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        template = io.MatchType.Template("value")
+        return io.Schema(
+            node_id="MemoryModeScope",
+            display_name="Memory Scope",
+            category=CATEGORY,
+            description="Takes back the GPU memory that upstream nodes leave behind. "
+            "Their models still work: each returns when it is next used.",
+            search_aliases=["leak", "unload", "automatic memory management"],
+            inputs=[
+                io.MatchType.Input(
+                    "value",
+                    template=template,
+                    lazy=True,
+                    tooltip="Any output. Every node that leads to it runs inside the scope.",
+                ),
+                io.String.Input(
+                    "free_first",
+                    default=DEFAULT_FREE_FIRST,
+                    optional=True,
+                    tooltip="How much GPU memory to free before each of those nodes, such as 3 GB.",
+                ),
+                io.Combo.Input(
+                    "cast_ops",
+                    options=["off", "native"],
+                    default="off",
+                    optional=True,
+                    tooltip="native: their layers skip random initialisation, and fetch weights "
+                    "to the input's device and dtype at each call.",
+                ),
+            ],
+            outputs=[
+                io.MatchType.Output(
+                    template=template,
+                    display_name="value",
+                    is_output_list=True,
+                    tooltip="The same.",
+                )
+            ],
+            hidden=[io.Hidden.unique_id],
+            is_input_list=True,
+        )
+
+    @classmethod
+    def check_lazy_status(cls, **inputs: Any) -> list[str]:
+        free_first = inputs.get("free_first") or [DEFAULT_FREE_FIRST]
+        SCOPES.declare(cls.hidden.unique_id, free_first[0], (inputs.get("cast_ops") or ["off"])[0])
+        return ["value"]  # the host ignores this once it has the value
+
+    @classmethod
+    def execute(cls, value: list[Any], **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(value)
