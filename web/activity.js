@@ -72,13 +72,17 @@ export function nodeRuns({ nodes }) {
   const runs = nodes.filter(({ prompt }) => prompt === nodes.at(-1)?.prompt);
   if (!runs.length) return [html("p", { class: "mm-muted" }, "No node has run yet.")];
   const hasDevice = runs.some((run) => run.peak_device_bytes !== null);
-  const heads = ["Node", "Time", ...(hasDevice ? ["VRAM"] : []), "RAM"];
+  const heads = ["Node", ...(hasDevice ? ["VRAM"] : []), "RAM"];
   const rows = runs.map((run) =>
     html(
       "tr",
       { "data-node": run.node_id },
-      html("th", { scope: "row", title: `${nodeName(run)} (${run.class_type})` }, nodeName(run)),
-      html("td", {}, duration(run.end - run.start)),
+      html(
+        "th",
+        { scope: "row", title: `${nodeName(run)} (${run.class_type})` },
+        nodeName(run),
+        html("small", { class: "mm-muted" }, duration(run.end - run.start)),
+      ),
       hasDevice && memoryCell(run, nodes, "device"),
       memoryCell(run, nodes, "ram"),
     ),

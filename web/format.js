@@ -31,14 +31,15 @@ export function nodeName(node) {
   return `${node.title} #${node.node_id}`;
 }
 
-const MODEL_COLOURS = ["#4c8dff", "#f0913a", "#3bb586", "#b77cf0", "#e8628c", "#35b4cf", "#c4a82e"];
+// Green and blue are left out: they stand for the GPU and RAM.
+const MODEL_COLOURS = ["#f0913a", "#a877ee", "#e8628c", "#35b4cf", "#d1b52c", "#b5745a", "#8bb83a"];
 
 /**
  * A model keeps its colour for as long as it lives.
  * @param {ModelEntry} model
  */
 export function colourOf(model) {
-  return MODEL_COLOURS[(Number(model.id.replace(/\D/g, "")) + 6) % MODEL_COLOURS.length];
+  return MODEL_COLOURS[Number(model.id.replace(/\D/g, "")) % MODEL_COLOURS.length];
 }
 
 /** @type {Record<string, string>} */

@@ -7,6 +7,8 @@ const UNUSED_BY_MODE = {
   layer: ["vram_budget"],
 };
 const BUDGETS = ["vram_budget", "ram_budget"];
+const ROW_HEIGHT = 20;
+const ROW_GAP = 4;
 
 /**
  * A budget that is set or connected still binds in any mode, so it stays in sight.
@@ -22,6 +24,10 @@ export function tuckInputs(node) {
     const isTucked = unused.includes(widget.name) && isAuto && !isLinked(widget.name);
     widget.advanced = isTucked; // the canvas reads this one
     Object.assign(widget.options, { advanced: isTucked }); // and the Vue renderer this one
+    // The canvas would leave a gap where it was.
+    widget.computeSize = isTucked
+      ? () => [0, node.showAdvanced ? ROW_HEIGHT : -ROW_GAP]
+      : undefined;
   }
   node.expandToFitContent();
   node.setDirtyCanvas(true, true);

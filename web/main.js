@@ -4,7 +4,7 @@ import { app } from "../../scripts/app.js";
 import { html } from "./dom.js";
 import { followMode } from "./inputs.js";
 import { TopBarMeter } from "./meter.js";
-import { addOutcomeBox, followOutcomes, restoreOutcomes } from "./outcomes.js";
+import { followOutcomes, isOurs, prepareOutcome, restoreOutcomes } from "./outcomes.js";
 import { Panel } from "./panel.js";
 
 const TAB = "memory-mode";
@@ -28,8 +28,10 @@ app.registerExtension({
   ],
 
   setup() {
-    const href = new URL("panel.css", import.meta.url).href;
-    document.head.append(html("link", { rel: "stylesheet", href }));
+    for (const sheet of ["panel.css", "outside.css"]) {
+      const href = new URL(sheet, import.meta.url).href;
+      document.head.append(html("link", { rel: "stylesheet", href }));
+    }
     const panel = new Panel();
     app.extensionManager.registerSidebarTab({
       id: TAB,
@@ -45,9 +47,9 @@ app.registerExtension({
   },
 
   nodeCreated(node) {
-    if (!node.comfyClass?.startsWith("MemoryMode")) return;
+    if (!isOurs(node)) return;
     followMode(node);
-    addOutcomeBox(/** @type {GraphNode & HostAdditions} */ (node));
+    prepareOutcome(/** @type {GraphNode & HostAdditions} */ (node));
   },
 
   afterConfigureGraph: restoreOutcomes,

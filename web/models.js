@@ -38,16 +38,12 @@ function card(model) {
       html("i", { class: "mm-swatch", style: `background: ${colourOf(model)}` }),
       html("b", { class: "mm-name", title: model.name }, model.name),
     ),
-    html(
-      "div",
-      { class: "mm-row" },
-      html("span", { class: "mm-name mm-muted" }, facts.filter(Boolean).join(" · ")),
-      ...buttons(model),
-    ),
+    html("p", { class: "mm-muted" }, facts.filter(Boolean).join(" · ")),
     blockMap(model),
     tierLegend(model),
     model.mode !== null && comparison(model),
     html("p", { class: "mm-muted" }, remarks(model)),
+    html("div", { class: "mm-row mm-actions" }, ...buttons(model)),
   );
 }
 

@@ -5,6 +5,7 @@ import { app } from "../../scripts/app.js";
 import { html } from "./dom.js";
 
 const LONG_TEXT_NODES = ["MemoryModeReport", "MemoryModePlan"];
+const OFTEN_SILENT = /(Loader|Scope)$/; // these get their box with their first text
 const HEIGHT = { short: 76, long: 220 };
 
 /** @type {WeakMap<GraphNode, HTMLElement>} */
@@ -40,12 +41,18 @@ function isMeantFor({ class_type, inputs }, node) {
  * @param {unknown} text
  */
 function write(node, text) {
-  const box = boxes.get(node);
-  if (box && text) box.textContent = Array.isArray(text) ? text.join("\n") : String(text);
+  if (!text || !isOurs(node)) return;
+  const box = boxes.get(node) ?? addBox(/** @type {GraphNode & HostAdditions} */ (node));
+  box.textContent = Array.isArray(text) ? text.join("\n") : String(text);
+}
+
+/** @param {GraphNode} node */
+export function isOurs(node) {
+  return node.comfyClass?.startsWith("MemoryMode") ?? false;
 }
 
 /** @param {GraphNode & HostAdditions} node */
-export function addOutcomeBox(node) {
+function addBox(node) {
   const height = LONG_TEXT_NODES.includes(node.comfyClass ?? "") ? HEIGHT.long : HEIGHT.short;
   const box = html("div", { class: "mm-outcome", tabindex: 0, "data-capture-wheel": "true" });
   box.style.setProperty("--mm-height", `${height - 20}px`);
@@ -55,6 +62,13 @@ export function addOutcomeBox(node) {
   });
   widget.serialize = false; // and out of the saved workflow, where values go by position
   boxes.set(node, box);
+  node.expandToFitContent();
+  return box;
+}
+
+/** @param {GraphNode & HostAdditions} node */
+export function prepareOutcome(node) {
+  if (!OFTEN_SILENT.test(node.comfyClass ?? "")) addBox(node);
   const onExecuted = node.onExecuted;
   node.onExecuted = function (output) {
     onExecuted?.call(this, output);

@@ -143,6 +143,7 @@ class _Routes:
         return _answer(asdict(freed) | {"text": str(freed)})
 
     async def settings(self, request: web.Request) -> web.Response:
+        await asyncio.to_thread(self._watcher.apply_saved_reserve)
         in_bytes = {"reserved_vram_bytes": LEDGER.reserved_device_bytes}
         return _answer(asdict(self._watcher.settings) | in_bytes)
 

@@ -10,7 +10,7 @@ from ..hardware import ram
 from ..planning.sizes import format_size
 from .accounts import NodeRun
 from .run import ModelUse
-from .wording import format_seconds
+from .wording import format_seconds, full_name
 
 _WAITING_MATTERS_FROM = 0.1  # of the prompt's time
 _LOADING_MATTERS_FROM = 0.25
@@ -68,7 +68,7 @@ def _on_loading(loads: Sequence[Event], share: str) -> Advice:
 
 def _on_waiting(use: ModelUse, share: str) -> Advice:
     entry, device = use.entry, use.holder.device
-    name, total = entry["name"], entry["total_bytes"]
+    name, total = full_name(entry), entry["total_bytes"]
     if device.is_cpu or (entry["disk_bytes"] and use.disk_read_bytes > total):
         bottleneck = f"{name} waited for its file ({share})."
         needed = (

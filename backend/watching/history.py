@@ -6,15 +6,16 @@ import bisect
 import threading
 import time
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..engine.journal import EVENTS, Event
+from ..engine.ledger import LEDGER
 from ..planning.sizes import MB
 from .accounts import Node, NodeRun, OpenAccount
 from .gauge import Gauge, Usage
 from .host_moves import HostMoves
-from .wording import event_sentence
+from .wording import event_sentence, full_name
 
 SAMPLES_KEPT = 1200
 NODE_RUNS_KEPT = 500
@@ -46,6 +47,7 @@ class History:
         self._gauge: Gauge | None = None
         self._highest: Usage | None = None
         self._moves = HostMoves()
+        self._names: dict[str, str] = {}
         self._lock = threading.RLock()
 
     @property
@@ -71,6 +73,7 @@ class History:
             self._moves.note(self.running.node)
             run = self.running.close(finished)
             self.runs.append(run)
+            self._learn_names()
             self._sample(Usage(run.peak_device_bytes, run.peak_ram_bytes))
             self.running = None
             self._sample(self.gauge.now())
@@ -100,6 +103,17 @@ class History:
         node_id = self.running.node.id if self.running else None
         self.samples.append(Sample(now, usage.device, usage.ram, node_id))
 
+    def _learn_names(self) -> None:
+        """A checkpoint's parts share one name, and an event may outlive its model."""
+        unnamed = {event.model_id for event in list(EVENTS)} - self._names.keys()
+        if unnamed:
+            entries = (holder.stats() for holder in LEDGER.holders())
+            names = self._names | {entry["id"]: full_name(entry) for entry in entries}
+            self._names = {
+                event.model_id: names.get(event.model_id, event.model_name)
+                for event in list(EVENTS)
+            }
+
     def events_since(self, since: float) -> list[tuple[Event, Node | None]]:
         """Each with the node that was running then."""
         running, runs = self.running, list(self.runs)
@@ -111,7 +125,13 @@ class History:
             index = bisect.bisect_right(starts, moment) - 1
             return runs[index].node if index >= 0 and moment <= runs[index].end else None
 
-        return [(event, node_at(event.time)) for event in list(EVENTS) if event.time > since]
+        self._learn_names()
+        names = self._names
+        return [
+            (replace(e, model_name=names.get(e.model_id, e.model_name)), node_at(e.time))
+            for e in list(EVENTS)
+            if e.time > since
+        ]
 
     def since(self, moment: float) -> dict[str, Any]:
         running = self.running

@@ -9,7 +9,7 @@ from ..planning.sizes import MB, format_size
 from .accounts import Node, NodeRun
 from .advice import advise
 from .run import ModelUse, Run
-from .wording import event_sentence, format_change, format_seconds, outcome
+from .wording import event_sentence, format_change, format_seconds, full_name, outcome
 
 _MOST_LINES = 20  # in each part
 _NOTICEABLE_BYTES = MB
@@ -40,7 +40,7 @@ def _model_line(use: ModelUse) -> str:
         use.wait_seconds and f"waited {format_seconds(use.wait_seconds)}",
     )
     done = ", ".join(deed for deed in deeds if deed)
-    line = f"{use.entry['name']} ({use.entry['kind']}): {outcome(use.entry)}"
+    line = f"{full_name(use.entry)}: {outcome(use.entry)}"
     return f"{line} It {done}." if done else line
 
 

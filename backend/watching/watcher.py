@@ -40,10 +40,8 @@ class Watcher:
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         if settings_path is not None:
-            try:
-                self._apply(load_settings(settings_path))
-            except PolicyError as error:  # saved for a larger device
-                log.warning("Memory Mode ignores its saved settings: %s", error)
+            self.settings = load_settings(settings_path)
+        self._is_reserve_due = self.settings.reserved_vram != Settings().reserved_vram
 
     def start(self) -> None:
         """The thread starts when there is first something to watch."""
@@ -84,17 +82,26 @@ class Watcher:
     def change_settings(self, changes: dict[str, object]) -> None:
         with self._lock:
             settings = self.settings.changed(changes)
-            settings.reserved_bytes(LEDGER.compute_device())
+            reserved = settings.reserved_bytes(LEDGER.compute_device())
             if self._settings_path is not None:
                 save_settings(settings, self._settings_path)
-            self._apply(settings)
+            self.settings, LEDGER.reserved_device_bytes = settings, reserved
         self.start()
 
-    def _apply(self, settings: Settings) -> None:
-        LEDGER.reserved_device_bytes = settings.reserved_bytes(LEDGER.compute_device())
-        self.settings = settings
+    def apply_saved_reserve(self) -> None:
+        """Once, and not while packs load: one of them may yet choose another device."""
+        with self._lock:
+            if self._is_reserve_due:
+                self._is_reserve_due = False
+                try:
+                    reserved = self.settings.reserved_bytes(LEDGER.compute_device())
+                except PolicyError as error:  # saved for a larger device
+                    log.warning("Memory Mode ignores a saved setting: %s", error)
+                else:
+                    LEDGER.reserved_device_bytes = reserved
 
     def prompt_started(self) -> None:
+        self.apply_saved_reserve()
         self._free_pending()
         self._prompts += 1
         self.history.begin_prompt()

@@ -15,6 +15,12 @@ _DEEDS = {
     "evict": "Moved {size} of {name} off the device",
     "release": "Released {size} of {name}",
 }
+_KINDS = {"clip": "text encoder", "vae": "VAE"}
+
+
+def full_name(entry: Mapping[str, Any]) -> str:
+    kind = _KINDS.get(entry["kind"])
+    return f"{entry['name']} ({kind})" if kind else str(entry["name"])
 
 
 def format_seconds(seconds: float) -> str:

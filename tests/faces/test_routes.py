@@ -1,6 +1,7 @@
 import asyncio
 import threading
 
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
@@ -8,22 +9,75 @@ from memory_mode.backend.faces.routes import add_routes
 from memory_mode.backend.hardware.device import Device
 
 
-def poll(count):
+def served(visit):
     async def run():
         routes, application = web.RouteTableDef(), web.Application()
         add_routes(routes)
         application.add_routes(routes)
         async with TestClient(TestServer(application, host="127.0.0.1")) as client:
-            responses = await asyncio.gather(
-                *(client.get("/memory_mode/stats") for _ in range(count))
-            )
-            return [await response.json() for response in responses]
+            return await visit(client)
 
     loop = asyncio.new_event_loop()  # asyncio.run would wait for the stuck query
     try:
         return loop.run_until_complete(run())
     finally:
         loop.close()
+
+
+def poll(count):
+    async def visit(client):
+        responses = await asyncio.gather(*(client.get("/memory_mode/stats") for _ in range(count)))
+        return [await response.json() for response in responses]
+
+    return served(visit)
+
+
+def post(route, data, **headers):
+    async def visit(client):
+        own = str(client.make_url("")).rstrip("/")
+        sent = {name.replace("_", "-"): value.format(own=own) for name, value in headers.items()}
+        sent = {"Content-Type": "application/json"} | sent
+        response = await client.post(f"/memory_mode/{route}", data=data, headers=sent)
+        return response.status, await response.json()
+
+    return served(visit)
+
+
+@pytest.mark.parametrize(
+    ("route", "data", "status", "words"),
+    [
+        ("free", '{"to": "disk"}', 400, "'release'"),
+        ("free", '{"to": ["ram"]}', 400, "'release'"),
+        ("free", '{"model": 3}', 400, "an id from the stats"),
+        ("free", '{"model": "m0"}', 404, "no model 'm0'"),
+        ("free", '{"modle": "m1"}', 400, "no field 'modle'"),
+        ("free", "[]", 400, "JSON object"),
+        ("free", "{", 400, "JSON object"),
+        ("settings", '{"idle_release_minutes": -1}', 400, "0 for never"),
+        ("settings", '{"idle_release_minutes": NaN}', 400, "0 for never"),
+        ("settings", '{"idle_release_minutes": true}', 400, "0 for never"),
+        ("settings", '{"reserved_vram": 2}', 400, "such as '2 GB'"),
+        ("settings", '{"reserved_vram": "1,500 MB"}', 400, "ambiguous"),
+    ],
+)
+def test_a_bad_request_gets_one_clear_error(route, data, status, words):
+    got, answer = post(route, data)
+    assert got == status and words in answer["error"]
+
+
+@pytest.mark.parametrize("route", ["free", "settings"])
+def test_a_page_on_another_site_is_refused(route):
+    assert post(route, "{}", Origin="http://other.example")[0] == 403
+    assert post(route, "{}", Origin="null")[0] == 403
+    assert post(route, "{}", Sec_Fetch_Site="cross-site")[0] == 403
+    assert post(route, "{}", Content_Type="text/plain")[0] == 400
+
+
+def test_scripts_and_our_own_page_may_free_also_behind_a_proxy():
+    assert post("free", "")[0] == post("free", "{}", Origin="{own}")[0] == 200
+    assert (
+        post("free", "{}", Origin="https://proxy.example", Sec_Fetch_Site="same-origin")[0] == 200
+    )
 
 
 def test_a_stuck_device_query_holds_up_no_answer(monkeypatch):

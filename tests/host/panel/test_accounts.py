@@ -42,8 +42,10 @@ def test_a_leak_in_ram_has_a_name(each_cpu):
 def test_the_hosts_loads_evictions_and_rereads_have_causes(sim):
     since = now(sim)
     sim.call("machine", capacity=14 * MB)
-    sampled(sim, "flux", sampler=ONE_STEP)
-    sampled(sim, "flux_other", sampler=ONE_STEP)
+    graph = Graph()
+    latent = sample(graph, model_chain(graph, "flux"), steps=1)
+    other = graph.add("ProbeAfter", value=model_chain(graph, "flux_other"), after=latent)
+    sim.digests(graph, sample(graph, other, steps=1))
     sim.unload()
     until(lambda: any(e["kind"] == "release" for e in history(sim, since)["events"]))
     sampled(sim, "flux", sampler=ONE_STEP)
@@ -86,5 +88,5 @@ def test_the_report_describes_this_run_and_never_an_earlier_one(cpu):
     node = graph.add("MemoryModeReport", value=sample(graph, model))
     (first,), (second,) = (cpu.run(graph)[node[0]]["text"] for _ in range(2))
     assert first.count("Bottleneck: ") == first.count("Suggestion: ") == 1
-    assert "flux.safetensors (model): Ran as disk" in first and "KSampler #4: " in first
+    assert "flux.safetensors: Ran as disk" in first and "KSampler #4: " in first
     assert "was cached" in second and "KSampler" not in second

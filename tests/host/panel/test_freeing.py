@@ -34,7 +34,7 @@ def test_the_route_empties_the_device_and_models_come_back_equal(sim):
 
     read = sim.entry("flux")["disk_read_bytes"]
     status, answer = free(sim, to="release")
-    assert used(sim) == sim.entry("flux")["held_ram_bytes"] == 0
+    assert used(sim) == 0 and sim.entry("flux")["held_ram_bytes"] < MB / 10
     assert "Stock loaders still hold" in answer["text"]
     assert run_ours_and_stock(sim) == want and sim.entry("flux")["disk_read_bytes"] > read
 

@@ -1,0 +1,25 @@
+import pytest
+
+from support.browser import FLAGS, Frontend, find_chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
+
+
+@pytest.fixture(scope="module")
+def open_frontend(servers, host, buildable, browser):
+    """One page for all the tests, since the frontend takes seconds to start."""
+    return Frontend(browser, servers(host, "sim"))
+
+
+@pytest.fixture
+def frontend(sim, open_frontend):
+    open_frontend.set("Comfy.VueNodes.Enabled", False)
+    open_frontend.show_panel()
+    yield open_frontend
+    assert open_frontend.errors == []
