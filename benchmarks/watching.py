@@ -9,15 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
+import torch
+
+import memory_mode
+from memory_mode.backend.watching.accounts import Node
+from memory_mode.backend.watching.application import Application
+from memory_mode.backend.watching.watcher import Watcher
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from support.hosts import find_host
 from support.server import Graph, Server, tiny_models
 from support.watching import history, now, until
-from support.workflows import inputs, model_chain, sample
+from support.workflows import model_chain, sample
 
-STEPS, POLLERS, CHAIN = 40, 50, 100
+STEPS, POLLERS = 40, 50
 
 
 def sampling():
@@ -63,19 +69,21 @@ def run_with(server, pollers, routes, pause):
     return run["end"] - run["start"], answers, used
 
 
-def seconds_for_each_node(server):
-    """The host's own work for a node that does nothing is included, so this is an upper bound."""
-    graph, since = Graph(), now(server)
-    model = model_chain(graph, "flux_deep", {"mode": "resident"}, on_demand=True)
-    value = inputs(graph, "1 4 8 8")
-    for _ in range(CHAIN):
-        value = graph.add("ProbeAfter", value=value, after=model)
-    graph.add("MemoryModeReport", value=value)
-    server.run(graph)
-    starts = [
-        n["start"] for n in history(server, since)["nodes"] if n["class_type"] == "ProbeAfter"
+def seconds_for_each_node(models=3, nodes=200):
+    """The processor time of one node's account, in this process."""
+    modules = [
+        torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(60))) for _ in range(models)
     ]
-    return (starts[-1] - starts[0]) / (len(starts) - 1)
+    for module in modules:
+        memory_mode.manage(module, device="cpu").load()
+    watcher = Watcher(Application())
+    watcher.prompt_started()
+    started = time.thread_time()
+    for _ in range(nodes):
+        watcher.node_started(Node("1", "Node", "Node"))
+        watcher.node_stopped(finished=True)
+    watcher.stop()
+    return (time.thread_time() - started) / nodes
 
 
 def measure(server):
@@ -101,7 +109,7 @@ def measure(server):
             f"{used[server.process.pid] / sampler:>6.2%}  {len(answers):>7}  {median:>9}"
         )
     print("watcher, server: that thread's processor time as a share of the sampler's")
-    print(f"A node that does nothing takes {seconds_for_each_node(server) * 1000:.1f} ms, watched.")
+    print(f"One node's account, with 3 models: {seconds_for_each_node() * 1000:.2f} ms")
 
 
 def main():

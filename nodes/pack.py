@@ -7,8 +7,8 @@ from server import PromptServer
 
 from ..backend.engine.ledger import LEDGER
 from ..backend.faces.routes import add_routes
-from .adapter.following import Follower
 from .adapter.host import ComfyHost
+from .adapter.stepping_aside import SteppingAsideFollower
 from .adapter.watching import Watching, the_watcher
 from .model_nodes import LISTENERS, MODEL_NODES
 from .panel_nodes import CACHED_FREES, PANEL_NODES
@@ -21,7 +21,7 @@ class MemoryModeExtension(ComfyExtension):
         LEDGER.host = ComfyHost()
         # Watching comes first, so that a node's account includes what the others do for it.
         listeners = [Watching(the_watcher()), CACHED_FREES, *LISTENERS]
-        await ComfyAPI().caching.register_provider(Follower(listeners))
+        await ComfyAPI().caching.register_provider(SteppingAsideFollower(listeners))
         server = getattr(PromptServer, "instance", None)
         if server is not None:
             add_routes(server.routes, the_watcher())

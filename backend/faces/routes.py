@@ -116,11 +116,18 @@ class _Routes:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._figures = _DeviceFigures()
+        self._stats: asyncio.Future[str] | None = None
 
     async def stats(self, request: web.Request) -> web.Response:
+        """Requests that arrive together share one answer, so many pollers cost little more."""
+        if self._stats is None or self._stats.done():
+            self._stats = asyncio.ensure_future(self._stats_text())
+        return web.json_response(text=await asyncio.shield(self._stats), headers=_HEADERS)
+
+    async def _stats_text(self) -> str:
         # Read first: "not pending" must never come with figures from before the freeing.
         is_pending = self._watcher.pending_free
-        return _answer(snapshot.snapshot(await self._figures.get(), is_pending))
+        return json.dumps(snapshot.snapshot(await self._figures.get(), is_pending))
 
     async def history(self, request: web.Request) -> web.Response:
         since = math.nan

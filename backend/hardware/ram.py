@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import sys
 
@@ -18,10 +19,15 @@ _OWN_MAPPING_FROM = 256 * KB
 CONTAINER = Container()
 
 
+@functools.cache
+def _installed_bytes() -> int:
+    return psutil.virtual_memory().total
+
+
 def total_bytes() -> int:
     """The machine's, or its container's limit if that is less."""
     limits = (group.limit_bytes for group in CONTAINER.groups())
-    return min([psutil.virtual_memory().total, *limits])
+    return min([_installed_bytes(), *limits])
 
 
 def available_bytes() -> int:

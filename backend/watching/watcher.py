@@ -20,8 +20,9 @@ from .settings import Settings, load_settings, save_settings
 
 log = logging.getLogger("memory_mode")
 
-BUSY_LOOK_SECONDS = 0.05
-IDLE_LOOK_SECONDS = 1.0
+# A long node repeats its peak with each step, so it needs fewer looks than a short one.
+_YOUNG_NODE_SECONDS = 1.0
+_PAUSE_SECONDS = {"young node": 0.05, "prompt": 0.25, "idle": 1.0}
 
 
 class Watcher:
@@ -63,11 +64,18 @@ class Watcher:
             try:
                 self.look()
             except Exception:
-                if not has_failed:  # once, not twenty times a second
+                if not has_failed:  # once, not at every look
                     log.exception("Memory Mode could not sample the memory.")
                 has_failed = True
-            self._wake.wait(BUSY_LOOK_SECONDS if self.run else IDLE_LOOK_SECONDS)
+            self._wake.wait(self._pause_seconds())
             self._wake.clear()
+
+    def _pause_seconds(self) -> float:
+        running = self.history.running
+        if self.run is None:
+            return _PAUSE_SECONDS["idle"]
+        is_young = running is None or time.time() - running.start < _YOUNG_NODE_SECONDS
+        return _PAUSE_SECONDS["young node" if is_young else "prompt"]
 
     def look(self) -> None:
         """One round of the thread's work."""

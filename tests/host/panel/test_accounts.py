@@ -6,8 +6,8 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support.server import Graph, PromptError
-from support.watching import free, history, now, until
-from support.workflows import NONCES, model_chain, sample, sampled
+from support.watching import free, held_open, history, now, until
+from support.workflows import NONCES, inputs, model_chain, sample, sampled
 
 ONE_STEP = {"steps": 1}
 
@@ -90,3 +90,11 @@ def test_the_report_describes_this_run_and_never_an_earlier_one(cpu):
     assert first.count("Bottleneck: ") == first.count("Suggestion: ") == 1
     assert "flux.safetensors: Ran as disk" in first and "KSampler #4: " in first
     assert "was cached" in second and "KSampler" not in second
+
+
+def test_following_a_prompt_does_not_make_the_host_serialise_its_cache_keys(each_cpu):
+    graph = Graph()
+    with held_open(each_cpu, graph, inputs(graph, "1 4 8 8")):
+        assert each_cpu.call("cache_providers")["count"] == 0
+        assert history(each_cpu, 0)["running"]["class_type"] == "PanelGate"
+    assert each_cpu.call("cache_providers")["count"] == 1

@@ -50,8 +50,14 @@ def test_one_model_is_freed_and_the_other_stays(sim):
 
 def test_under_dynamic_vram_the_hosts_models_come_back_equal(dynamic):
     want = run_ours_and_stock(dynamic)
+    dynamic.unload(forget=False)
+    left_by_the_host = used(dynamic)
+    run_ours_and_stock(dynamic)
     for to in ("ram", "release"):
-        assert free(dynamic, to=to)[0] == 200 and used(dynamic) == 0
+        assert used(dynamic) > left_by_the_host
+        assert (
+            free(dynamic, to=to)[1]["remaining_device_bytes"] == used(dynamic) == left_by_the_host
+        )
         assert run_ours_and_stock(dynamic) == want
 
 

@@ -5,6 +5,7 @@ import threading
 import comfy.model_management
 import torch
 from aiohttp import web
+from comfy_execution import cache_provider
 from server import PromptServer
 
 kept = []
@@ -58,3 +59,8 @@ async def gate(request):
 async def mend_leaks(request):
     kept.clear()
     return web.json_response({})
+
+
+@PromptServer.instance.routes.post("/probe/cache_providers")
+async def cache_providers(request):
+    return web.json_response({"count": len(cache_provider._get_cache_providers())})
