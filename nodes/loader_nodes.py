@@ -12,7 +12,9 @@ from comfy_execution.utils import get_executing_context
 import nodes as stock
 
 from .adapter import loading
+from .adapter.after_use import KEEPER
 from .adapter.apply import adopt_loaded
+from .adapter.attachment import Origin
 from .policy_nodes import CATEGORY
 
 _TOOLTIPS = {
@@ -66,6 +68,16 @@ class _Loader(io.ComfyNode):
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
+        files, request = cls.fingerprint_inputs(**inputs), f"{cls.node_id} {sorted(inputs.items())}"
+        outputs = range(len(getattr(stock, cls.stock_id).RETURN_TYPES))
+        origins = [Origin(f"{request} {index}", files) for index in outputs]
+        values = [KEEPER.find(origin) for origin in origins]
+        if not all(values):
+            values = cls._build(inputs, origins, values)
+        return io.NodeOutput(*values)
+
+    @classmethod
+    def _build(cls, inputs: dict[str, Any], origins: list[Origin], kept: list[Any]) -> list[Any]:
         found = cls._paths(inputs)
         paths = [path for path in found if path]
         on_cpu = inputs.get("device") == "cpu"
@@ -77,7 +89,10 @@ class _Loader(io.ComfyNode):
             values = getattr(twin, twin.FUNCTION)(**inputs)
         # Not a hidden input, which would enter the cache key and reload for each new workflow.
         node_id = getattr(get_executing_context(), "node_id", None)
-        return io.NodeOutput(*(adopt_loaded(v, paths, deferred, node_id) for v in values))
+        return [
+            old or adopt_loaded(new, paths, deferred, node_id, origin)
+            for old, new, origin in zip(kept, values, origins, strict=True)
+        ]
 
     @classmethod
     def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:

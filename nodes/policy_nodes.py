@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any, ClassVar
 
 from comfy_api.latest import io, ui
 
-from ..backend.planning.policy import Mode, Policy
+from ..backend.planning.policy import AfterUse, LoraMode, Mode, Policy, Storage
 from .adapter.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
 from .adapter.place import Place
 
@@ -19,6 +20,13 @@ _MODE_TOOLTIP = (
     "layer: only the running layer and the next. "
     "disk: as stream, but the rest wait in the checkpoint file instead of RAM."
 )
+
+
+def _choice(name: str, kind: type[Enum], tooltip: str) -> Any:
+    options = [choice.value for choice in kind]
+    return io.Combo.Input(
+        name, options=options, default=options[0], optional=True, advanced=True, tooltip=tooltip
+    )
 
 
 def _policy_inputs() -> list[Any]:
@@ -40,6 +48,31 @@ def _policy_inputs() -> list[Any]:
             optional=True,
             tooltip="The most RAM for this model's weights, buffers included: 8 GB, 25%, or auto "
             "for what is free. On a CPU this is the only budget that binds.",
+        ),
+        _choice(
+            "storage",
+            Storage,
+            "The form in which large weights wait and travel. fp8 and int8 halve 16-bit weights "
+            "and change the image slightly; int8 is the closer.",
+        ),
+        io.Boolean.Input(
+            "fp8_matmul",
+            default=False,
+            optional=True,
+            advanced=True,
+            tooltip="Multiply in fp8 where the GPU can. Faster, and changes the image.",
+        ),
+        _choice(
+            "lora",
+            LoraMode,
+            "merged gives stock's image. runtime adds LoRAs to each layer's output instead: no "
+            "merged copies and quick changes, with differences of rounding.",
+        ),
+        _choice(
+            "after_use",
+            AfterUse,
+            "keep: hold it across prompts and workflows. ram: leave the GPU when the node that "
+            "used it ends. release: leave RAM too. auto: as ComfyUI decides.",
         ),
     ]
 

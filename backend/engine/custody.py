@@ -8,15 +8,17 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
+from ..errors import UnsupportedError
 from ..hardware.device import Device
 from ..planning.plan import UnitSize
 from ..weights.lazy import as_parameter
 from ..weights.units import Unit
-from ..weights.weight import Contents, Ready, Weight
+from ..weights.weight import Binding, Contents, Ready, Weight
 from .costs import stays_in_place, unit_size
 from .inventory import Inventory, Rules
+from .placeholders import Supplier
 from .residence import Placement, Progress, Residence
-from .wiring import Supplier, bind, rebind, unwire_calls, wire
+from .wiring import bind, rebind, unwire_calls, wire
 
 
 class Custody:
@@ -25,8 +27,10 @@ class Custody:
         self.inventory = Inventory(root, rules)
         self.residence = Residence(device)
         self.sizes: list[UnitSize] = []
+        self.owned_bytes = 0
         self.is_wired = False
         self._edited: dict[Weight, Ready] = {}  # kept copies that are newer than their source
+        self._buffers: list[Binding] = []
         self._sizes_are_stale = False
         # Pinned memory must be unpinned, and copies finished, before either is freed.
         weakref.finalize(self, self.residence.trim, (), ()).atexit = False
@@ -43,6 +47,8 @@ class Custody:
         for unit in set(before) - set(self.units):
             unwire_calls(unit)
             self._save_edits(unit)
+            if unit.weights[0].is_adapter:
+                self._restore(unit)  # or it would point at us, should it be added again
         if changed:
             self.residence.trim(self.units, self.units)
         if changed or self._sizes_are_stale:
@@ -52,7 +58,11 @@ class Custody:
 
     def _measure(self) -> None:
         self.sizes = [unit_size(unit, self.device) for unit in self.units]
-        self.residence.meter.hold("owned", ram=sum(size.owned for size in self.sizes))
+        self._buffers = [
+            weight.bindings[0] for weight in self.inventory.unit_of if weight.is_buffer
+        ]
+        self.owned_bytes = sum(size.owned for size in self.sizes)
+        self.residence.meter.hold("owned", ram=self.owned_bytes)
         self._sizes_are_stale = False
 
     def trim(self, supplier: Supplier, kept: Collection[Unit], cached: Collection[Unit]) -> None:
@@ -77,11 +87,16 @@ class Custody:
             if stays_in_place(unit, self.device) and self._holds_own_tensors(unit):
                 continue
             kept = self.residence.kept.get(unit)
-            wire(supplier, unit, kept, self.inventory.installed, self.device.target)
+            # We hold our adapters, so they must not hold us.
+            own = weakref.proxy(supplier) if unit.weights[0].is_adapter else supplier
+            wire(own, unit, kept, self.inventory.installed, self.device.target)
         self.is_wired = True
 
     def _holds_own_tensors(self, unit: Unit) -> bool:
-        return all(self.inventory.holds_own_tensor(weight) for weight in unit.weights)
+        return all(
+            self.inventory.holds_own_tensor(weight) and not weight.needs_its_call
+            for weight in unit.weights
+        )
 
     def unwire_calls(self) -> None:
         for unit in self.units:
@@ -93,13 +108,16 @@ class Custody:
         self._drop((), self.units)
         self.unwire_calls()
         for unit in self.units:
-            for weight in unit.weights:
-                if weight.original is not None:
-                    bind(weight, weight.original)
-                elif not self.inventory.holds_own_tensor(weight):
-                    contents = weight.contents.as_dtype(weight.declared_dtype)
-                    rebind(weight, contents.read(weight.home, private=False).tensor())
+            self._restore(unit)
         self.inventory.installed.clear()
+
+    def _restore(self, unit: Unit) -> None:
+        for weight in unit.weights:
+            if weight.original is not None:
+                bind(weight, weight.original)
+            elif not self.inventory.holds_own_tensor(weight):
+                contents = weight.contents.as_dtype(weight.declared_dtype)
+                rebind(weight, contents.read(weight.home, private=False).tensor())
 
     def replace_contents(
         self, supplier: Supplier, replacements: Mapping[str, Contents]
@@ -117,6 +135,12 @@ class Custody:
         self.wire(supplier)
         return before
 
+    def buffers(self) -> list[torch.Tensor]:
+        return [tensor for binding in self._buffers if (tensor := binding.get()) is not None]
+
+    def serves(self, weight: Weight) -> bool:
+        return self.is_wired and weight in self.inventory.unit_of
+
     def is_kept(self, weight: Weight) -> bool:
         return self.inventory.unit_of.get(weight, (None,))[0] in self.residence.kept
 
@@ -125,18 +149,24 @@ class Custody:
         self.inventory.clear()
         self._measure()
 
-    def fetch(self, weight: Weight) -> Ready:
+    def fetch(self, weight: Weight, unpack: bool) -> Ready:
         unit, index = self.inventory.unit_of[weight]
-        kept = self.residence.kept.get(unit)
-        if kept is not None:
-            return kept[index]
-        streamer = self.residence.streamer
-        assert streamer is not None
-        return streamer.fetch(unit)[index]
+        residence = self.residence
+        readies = residence.kept.get(unit)
+        if readies is None:
+            assert residence.streamer is not None
+            readies = residence.streamer.fetch(unit)
+        unpacker = residence.unpacker if unpack else None
+        return readies[index] if unpacker is None else unpacker.unpack(readies[index])
 
     def changed(self, weight: Weight, ready: Ready) -> None:
         """The caller wrote to `ready`, a copy of the weight."""
         unit, index = self.inventory.unit_of.get(weight, (None, 0))
+        if weight.packing is not None:
+            raise UnsupportedError(
+                f"{weight.key!r} is held in eight bits, so a change to it would be lost. "
+                "Use storage 'native' for a model whose large weights change."
+            )
         if unit is not None and unit in self.residence.kept:
             self.residence.kept[unit][index] = self._edited[weight] = ready
             return

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from ..errors import CheckpointError
+from ..weights.adapters import Adapters
 from ..weights.forms import take_apart
 from ..weights.lazy import LazyTensor
 from ..weights.sources import Layout
 from ..weights.units import ModuleClasses, Unit, find_bindings, group_units
 from ..weights.weight import Binding, Contents, Patch, Weight
-from .wiring import Installed, origin_of
+from .options import Options, is_torch_linear
+from .placeholders import Installed, origin_of
+
+_ADAPTERS = "adapters of "
 
 Describe = Callable[[list[Binding], torch.Tensor], Contents]
 
@@ -29,6 +33,9 @@ class Rules:
     describe: Describe | None = None
     takes: Callable[[list[Binding], torch.Tensor], bool] | None = None  # by default, every weight
     patches: Mapping[str, Patch] = field(default_factory=dict)
+    adapters: Mapping[str, Adapters] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
+    is_plain_linear: Callable[[nn.Module], bool] = is_torch_linear
 
 
 def _fingerprint(tensor: torch.Tensor, key: str) -> Hashable:
@@ -44,9 +51,10 @@ def _fingerprint(tensor: torch.Tensor, key: str) -> Hashable:
 def _new_weight(bindings: list[Binding], tensor: torch.Tensor, rules: Rules) -> Weight:
     key = bindings[0].key
     origin = origin_of(tensor)
-    if origin is not None and origin.weight.patch is None and not rules.borrowed:
+    if origin is not None and not rules.borrowed:
         earlier = origin.weight  # it was managed before, perhaps for another device
-        return Weight(earlier.contents, bindings, earlier.home, earlier.declared_dtype)
+        patch = rules.patches.get(key)
+        return Weight(earlier.contents, bindings, earlier.home, earlier.declared_dtype, None, patch)
     if rules.describe is None:
         contents = Contents.of(tensor, key, borrowed=rules.borrowed)
     else:
@@ -59,6 +67,26 @@ def _new_weight(bindings: list[Binding], tensor: torch.Tensor, rules: Rules) -> 
     home = torch.device("cpu") if tensor.is_meta else tensor.device
     original = tensor if rules.borrowed else None
     return Weight(contents, bindings, home, tensor.dtype, original, rules.patches.get(key))
+
+
+def _finished(weight: Weight, rules: Rules) -> Weight:
+    weight.packing, weight.multiplies_in_fp8 = rules.options.choose(weight, rules.is_plain_linear)
+    weight.adapters = rules.adapters.get(weight.key)
+    weight.is_adapter = weight.key.startswith(_ADAPTERS)
+    return weight
+
+
+def _all_bindings(root: nn.Module, rules: Rules) -> Iterator[list[Binding]]:
+    """Each layer's adapters come right after it, as they do in a call."""
+    for bindings in find_bindings(root, rules.patches):
+        yield bindings
+        key = bindings[0].key
+        if key in rules.adapters:
+            yield from find_bindings(rules.adapters[key], within=f"{_ADAPTERS}{key}")
+
+
+def _grouped(root: nn.Module, weights: list[Weight], rules: Rules) -> list[Unit]:
+    return group_units(nn.ModuleList([root, *rules.adapters.values()]), weights, rules.keep_whole)
 
 
 class Inventory:
@@ -91,14 +119,14 @@ class Inventory:
         root, recall = self.root, self._recaller()
         assert root is not None
         weights = []
-        for bindings in find_bindings(root, rules.patches):
+        for bindings in _all_bindings(root, rules):
             tensor = bindings[0].get()
             assert tensor is not None
             known = recall(tensor)
             if known is not None and known.original is not None:
                 tensor = known.original
-            weights.append(_new_weight(bindings, tensor, rules))
-        return group_units(root, weights, rules.keep_whole)
+            weights.append(_finished(_new_weight(bindings, tensor, rules), rules))
+        return _grouped(root, weights, rules)
 
     def refresh(self) -> bool:
         """Reads the module again, and says whether any unit came or went.
@@ -110,7 +138,7 @@ class Inventory:
             return False
         by_fingerprint = {(w.key, mark): w for w, mark in self._fingerprints.items()}
         weights: dict[Weight, None] = {}
-        for bindings in find_bindings(root, self.rules.patches):
+        for bindings in _all_bindings(root, self.rules):
             key, tensor = bindings[0].key, bindings[0].get()
             assert tensor is not None
             known_weight = recall(tensor)
@@ -132,7 +160,7 @@ class Inventory:
 
         before = self.units
         known = {tuple(unit.weights): unit for unit in before}
-        found = group_units(root, list(weights), self.rules.keep_whole)
+        found = _grouped(root, list(weights), self.rules)
         self.units = [known.get(tuple(unit.weights), unit) for unit in found]
         self.unit_of = {w: (unit, i) for unit in self.units for i, w in enumerate(unit.weights)}
         return self.units != before
@@ -147,17 +175,13 @@ class Inventory:
         if known is None:
             weight = _new_weight(bindings, tensor, self.rules)
             weight.contents = weight.contents.brought_home()
-            return weight
+            return _finished(weight, self.rules)
         patch = self.rules.patches.get(bindings[0].key)
-        if (
-            patch == known.patch
-            and known not in taken
-            and _places(known.bindings) == _places(bindings)
-        ):
-            return known
-        return Weight(
-            known.contents, bindings, known.home, known.declared_dtype, known.original, patch
-        )
+        wanted = _finished(replace(known, bindings=bindings, patch=patch), self.rules)
+        is_same = (wanted.patch, wanted.packing) == (known.patch, known.packing)
+        if is_same and known not in taken and _places(known.bindings) == _places(bindings):
+            return _finished(known, self.rules)
+        return wanted
 
     def clear(self) -> None:
         self.units, self.unit_of, self.installed, self._fingerprints = [], {}, {}, {}

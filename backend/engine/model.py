@@ -25,7 +25,8 @@ from .custody import Custody
 from .inventory import Rules
 from .journal import EVENTS, Event, because, current_cause
 from .ledger import LEDGER
-from .limits import UNLIMITED, default_reserve, resolve_limits
+from .limits import UNLIMITED, default_reserve, disk_outruns_link, is_worth_timing, resolve_limits
+from .options import Options
 from .report import Label, Tiers, decision_line, model_stats
 from .residence import Placement, Progress
 
@@ -70,6 +71,7 @@ class ManagedModel:
         self.decision: Decision | None = None
         self.is_loaded = False
         self._pending = False  # shrunk, and yet to allocate what its smaller plan needs
+        self.activation_bytes = 0  # what was free when a call that had run out was redone
         self.takes_turns_in: object | None = None  # one model with this value is loaded at a time
         self.on_change: Callable[[], None] | None = None
         self._tiers = Tiers()
@@ -86,6 +88,10 @@ class ManagedModel:
         return self._running.depth > 0
 
     @property
+    def is_streaming(self) -> bool:
+        return self.custody.residence.streamer is not None
+
+    @property
     def module(self) -> nn.Module | None:
         return self.custody.inventory.root
 
@@ -96,9 +102,12 @@ class ManagedModel:
     @property
     def held_bytes(self) -> int:
         """In the memory where it computes, less what has no other home."""
-        if self.device.is_cpu:
-            return self.meter.ram_bytes - sum(size.owned for size in self.custody.sizes)
-        return self.meter.device_bytes
+        return self.copied_bytes if self.device.is_cpu else self.meter.device_bytes
+
+    @property
+    def copied_bytes(self) -> int:
+        """Everywhere, less what has no other home."""
+        return self._all_held() - self.custody.owned_bytes
 
     @property
     def evictable_bytes(self) -> int:
@@ -114,19 +123,24 @@ class ManagedModel:
     def configure(self, policy: Policy, rules: Rules | None = None) -> None:
         """Takes a new policy or new patches. Copies that stay valid are kept."""
         with self._lock:
-            if rules is not None:
-                self.custody.inventory.rules = rules
+            inventory = self.custody.inventory
+            inventory.rules = self._with_options(rules or inventory.rules, policy)
             if policy != self.policy:
-                self.policy, self.decision = policy, None
+                self.decision = None
                 self.is_loaded = self._pending = False
+            self.policy = policy
             self._refresh()
             self._publish()
+
+    def _with_options(self, rules: Rules, policy: Policy) -> Rules:
+        return replace(rules, options=Options.of(policy, self.device))
 
     def check(self, policy: Policy, rules: Rules | None = None) -> Plan:
         """Refuses budgets that are too small. Moves nothing."""
         sizes = self.custody.sizes
         if rules is not None:
-            sizes = [unit_size(unit, self.device) for unit in self.custody.inventory.survey(rules)]
+            units = self.custody.inventory.survey(self._with_options(rules, policy))
+            sizes = [unit_size(unit, self.device) for unit in units]
         return make_plan(
             sizes, policy.mode, resolve_limits(policy, self.device, UNLIMITED, UNLIMITED)
         )
@@ -144,6 +158,10 @@ class ManagedModel:
             limits = resolve_limits(
                 self.policy, self.device, device_room, ram.spare_bytes() + held_ram
             )
+            if is_worth_timing(self.policy, limits, self.custody.sizes):
+                limits = replace(
+                    limits, disk_outruns_link=disk_outruns_link(self.device, self.custody.units)
+                )
             decision = self._decide(self.policy.mode, limits)
             if self._is_good_enough(decision):
                 self.custody.wire(self)
@@ -181,7 +199,7 @@ class ManagedModel:
     def _make_room(self) -> int:
         if self.device.is_cpu:
             return 0
-        reserve = default_reserve(self.device)
+        reserve = max(default_reserve(self.device), self.activation_bytes)
         wanted = self.check(self.policy).device_bytes - self.held_bytes
         left_free = reserve + LEDGER.reserved_device_bytes
         if wanted > 0:
@@ -193,6 +211,8 @@ class ManagedModel:
         units, kept = self.custody.units, self.custody.residence.kept
         kept_before = {index for index, unit in enumerate(units) if unit in kept}
         plan = make_plan(self.custody.sizes, mode, limits, kept_before)
+        if note := self.custody.inventory.rules.options.note:
+            plan = replace(plan, reason=f"{plan.reason}; {note}")
         return Decision(limits, Placement.of(plan, units), squeezed)
 
     def _is_good_enough(self, better: Decision) -> bool:
@@ -378,19 +398,22 @@ class ManagedModel:
         else:
             self.load()
 
-    def fetch(self, weight: Weight) -> Ready:
+    def fetch(self, weight: Weight, unpack: bool = True) -> Ready:
         with self._lock, self._running:
             custody = self.custody
-            if custody.is_wired and weight in custody.inventory.unit_of:
+            # A look at a buffer, such as a table of sigmas, is no reason to load a whole model.
+            is_a_look = weight.is_buffer and not self.is_loaded and not custody.is_kept(weight)
+            if custody.serves(weight) and not is_a_look:
                 self.ensure_loaded()
-            if custody.is_wired and weight in custody.inventory.unit_of:
-                return custody.fetch(weight)
+            if custody.serves(weight) and not is_a_look:
+                return custody.fetch(weight, unpack)
             # A placeholder that outlived its place in the module still has its values.
-            return weight.patched(weight.contents.read(self.device.target))
+            ready = weight.derived(weight.contents.read(self.device.target))
+            return Ready.of(ready.tensor(), weight.key) if unpack and weight.packing else ready
 
     def peek(self, weight: Weight) -> Ready | None:
         """The weight in RAM, if that is to be had without loading the model."""
-        if self.is_loaded or weight.patch is not None or self.custody.is_kept(weight):
+        if self.is_loaded or weight.is_derived or self.custody.is_kept(weight):
             return None
         return weight.contents.read(torch.device("cpu"))
 

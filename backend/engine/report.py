@@ -74,7 +74,7 @@ def _tier_of(weight: Weight, unit: Unit, custody: Custody) -> str:
 
 def _block_name(unit_name: str) -> str:
     """Up to the first number, as in `double_blocks.3`; with no number, the first two names."""
-    names = unit_name.split(".")
+    names = unit_name.rpartition(" ")[2].split(".")
     return ".".join(names[: next((i for i, name in enumerate(names) if name.isdigit()), 1) + 1])
 
 

@@ -13,6 +13,7 @@ from ..moving.loading import load_to_device, load_to_ram
 from ..moving.meter import Meter
 from ..moving.streamer import Streamer, Supply
 from ..moving.transit import Transit
+from ..moving.unpacker import Unpacker
 from ..planning.plan import Buffers, Plan
 from ..weights.sources import aligned
 from ..weights.units import Unit
@@ -48,6 +49,7 @@ class Residence:
         self.kept: dict[Unit, list[Ready]] = {}
         self.cached: dict[Unit, Supply] = {}
         self.streamer: Streamer | None = None
+        self.unpacker: Unpacker | None = None
         self._stream: CopyStream | None = None
         self._pins = Pins(device)
         self._transit: Transit | None = None
@@ -61,6 +63,9 @@ class Residence:
     def trim(self, kept: Collection[Unit], cached: Collection[Unit]) -> None:
         """Stops streaming, and drops every copy but these. Allocates nothing."""
         self._stop_moving()
+        if self.unpacker is not None:
+            self.unpacker.close()
+            self.unpacker = None
         kept, cached = set(kept), set(cached)
         self.kept = {unit: held for unit, held in self.kept.items() if unit in kept}
         self.cached = {unit: held for unit, held in self.cached.items() if unit in cached}
@@ -70,6 +75,8 @@ class Residence:
 
     def fill(self, placement: Placement, progress: Progress | None = None) -> None:
         """Adds what a trimmed residence lacks. On failure, `trim` again."""
+        if placement.plan.unpacked_bytes:
+            self.unpacker = Unpacker(self.device, placement.plan.unpacked_bytes, self.meter)
         to_cache = [unit for unit in placement.cached if unit not in self.cached]
         to_keep = [unit for unit in placement.kept if unit not in self.kept]
         for unit in to_keep:
@@ -118,7 +125,7 @@ class Residence:
     def _cache(
         self, units: Sequence[Unit], transit: Transit, arrived: Callable[[Unit], None], merge: bool
     ) -> None:
-        patched = {unit for unit in units if merge and any(w.patch for w in unit.weights)}
+        patched = {unit for unit in units if merge and any(w.is_derived for w in unit.weights)}
         supplies = {unit: self._fastest(unit) for unit in units if unit not in patched}
         with closing(load_to_ram(supplies, transit)) as arrivals:
             for unit, supply in arrivals:
@@ -136,7 +143,7 @@ class Residence:
             ((_, readies),) = load_to_device({unit: self._fastest(unit)}, transit)
             unpatched = self._fastest(unit).contents
             contents = [
-                base if weight.patch is None and base.is_in_ram else ready.download()
+                base if not weight.is_derived and base.is_in_ram else ready.download()
                 for weight, ready, base in zip(unit.weights, readies, unpatched, strict=True)
             ]
         finally:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 from ..engine.interception import Interception, interceptions_of
-from ..engine.inventory import Rules
+from ..engine.journal import because
 from ..engine.ledger import LEDGER
 from ..engine.model import ManagedModel
+from ..engine.pressure import redoing
 from ..hardware.device import Device
-from ..planning.policy import Policy
+from ..planning.policy import AfterUse, Policy
 
 _METHODS = ("forward", "encode", "decode", "generate")
 
@@ -35,12 +36,43 @@ class _Entry:
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         model = self.model
         is_outermost = not model.is_running
-        with model.running():
-            model.enter()
-            if self.moves_inputs and is_outermost:
-                args = [moved_to(model.device.target, value) for value in args]
-                kwargs = {name: moved_to(model.device.target, v) for name, v in kwargs.items()}
-            return call(*args, **kwargs)
+        try:
+            with model.running():
+                model.enter()
+                if self.moves_inputs and is_outermost:
+                    args = [moved_to(model.device.target, value) for value in args]
+                    kwargs = {name: moved_to(model.device.target, v) for name, v in kwargs.items()}
+                if not is_outermost or model.device.is_cpu or torch.is_grad_enabled():
+                    return call(*args, **kwargs)
+                return redoing(
+                    model, lambda: call(*args, **kwargs), _RedoCheck(model, args, kwargs)
+                )
+        finally:
+            leaves = model.policy.after_use in (AfterUse.RAM, AfterUse.RELEASE)
+            if leaves and is_outermost:
+                with because(f"its after_use is {model.policy.after_use.value}"):
+                    model.offload(to_ram=model.policy.after_use is AfterUse.RAM)
+
+
+class _RedoCheck:
+    """A call is repeated only if it cannot have changed a cache, its inputs or a buffer."""
+
+    def __init__(self, model: ManagedModel, *inputs: Any) -> None:
+        self._model, self._leaves = model, tree_leaves(inputs)
+        self._versions = self._read_versions()
+
+    def _read_versions(self) -> list[int]:
+        inputs = (leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor))
+        tensors = (*inputs, *self._model.custody.buffers())
+        return [hash((id(t), 0 if t.is_inference() else t._version)) for t in tensors]
+
+    def __call__(self, error: Exception) -> bool:
+        stateless = torch.Tensor | int | float | str | torch.dtype | torch.device | None
+        return (
+            isinstance(error, torch.OutOfMemoryError)
+            and all(isinstance(leaf, stateless) for leaf in self._leaves)
+            and self._versions == self._read_versions()
+        )
 
 
 class _Conversion(_Entry):
@@ -110,7 +142,7 @@ def transfer(
     if device == model.device:
         return model
     model.offload(to_ram=False)
-    rules = Rules(keep_whole=model.custody.inventory.rules.keep_whole)
+    rules = model.custody.inventory.rules
     successor = ManagedModel(module, device, model.label, rules)
     successor.takes_turns_in = model.takes_turns_in
     admit(successor, model.policy)

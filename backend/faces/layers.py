@@ -130,7 +130,7 @@ class ForgeOperations:
         def compute(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
             return functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
-    class RMSNorm(CastingLayer, nn.RMSNorm):
+    class RMSNorm(CastingLayer, nn.RMSNorm):  # type: ignore[misc]
         has_default_values = True
 
         def compute(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:

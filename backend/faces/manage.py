@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from ..engine.ledger import LEDGER
 from ..engine.model import ManagedModel
 from ..engine.report import Label
 from ..errors import CheckpointError, MemoryModeError, PolicyError, UnsupportedError
-from ..hardware.device import DeviceLike
+from ..hardware.device import Device, DeviceLike
 from ..planning.policy import Mode, Policy
+from ..weights.adapters import Merger
 from ..weights.checkpoint import PathLike, open_sources
 from ..weights.forms import PLAIN
 from ..weights.locate import holds_same
 from ..weights.sources import FileSource, Layout, Part, is_dense
 from ..weights.units import ModuleClasses
 from ..weights.weight import Binding, Contents
-from .entries import admit, release, release_scoped, take_over
+from .entries import admit, release, release_scoped, take_over, transfer
+from .loras import LoraSet, read_lora
 from .memory import resolve_device
 
 log = logging.getLogger("memory_mode")
@@ -35,6 +38,7 @@ class Handle:
     def __init__(self, module: nn.Module, model: ManagedModel) -> None:
         self.module = module
         self._model: ManagedModel | None = model
+        self._loras = LoraSet()
 
     @property
     def model(self) -> ManagedModel:
@@ -60,6 +64,45 @@ class Handle:
     def stats(self) -> dict[str, Any]:
         return self.model.stats()
 
+    def add_lora(
+        self, name: str, weights: Mapping[str, torch.Tensor] | PathLike, strength: float = 1.0
+    ) -> None:
+        """Adds an adapter beside the weights, replacing any of that name."""
+        changes = read_lora(self.module, weights, strength)
+        self._set_loras(replace(self._loras, by_name={**self._loras.by_name, name: changes}))
+
+    def remove_lora(self, name: str) -> None:
+        if name not in self._loras.by_name:
+            raise PolicyError(f"There is no LoRA {name!r}. There are: {list(self._loras.by_name)}.")
+        others = {other: changes for other, changes in self._loras.by_name.items() if other != name}
+        self._set_loras(replace(self._loras, by_name=others))
+
+    @property
+    def lora_merger(self) -> Merger | None:
+        """`merger(output, stacked_adapter_outputs)` takes the place of their plain sum."""
+        return self._loras.merger
+
+    @lora_merger.setter
+    def lora_merger(self, merger: Merger | None) -> None:
+        self._set_loras(replace(self._loras, merger=merger))
+
+    def _set_loras(self, loras: LoraSet) -> None:
+        model = self.model
+        before = model.custody.inventory.rules
+        adapters, patches = loras.split(self.module, model.custody.units)
+        try:
+            model.configure(model.policy, replace(before, adapters=adapters, patches=patches))
+            model.check(model.policy)
+            self._loras = loras
+        except BaseException:
+            model.configure(model.policy, before)
+            raise
+        finally:
+            model.wire()
+
+    def move_to(self, device: Device) -> None:
+        self._model = transfer(self.module, self.model, device)
+
     def remove(self) -> None:
         """Leaves an ordinary module, on the device and in the dtypes that it came with."""
         if self._model is not None:
@@ -78,9 +121,13 @@ def manage(
     compute_dtype: torch.dtype | None = None,
     keep_whole: ModuleClasses | type[nn.Module] | str = (),
     name: str | None = None,
+    storage: str = "native",
+    fp8_matmul: bool = False,
+    lora: str = "merged",
+    after_use: str = "auto",
 ) -> Handle:
     """Puts `module` under a policy, in place. Nothing moves until its first use or `load()`."""
-    policy = Policy.parse(mode, vram_budget, ram_budget)
+    policy = Policy.parse(mode, vram_budget, ram_budget, storage, fp8_matmul, lora, after_use)
     if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
         raise PolicyError(f"compute_dtype {compute_dtype!r} is not a floating-point torch dtype.")
     check_manageable(module)

@@ -18,8 +18,8 @@ from ..engine.journal import because
 from ..engine.ledger import LEDGER
 from ..engine.limits import UNLIMITED
 from ..engine.model import ManagedModel
+from ..engine.placeholders import origin_of
 from ..engine.report import Label
-from ..engine.wiring import origin_of
 from ..errors import MemoryModeError
 from ..hardware.device import Device, DeviceLike
 from ..planning.policy import Policy

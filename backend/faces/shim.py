@@ -14,7 +14,7 @@ from ..errors import CheckpointError, PolicyError
 from ..hardware.device import Device, DeviceLike
 from ..weights.weight import Contents
 from . import shim_format
-from .entries import moved_to, transfer
+from .entries import moved_to
 from .manage import Handle, manage
 
 
@@ -177,7 +177,7 @@ class ModelShim:
         return self.handle.model.replace_contents({k: Contents.of(t, k) for k, t in copies.items()})
 
     def to_device(self, device: DeviceLike) -> None:
-        self.handle = Handle(self.model, transfer(self.model, self.handle.model, Device.of(device)))
+        self.handle.move_to(Device.of(device))
         if self._has_own_scaler:
             self.grad_scaler = self._default_scaler()
 

@@ -69,14 +69,16 @@ class ReadOnlyFile:
             self._file.seek(offset)
             return self._file.readinto(target) or 0
 
-    def read_direct(self, pages: memoryview, offset: int, nbytes: int) -> int | None:
+    def read_direct(
+        self, pages: memoryview, offset: int, nbytes: int, always: bool = False
+    ) -> int | None:
         """Reads past the page cache into aligned `pages`, and says where the range starts.
 
         None means that an ordinary read is called for: the range is cached, or this failed.
         """
         descriptor = self._direct
         lead = offset % PAGE_BYTES
-        if descriptor is None or self._is_cached(offset, nbytes):
+        if descriptor is None or (not always and self._is_cached(offset, nbytes)):
             return None
         span = -(-(lead + nbytes) // PAGE_BYTES) * PAGE_BYTES
         try:

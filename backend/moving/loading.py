@@ -13,7 +13,7 @@ from ..weights.sources import FileSource, Layout, Part, Source, TensorSource, al
 from ..weights.units import Unit
 from ..weights.weight import Contents, Ready
 from .couriers import Delivery
-from .streamer import Supply, apply_patches
+from .streamer import Supply, derive
 from .transit import Courier, Transit
 
 _TargetFor = Callable[[Part], torch.Tensor | None]  # None: the source serves where it lies
@@ -57,12 +57,15 @@ def _deliver(
     supplies: Mapping[Unit, Supply],
     target_for: _TargetFor,
 ) -> Generator[tuple[Unit, list[list[torch.Tensor]]], None, None]:
-    """Starts every unit at once, and yields each as it arrives."""
+    """Yields each unit as it arrives. All start at once, but those that shrink on arrival."""
     pending: dict[Unit, _Arrival] = {}
     try:
         for unit, supply in supplies.items():
-            pending[unit] = _send(courier, transit, supply, target_for)
-        for unit in supplies:
+            if supply.merged or not any(weight.packing for weight in unit.weights):
+                pending[unit] = _send(courier, transit, supply, target_for)
+        for unit, supply in supplies.items():
+            if unit not in pending:
+                pending[unit] = _send(courier, transit, supply, target_for)
             courier.receive(pending[unit].delivery)
             yield unit, pending.pop(unit).tensors
     finally:
@@ -97,7 +100,7 @@ def load_to_device(
                 for contents in supply.contents
             ]
             if not supply.merged:
-                readies = apply_patches(unit, readies, transit.meter)
+                readies = derive(unit, readies, transit.meter)
             yield unit, readies
             del readies
 

@@ -31,7 +31,7 @@ class Supply:
     """Where a streamed unit's weights come from."""
 
     contents: Sequence[Contents]
-    merged: bool = False  # their patches are already in
+    merged: bool = False  # already patched and packed
 
 
 def travel_layout(part: Part, device: Device) -> Layout:
@@ -250,12 +250,11 @@ class Streamer:
             Ready(contents.form, [plains.popleft() for _ in contents.parts])
             for contents in manifest.supply.contents
         ]
-        return readies if manifest.supply.merged else apply_patches(unit, readies, self._meter)
+        return readies if manifest.supply.merged else derive(unit, readies, self._meter)
 
 
-def apply_patches(unit: Unit, readies: list[Ready], meter: Meter) -> list[Ready]:
-    patches = [weight.patch for weight in unit.weights if weight.patch]
-    if not patches:
+def derive(unit: Unit, readies: list[Ready], meter: Meter) -> list[Ready]:
+    if not any(weight.is_derived for weight in unit.weights):
         return readies
-    with meter.working(sum(patch.work_bytes for patch in patches)):
-        return [weight.patched(ready) for weight, ready in zip(unit.weights, readies, strict=True)]
+    with meter.working(sum(weight.work_bytes for weight in unit.weights)):
+        return [weight.derived(ready) for weight, ready in zip(unit.weights, readies, strict=True)]

@@ -24,11 +24,13 @@ class UnitSize:
 
     kept: int  # on the device for good; 0 if a CPU can use it where it lies
     slot: int  # in the ring, while streamed
+    total: int = 0  # its weights, wherever they are
     cached: int = 0  # as a copy in RAM; 0 if a copy would gain nothing
     owned: int = 0  # RAM that is its only home, and so is always held
     read: int = 0  # as it lies in the file
     scratch: int = 0  # its cast, while streamed
     work: int = 0  # temporaries while it is patched or laid out
+    unpacked: int = 0  # its decoded form, wherever it waits
     patched: bool = False
     fixed: bool = False  # cannot be streamed
 
@@ -61,6 +63,8 @@ class Limits:
     topology: Topology
     vram: Limit
     ram: Limit
+    keeps_ram_copy: bool = False  # of what is on the device too, as `swap` always does
+    disk_outruns_link: bool = False  # so a copy in RAM would gain nothing
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Plan:
     cached: frozenset[int]
     ring_bytes: int
     scratch_bytes: int
+    unpacked_bytes: int
     buffers: Buffers
     device_bytes: int  # the most that the plan holds on the compute device
     ram_bytes: int  # and in RAM besides

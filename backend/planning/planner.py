@@ -30,8 +30,16 @@ def smallest_device_bytes(units: Sequence[UnitSize]) -> int:
         + max((unit.slot for unit in movable), default=0)
         + max((unit.scratch for unit in movable), default=0)
     )
-    work = max((unit.work for unit in units), default=0)
-    return min(streaming, sum(unit.kept for unit in units)) + work
+    return min(streaming, sum(unit.kept for unit in units)) + _work_bytes(units)
+
+
+def _unpacked_bytes(units: Sequence[UnitSize]) -> int:
+    return max((unit.unpacked for unit in units), default=0)
+
+
+def _work_bytes(units: Sequence[UnitSize]) -> int:
+    """What the device needs in every mode, besides weights."""
+    return max((unit.work for unit in units), default=0) + _unpacked_bytes(units)
 
 
 def spread(candidates: Sequence[int], cost: Callable[[int], int], room: int) -> set[int]:
@@ -77,7 +85,7 @@ class _Planner:
         self.shares_ram = self.topology is not Topology.DISCRETE
         self.movable = [i for i, unit in enumerate(units) if unit.kept and not unit.fixed]
         self.owned = sum(unit.owned for unit in units)
-        self.work = max((unit.work for unit in units), default=0)
+        self.work = _work_bytes(units)
         self.whole = sum(unit.kept for unit in units) + self.work
         self.must_fit = mode in (Mode.RESIDENT, Mode.SWAP)
         self.least = self.whole if self.must_fit else smallest_device_bytes(units)
@@ -109,6 +117,7 @@ class _Planner:
             cached=frozenset(cached),
             ring_bytes=ring,
             scratch_bytes=scratch,
+            unpacked_bytes=_unpacked_bytes(self.units),
             buffers=buffers,
             device_bytes=sum(self.units[i].kept for i in kept) + ring + scratch + self.work,
             ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
@@ -205,7 +214,8 @@ class _Planner:
         return kept, cached, ring, scratch
 
     def _keep_order(self) -> list[list[int]]:
-        small = [i for i in self.movable if self.units[i].kept <= _SMALL_UNIT]
+        limit = max(_SMALL_UNIT, max(self.units[i].kept for i in self.movable) // 64)
+        small = [i for i in self.movable if self.units[i].kept <= limit]
         before = [i for i in self.movable if i in self.kept_before]
         # With separate RAM, a patched unit can wait there merged, so it needs no priority here.
         patched = [i for i in self.movable if self.units[i].patched] if self.shares_ram else []
@@ -221,12 +231,18 @@ class _Planner:
     def _cache(self, kept: set[int], room: int) -> set[int]:
         if self.mode is Mode.DISK and not self.limits.ram.explicit:
             return set()
-        if self.mode is Mode.SWAP:
-            wanted = [i for i, unit in enumerate(self.units) if unit.cached and unit.on_file]
-        else:
-            wanted = [i for i, unit in enumerate(self.units) if unit.cached and i not in kept]
-        patched = [i for i in wanted if self.units[i].patched]
-        return _choose([patched, wanted], lambda i: self.units[i].cached, max(room, 0))
+        wanted = [i for i, unit in enumerate(self.units) if unit.cached]
+        streamed = [i for i in wanted if i not in kept]
+        groups = [[i for i in streamed if self.units[i].patched]]
+        if not self._leaves_ram_alone():
+            groups.append(streamed)
+        if self.mode is Mode.SWAP or self.limits.keeps_ram_copy:
+            groups.append([i for i in wanted if self.units[i].on_file])
+        return _choose(groups, lambda i: self.units[i].cached, max(room, 0))
+
+    def _leaves_ram_alone(self) -> bool:
+        is_ours_to_choose = self.mode is Mode.AUTO and not self.limits.ram.explicit
+        return is_ours_to_choose and self.limits.disk_outruns_link
 
     def _reason(self, room: int) -> str:
         binding = self.limits.ram if self.topology is Topology.CPU else self.limits.vram
@@ -244,4 +260,6 @@ class _Planner:
             reason = f"{size} {'fits' if self.whole <= room else 'does not fit'} in {budget}"
         if self.topology is Topology.CPU and self.limits.vram.explicit:
             reason += "; on a CPU only ram_budget binds"
+        if self.whole > room and self._leaves_ram_alone():
+            reason += "; the disk is faster than the link, so the rest waits in the file"
         return reason

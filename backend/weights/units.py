@@ -25,10 +25,12 @@ class Unit:
     fixed: bool  # never streamed
 
 
-def find_bindings(root: nn.Module, apart: Collection[str] = ()) -> list[list[Binding]]:
+def find_bindings(
+    root: nn.Module, apart: Collection[str] = (), within: str = ""
+) -> list[list[Binding]]:
     """The bindings of each distinct tensor. A key in `apart` is not tied to any other."""
     tied: dict[tuple[int, str], list[Binding]] = {}
-    for prefix, module in root.named_modules():
+    for prefix, module in root.named_modules(prefix=within):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 key = f"{prefix}.{name}" if prefix else name

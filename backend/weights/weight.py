@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from .adapters import Adapters
 from .deferred import file_part
 from .forms import PLAIN, Form, take_apart
 from .lazy import LazyTensor
+from .packing import Packed
 from .sources import Layout, Part, TensorSource, is_dense
 
 
@@ -153,6 +155,10 @@ class Weight:
     declared_dtype: torch.dtype
     original: torch.Tensor | None = None  # the lender's tensor, which goes back in its place
     patch: Patch | None = None
+    packing: Packed | None = None  # applied after the patch
+    multiplies_in_fp8: bool = False
+    adapters: Adapters | None = None
+    is_adapter: bool = False  # one of ours, and not the module's
 
     @property
     def key(self) -> str:
@@ -169,5 +175,29 @@ class Weight:
             return [Layout.contiguous(self.patch.shape, layouts[0].dtype)]
         return layouts
 
-    def patched(self, ready: Ready) -> Ready:
-        return ready if self.patch is None else self.patch.apply(ready, self.key)
+    def held_layouts(self) -> list[Layout]:
+        """Of its copies on the device, and of merged ones in RAM."""
+        return self.layouts() if self.packing is None else self.packing.layouts()
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether its copies take more than a cast to make."""
+        return self.patch is not None or self.packing is not None
+
+    @property
+    def needs_its_call(self) -> bool:
+        """Whether its layer's call must pass through us even while it is on the device."""
+        return self.packing is not None or self.multiplies_in_fp8 or self.adapters is not None
+
+    @property
+    def work_bytes(self) -> int:
+        work = self.patch.work_bytes if self.patch else 0
+        return work + (self.packing.work_bytes if self.packing else 0)
+
+    def derived(self, ready: Ready) -> Ready:
+        if self.patch is not None:
+            ready = self.patch.apply(ready, self.key)
+        if self.packing is not None:
+            with torch.no_grad():
+                ready = Ready(self.packing, self.packing.pack(ready.plains[0]))
+        return ready

@@ -15,10 +15,21 @@ import torch
 
 from ...backend.engine.report import Label, host_copy_note
 from ...backend.errors import UnsupportedError
-from ...backend.planning.policy import Policy
+from ...backend.planning.policy import AfterUse, Policy
 from ...backend.planning.sizes import format_size
 from . import private
-from .attachment import KEY, Attachment, Estimate, Lineage, attachment_of, name_of, source_paths
+from .activations import hosts_estimate
+from .after_use import KEEPER
+from .attachment import (
+    KEY,
+    Attachment,
+    Estimate,
+    Lineage,
+    Origin,
+    attachment_of,
+    name_of,
+    source_paths,
+)
 from .host import HOST_REASON
 from .loading import title_of
 from .patcher import CPU, ModedPatcher, make_moded, refuse_compilation
@@ -42,11 +53,6 @@ class _Subject:
     default_dtype: torch.dtype = torch.float32
 
 
-def _step_bytes(model: Any, x: torch.Tensor, *args: Any, **conditions: Any) -> float:
-    shapes = {name: [value.size()] for name, value in conditions.items() if torch.is_tensor(value)}
-    return float(model.memory_required(list(x.shape), cond_shapes=shapes))
-
-
 def _vae_estimate(per_item: Any, dtype: torch.dtype) -> Estimate:
     def estimate(model: Any, *args: Any, **kwargs: Any) -> float:
         # A single item was allowed for at the load, and a tile may lack the shape it expects.
@@ -56,7 +62,7 @@ def _vae_estimate(per_item: Any, dtype: torch.dtype) -> Estimate:
     return estimate
 
 
-_MODEL = _Subject("model", "UNETLoader", {"apply_model": _step_bytes})
+_MODEL = _Subject("model", "UNETLoader", {"apply_model": hosts_estimate})
 _CLIP = _Subject("clip", "CLIPLoader", {"encode_token_weights": lambda *args, **kwargs: 0})
 
 
@@ -87,6 +93,12 @@ def apply_to_vae(vae: Any, policy: Policy, place: Place) -> Applied:
     return Applied(twin, applied.note)
 
 
+def attachment_for_model(model: Any) -> Attachment:
+    """Its own, or the one that a Memory Mode node would give it."""
+    patcher = _checked(model, "model")
+    return attachment_of(patcher) or _new_attachment(patcher, _MODEL, source_paths(patcher), None)
+
+
 def _checked(patcher: Any, name: str) -> Any:
     private.check_host()
     if not isinstance(patcher, comfy.model_patcher.ModelPatcher):
@@ -97,7 +109,9 @@ def _checked(patcher: Any, name: str) -> Any:
     return patcher
 
 
-def adopt_loaded(value: Any, paths: Sequence[str], deferred: bool, node_id: str | None) -> Any:
+def adopt_loaded(
+    value: Any, paths: Sequence[str], deferred: bool, node_id: str | None, origin: Origin
+) -> Any:
     """Puts what one of our loaders has just built in `auto` mode, in place."""
     patcher = getattr(value, "patcher", value)
     if not isinstance(patcher, comfy.model_patcher.ModelPatcher):
@@ -108,7 +122,8 @@ def adopt_loaded(value: Any, paths: Sequence[str], deferred: bool, node_id: str 
     else:
         subject = _CLIP if isinstance(value, comfy.sd.CLIP) else _MODEL
     attachment = _new_attachment(patcher, subject, tuple(paths), node_id)
-    attachment.deferred = deferred
+    attachment.deferred, attachment.origin = deferred, origin
+    KEEPER.note_built(origin, value)
     attachment.label = replace(attachment.label, leaner_loader=None)
     if patcher.is_dynamic():
         patcher.attachments[KEY] = attachment
@@ -144,6 +159,8 @@ def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> App
     attachment = replace(
         attachment, policy=policy, label=replace(attachment.label, node_id=node_id)
     )
+    if attachment.origin is not None:
+        KEEPER.set_kept(attachment.origin, policy.after_use is AfterUse.KEEP)
     if not isinstance(patcher, ModedPatcher):
         attachment.lineage = Lineage()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,13 @@ class Lineage:
     """Shared by the first patcher of ours in a chain and all its clones, and dies with them."""
 
 
+class Origin(NamedTuple):
+    """Which output of which of our loaders a model is."""
+
+    request: str  # the loader, its inputs and the output's number
+    files: str  # the identity of the files as they were
+
+
 @dataclass(eq=False)
 class Attachment:
     policy: Policy
@@ -28,6 +35,7 @@ class Attachment:
     paths: tuple[str, ...]
     entry_points: Mapping[str, Estimate]
     deferred: bool = False  # built by our loaders, so there is no host copy
+    origin: Origin | None = None
     default_dtype: torch.dtype = torch.float32  # of a layer that was built without one
     dynamic_class: type | None = None  # set if the model came from Dynamic VRAM
     lineage: Lineage = field(default_factory=Lineage)

@@ -13,18 +13,27 @@ import comfy.lora
 import comfy.model_management
 import torch
 
+from ...backend.weights.adapters import Adapters
 from ...backend.weights.lazy import as_parameter
 from ...backend.weights.sources import aligned
+from ...backend.weights.units import find_bindings
 from ...backend.weights.weight import Patch
+from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
 
 
-def patches_for(patcher: Any, stock_class: type, layers: Layers) -> dict[str, Patch]:
+def patches_for(
+    patcher: Any, layers: Layers, at_runtime: bool
+) -> tuple[dict[str, Patch], dict[str, Adapters]]:
+    """What to merge, and what to run beside its layer."""
+    patches: dict[str, Patch] = {}
+    adapters: dict[str, Adapters] = {}
     if not patcher.patches:
-        return {}
-    merger = _merger(patcher, stock_class)
-    patches = {}
+        return patches, adapters
+    merger = _merger(patcher, getattr(patcher, "stock_class", type(patcher)))
+    bindings = find_bindings(patcher.model) if at_runtime else []
+    untied = {places[0].key for places in bindings if len(places) == 1}
     for prefix, layer, names in layers:
         for name in names:
             key = f"{prefix}.{name}" if prefix else name
@@ -32,6 +41,9 @@ def patches_for(patcher: Any, stock_class: type, layers: Layers) -> dict[str, Pa
             if not entries:
                 continue
             weight = patcher.backup[key].weight if key in patcher.backup else getattr(layer, name)
+            if key in untied and (beside := adapters_for(layer, name, weight, entries)) is not None:
+                adapters[key] = beside
+                continue
             shape = tuple(comfy.lora.calculate_shape(entries, weight, key))
             patches[key] = Patch(
                 identity=tuple(map(_identity, entries)),
@@ -39,7 +51,7 @@ def patches_for(patcher: Any, stock_class: type, layers: Layers) -> dict[str, Pa
                 work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
                 shape=None if shape == tuple(weight.shape) else shape,
             )
-    return patches
+    return patches, adapters
 
 
 def _identity(entry: tuple[Any, ...]) -> Hashable:
@@ -93,11 +105,7 @@ def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device
     working = comfy.model_management.lora_compute_dtype(device).itemsize
     per_element = working + 8 + (working if working < 4 else 0)
     adapters: list[Any] = [getattr(entry[1], "weights", ()) for entry in entries]
-    is_plain_lora = all(
-        getattr(entry[1], "name", "") == "lora" and weights[4] is None
-        for entry, weights in zip(entries, adapters, strict=True)
-    )
-    if not is_plain_lora:
+    if not all(plain_factors(entry[1]) for entry in entries):
         per_element += 8
     if weight.dtype.itemsize == 1 or hasattr(weight, "__tensor_flatten__"):
         per_element = max(per_element, working + 20)

@@ -11,8 +11,8 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...backend.engine.journal import because
 from ...backend.engine.limits import UNLIMITED
+from ...backend.engine.pressure import evictable_bytes
 from ...backend.errors import UnsupportedError
-from . import room
 from .attachment import Attachment, attachment_of
 from .session import Session, open_session, session_of
 
@@ -63,7 +63,7 @@ class ModedPatcher(_Host):
     def get_free_memory(self, device: torch.device) -> int:
         session = self._attached_session()
         free: int = super().get_free_memory(device)
-        return free + (room.evictable_bytes(session.model) if session else 0)
+        return free + (evictable_bytes(session.model) if session else 0)
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, **kwargs: Any) -> int:
         with self.use_ejected(skip_and_inject_on_exit_only=True):
@@ -89,7 +89,7 @@ class ModedPatcher(_Host):
         except BaseException:
             self.detach()
             raise
-        is_whole = not session.model.custody.residence.streamer
+        is_whole = not session.model.is_streaming
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, self.load_device, offered_bytes, force_patch_weights, is_whole)
         self.apply_hooks(self.forced_hooks, force_apply=True)

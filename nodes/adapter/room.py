@@ -5,7 +5,6 @@ The host is told that such memory is free, so each call into the model must firs
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,50 +12,20 @@ from typing import Any
 import comfy.model_management
 
 from ...backend.engine.journal import because
-from ...backend.engine.ledger import LEDGER, Holder
 from ...backend.engine.model import ManagedModel
-from ...backend.planning.sizes import format_size
+from ...backend.engine.pressure import give_up, redoing
+from .activations import StepTraces, with_margin
 from .attachment import Attachment
-
-log = logging.getLogger("memory_mode")
-
-
-def _our_others(model: ManagedModel) -> list[Holder]:
-    others = (other for other in LEDGER.ours() if other is not model)
-    return sorted((o for o in others if o.device == model.device), key=lambda o: o.last_used)
-
-
-def _own_spare_bytes(model: ManagedModel) -> int:
-    return max(model.held_bytes - model.smallest_bytes(), 0)
-
-
-def evictable_bytes(model: ManagedModel) -> int:
-    if model.device.is_cpu:
-        return 0
-    return _own_spare_bytes(model) + sum(other.evictable_bytes for other in _our_others(model))
-
-
-def _give_up(model: ManagedModel, nbytes: int) -> int:
-    """Idle models yield first. Returns the bytes freed."""
-    freed = 0
-    for other in _our_others(model):
-        if freed < nbytes and other.evictable_bytes:
-            freed += other.evict(nbytes - freed)
-    own = min(nbytes - freed, _own_spare_bytes(model))
-    if own > 0:
-        before = model.held_bytes
-        model.shrink(own)
-        model.device.empty_cache()
-        model.ensure_loaded()
-        freed += before - model.held_bytes
-    return freed
 
 
 class RoomGuard:
     """Runs around one entry point of a model."""
 
-    def __init__(self, model: ManagedModel, attachment: Attachment, method: str) -> None:
-        self._model, self._method = model, method
+    def __init__(
+        self, model: ManagedModel, attachment: Attachment, method: str, traces: StepTraces
+    ) -> None:
+        self._model, self._method, self._traces = model, method, traces
+        self._may_grow = True
         self._attachment = weakref.ref(attachment)  # a VAE's estimates hold the VAE
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -66,14 +35,7 @@ class RoomGuard:
             if model.device.is_cpu:
                 return call(*args, **kwargs)
             self._make_room(args, kwargs)
-            while True:
-                try:
-                    return call(*args, **kwargs)
-                except Exception as error:
-                    if not comfy.model_management.is_oom(error) or not evictable_bytes(model):
-                        raise
-                # Only out here are the failed call's tensors gone.
-                self._shrink_after_running_out()
+            return redoing(model, lambda: call(*args, **kwargs), comfy.model_management.is_oom)
 
     def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
         attachment, model = self._attachment(), self._model
@@ -82,21 +44,18 @@ class RoomGuard:
         needed = attachment.entry_points[self._method](model.module, *args, **kwargs)
         if not needed:
             return
-        needed += comfy.model_management.extra_reserved_memory()
-        missing = int(needed) - model.device.free_bytes()
+        reserve = int(comfy.model_management.extra_reserved_memory())
+        missing = int(needed) + reserve - model.device.free_bytes()
+        # Tracing takes about a second, so only a model that is short of room pays for it.
+        is_short = missing > 0 or (model.is_streaming and model.policy.vram_budget.is_auto)
+        traced = self._traces.bytes_for(model.module, args, kwargs) if is_short else None
+        if traced is not None:
+            needed = max(with_margin(traced), model.activation_bytes - reserve)
+            missing = needed + reserve - model.device.free_bytes()
         if missing > 0:
             # A little extra, so that a wavering figure does not shrink it again every step.
             with because(f"{model.label.name} needed room for activations"):
-                _give_up(model, missing + int(needed) // 32)
-
-    def _shrink_after_running_out(self) -> None:
-        model = self._model
-        spare = evictable_bytes(model)
-        step = model.device.total_bytes() // 16
-        with because(f"{model.label.name} ran out of device memory"):
-            freed = _give_up(model, min(max(spare // 3, step), spare))
-        log.warning(
-            "Memory Mode: %s ran out of device memory. Freed %s of weights; running that again.",
-            model.label.name,
-            format_size(max(freed, 0)),
-        )
+                give_up(model, missing + int(needed) // 32)
+        elif traced is not None and self._may_grow and model.policy.vram_budget.is_auto:
+            model.load(model.held_bytes - missing - int(needed) // 32)
+        self._may_grow = False  # a later, smaller batch must not take what a larger one needs

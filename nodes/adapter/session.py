@@ -16,6 +16,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import comfy.model_management
+import comfy.ops
 import comfy.utils
 import torch
 
@@ -24,15 +25,17 @@ from ...backend.engine.inventory import Rules
 from ...backend.engine.journal import because
 from ...backend.engine.ledger import LEDGER
 from ...backend.engine.model import ManagedModel
+from ...backend.engine.options import is_torch_linear
 from ...backend.errors import PolicyError
 from ...backend.hardware.device import Device
 from ...backend.planning.plan import Plan
-from ...backend.planning.policy import Mode
+from ...backend.planning.policy import LoraMode, Mode
 from . import private
+from .activations import StepTraces
 from .attachment import Attachment, Lineage
 from .describing import Describer, wants_file
 from .layer_state import LayerState
-from .merging import patches_for
+from .merging import Layers, patches_for
 from .room import RoomGuard
 
 _ATTRIBUTE = "memory_mode_session"
@@ -60,6 +63,23 @@ def open_session(patcher: Any, attachment: Attachment) -> Session:
     return session
 
 
+def rules_for(patcher: Any, attachment: Attachment, layers: Layers, guess: bool) -> Rules:
+    patches, adapters = patches_for(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME)
+    return Rules(
+        borrowed=True,
+        describe=Describer(attachment, Device.of(patcher.load_device), guess),
+        patches=patches,
+        adapters=adapters,
+        is_plain_linear=_is_plain_linear,
+    )
+
+
+def _is_plain_linear(layer: torch.nn.Module) -> bool:
+    is_the_hosts = type(layer).forward is comfy.ops.disable_weight_init.Linear.forward
+    has_wrappers = getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None)
+    return not has_wrappers and (is_the_hosts or is_torch_linear(layer))
+
+
 class _LoadProgress:
     """The host's progress bar, for loads that are long enough to need one."""
 
@@ -84,7 +104,7 @@ class Session:
         self._owner: int | None = None
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
         self._backup: dict[str, Any] = {}
-        self._layers = LayerState()
+        self._layers, self._traces = LayerState(), StepTraces()
         self._guards: list[Interception] = []
         this = weakref.proxy(self)
         self.model.on_change = lambda: this._tell_host()
@@ -103,16 +123,9 @@ class Session:
         elif lineage_id == self._owner:
             self.detach()
 
-    def _rules(self, patcher: Any, attachment: Attachment, layers: Any, guess: bool) -> Rules:
-        return Rules(
-            borrowed=True,
-            describe=Describer(attachment, self.model.device, guess),
-            patches=patches_for(patcher, patcher.stock_class, layers),
-        )
-
     def preview(self, patcher: Any, attachment: Attachment) -> Plan:
         """Checks the policy before any work. A loaded model is left as it is."""
-        rules = self._rules(patcher, attachment, private.loadable_layers(patcher), guess=True)
+        rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
         plan = self.model.check(attachment.policy, rules)
         assert isinstance(rules.describe, Describer)
         if attachment.policy.mode is Mode.DISK and not rules.describe.found_in_file:
@@ -133,7 +146,7 @@ class Session:
         rules = None
         if wanted != self._configured:
             layers = private.loadable_layers(patcher)
-            rules = self._rules(patcher, attachment, layers, guess=False)
+            rules = rules_for(patcher, attachment, layers, guess=False)
             self._layers.apply(patcher, layers, self.model.device.target)
         self.is_attached, self._configured, self._backup = True, wanted, patcher.backup
         self.model.label = attachment.label
@@ -149,14 +162,14 @@ class Session:
         self._backup[_TAKEOVER_KEY] = _Backup(torch.zeros(()))
         for unit in self.model.custody.units:
             for weight in unit.weights:
-                if not weight.is_buffer and len(weight.bindings) == 1:
+                if not (weight.is_buffer or weight.is_adapter) and len(weight.bindings) == 1:
                     assert weight.original is not None
                     self._backup[weight.key] = _Backup(weight.original)
 
     def _guard(self, module: torch.nn.Module, attachment: Attachment) -> None:
         self._unguard()
         self._guards = [
-            Interception(module, method, RoomGuard(self.model, attachment, method))
+            Interception(module, method, RoomGuard(self.model, attachment, method, self._traces))
             for method in attachment.entry_points
             if callable(getattr(module, method, None))
         ]

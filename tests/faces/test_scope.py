@@ -26,11 +26,11 @@ def nothing_stays_patched():
 @pytest.mark.parametrize("method", ["forward", "encode", "decode"])
 def test_a_leaked_module_leaves_on_any_exit_and_returns_by_any_method(gpu, method, fault, caplog):
     want = expected(seeded(Unruly), gpu.device, method)
-    with caplog.at_level(logging.INFO), contextlib.suppress(RuntimeError, KeyboardInterrupt):
-        with automatic_memory_management(0) as scope:
-            module = seeded(Unruly).to(gpu.device)
-            if fault:
-                raise fault
+    caplog.set_level(logging.INFO)
+    with contextlib.suppress(fault or ()), automatic_memory_management(0) as scope:
+        module = seeded(Unruly).to(gpu.device)
+        if fault:
+            raise fault
     assert module in scope.modules and gpu.used() == 0
     assert "moved 1 module(s), 1.7 MB, off" in caplog.text
     (entry,) = memory_mode.stats()["models"]

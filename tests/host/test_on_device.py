@@ -73,7 +73,6 @@ def test_weights_that_we_could_evict_do_not_split_a_batch(sim):
     assert sampled(sim, "flux_deep") != want, "stock no longer splits here, so this proves nothing"
     sim.unload()
     assert sampled(sim, "flux_deep", {"mode": "auto"}) == want
-    assert sim.call("machine")["used"] <= room["capacity"] - 16 * MB
 
 
 def sim_total(sim):

@@ -79,6 +79,7 @@ class Server:
         self._command += ["--base-directory", base, "--database-url", "sqlite:///:memory:"]
         self._command += ["--extra-model-paths-config", base / "paths.yaml", "--disable-api-nodes"]
         self._command += [*([] if device == "gpu" else ["--cpu"]), *flags]
+        self._command += ["--use-pytorch-cross-attention"]  # as the host chooses on most GPUs
         self._env = {**os.environ, "PROBE_DEVICE": device, "OMP_NUM_THREADS": "1", **(env or {})}
         self.log_path = base / "server.log"
         self.start()

@@ -6,10 +6,11 @@ import threading
 from unittest import mock
 
 import comfy.model_patcher
+import execution
 import psutil
 import torch
 
-from . import leaky
+from . import full_size, leaky
 
 kept = {}
 
@@ -77,7 +78,7 @@ def restore_private_name(machine):
     comfy.model_patcher.ModelPatcher._load_list = kept.pop("hidden")
 
 
-def device_bytes(machine):
+def device_bytes(machine, after=None):
     return machine.used
 
 
@@ -99,3 +100,24 @@ def layer_report(machine, value):
         if isinstance(layer, layers.CastingLayer):
             layer(torch.ones(shape))
     return [isinstance(layer, layers.CastingLayer), cast.call_count]
+
+
+def values(machine, latent):
+    return latent["samples"].flatten().tolist()
+
+
+def drop_node_cache(machine):
+    """As the host does by itself when RAM runs short, or a different workflow runs."""
+    (executor,) = (o for o in gc.get_objects() if type(o) is execution.PromptExecutor)
+    cache = executor.caches.outputs.cache
+    for key in cache:
+        cache[key] = None
+    gc.collect()
+
+
+def full_size_flux(machine):
+    return full_size.flux()
+
+
+def full_size_wan(machine):
+    return full_size.wan()

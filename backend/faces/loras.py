@@ -1,0 +1,132 @@
+"""Reads LoRA files for a library model, in the namings that trainers write."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from ..errors import CheckpointError
+from ..weights.adapters import Adapters, LowRank, Merger
+from ..weights.checkpoint import PathLike, open_sources
+from ..weights.sources import aligned
+from ..weights.units import Unit
+from ..weights.weight import Patch
+
+_KEY = re.compile(
+    r"(?P<layer>.+?)\.(?:(?P<down>lora_A|lora_down|lora\.down)|(?P<up>lora_B|lora_up|lora\.up)"
+    r"|(?P<alpha>alpha)|(?P<diff>diff)|(?P<diff_b>diff_b))(?:\.default)?(?:\.weight)?"
+)
+_PREFIXES = ("", "base_model.model.", "diffusion_model.", "transformer.", "unet.", "model.")
+_FLAT_PREFIXES = ("lora_unet_", "lora_transformer_", "lora_te_")
+
+
+@dataclass(eq=False)
+class Change:
+    """What one LoRA adds to one weight: `scale` times a low-rank product, or a whole difference."""
+
+    scale: float
+    factors: tuple[torch.Tensor, torch.Tensor] | None = None  # down, up
+    difference: torch.Tensor | None = None
+
+    @functools.cached_property
+    def adapter(self) -> LowRank:
+        assert self.factors is not None
+        return LowRank(*self.factors, self.scale)
+
+    def add_to(self, total: torch.Tensor) -> None:
+        if self.factors is None:
+            assert self.difference is not None
+            total.add_(self.difference.to(total), alpha=self.scale)
+        else:
+            down, up = (factor.to(total).flatten(1) for factor in self.factors)
+            total.add_((up @ down).view(total.shape), alpha=self.scale)
+
+
+def read_lora(
+    module: nn.Module, weights: Mapping[str, torch.Tensor] | PathLike, strength: float
+) -> dict[str, Change]:
+    """By the key of the weight that each changes. A tensor that fits nowhere is an error."""
+    if isinstance(weights, str | os.PathLike):
+        weights = {key: source.read() for key, source in open_sources(weights).items()}
+    names = {}
+    for name, _ in module.named_modules():
+        names.update({prefix + name.replace(".", "_"): name for prefix in _FLAT_PREFIXES})
+    for prefix in reversed(_PREFIXES):
+        names.update({prefix + name: name for name, _ in module.named_modules()})
+    by_layer: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in weights.items():
+        match = _KEY.fullmatch(key)
+        if match is None or match["layer"] not in names:
+            raise _misfit(key, "is not a plain LoRA tensor for any layer of this model")
+        assert match.lastgroup is not None
+        by_layer.setdefault(names[match["layer"]], {})[match.lastgroup] = tensor.detach().cpu()
+    changes: dict[str, Change] = {}
+    for name, tensors in by_layer.items():
+        changes |= _changes(name, module.get_submodule(name), tensors, strength)
+    if not changes:
+        raise CheckpointError("The LoRA is empty. Give its tensors, or its safetensors file.")
+    return changes
+
+
+def _changes(
+    name: str, layer: nn.Module, tensors: dict[str, torch.Tensor], strength: float
+) -> dict[str, Change]:
+    changes = {}
+    for kind, parameter in (("diff", "weight"), ("diff_b", "bias")):
+        if kind in tensors:
+            if tensors[kind].shape != getattr(getattr(layer, parameter, None), "shape", None):
+                raise _misfit(
+                    f"{name}.{kind}", f"does not have the shape of the layer's {parameter}"
+                )
+            changes[f"{name}.{parameter}"] = Change(strength, difference=tensors[kind])
+    if tensors.keys() & {"down", "up", "alpha"}:
+        down, up, weight = tensors.get("down"), tensors.get("up"), getattr(layer, "weight", None)
+        if down is None or up is None or weight is None or "diff" in tensors:
+            raise _misfit(name, "needs exactly one down and one up tensor")
+        if (len(up), up[0].numel(), down[0].numel()) != (len(weight), len(down), weight[0].numel()):
+            raise _misfit(name, f"has factors that do not make {tuple(weight.shape)}")
+        scale = strength * (tensors["alpha"].item() / len(down) if "alpha" in tensors else 1)
+        changes[f"{name}.weight"] = Change(scale, (down, up))
+    return changes
+
+
+def _misfit(key: str, cause: str) -> CheckpointError:
+    return CheckpointError(f"The LoRA's {key!r} {cause}. Use a LoRA that was made for this model.")
+
+
+@dataclass
+class LoraSet:
+    by_name: dict[str, dict[str, Change]] = field(default_factory=dict)
+    merger: Merger | None = None
+
+    def split(
+        self, module: nn.Module, units: list[Unit]
+    ) -> tuple[dict[str, Adapters], dict[str, Patch]]:
+        """Low-rank changes to linear layers run beside them; all others are merged."""
+        called = {caller() for unit in units if len(unit.callers) == 1 for caller in unit.callers}
+        adapters, patches = {}, {}
+        for key in dict.fromkeys(key for changes in self.by_name.values() for key in changes):
+            layer = module.get_submodule(key.rpartition(".")[0])
+            changes = [changes[key] for changes in self.by_name.values() if key in changes]
+            is_linear = isinstance(layer, nn.Linear) and layer in called
+            beside = [c for c in changes if is_linear and c.factors and c.factors[0].dim() == 2]
+            merged = tuple(change for change in changes if change not in beside)
+            if beside:
+                adapters[key] = Adapters((change.adapter for change in beside), self.merger)
+            if merged:
+                work = 4 * aligned(4 * module.get_parameter(key).numel())
+                patches[key] = Patch(merged, functools.partial(_merge, merged), work)
+        return adapters, patches
+
+
+def _merge(changes: tuple[Change, ...], weight: torch.Tensor) -> torch.Tensor:
+    total = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+    for change in changes:
+        change.add_to(total)
+    return total.to(weight.dtype)

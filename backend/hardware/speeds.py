@@ -1,0 +1,56 @@
+"""The measured speeds of the link to a device and of a file's disk, in bytes a second."""
+
+from __future__ import annotations
+
+import time
+import weakref
+
+import torch
+
+from ..planning.plan import PAGE_BYTES
+from ..planning.sizes import MB
+from . import ram
+from .device import Device
+from .files import ReadOnlyFile
+from .pinning import Staging
+
+_SAMPLE_BYTES, _SAMPLES = 4 * MB, 6
+
+_disks: weakref.WeakKeyDictionary[ReadOnlyFile, float | None] = weakref.WeakKeyDictionary()
+
+
+def link_rate(device: Device) -> float | None:
+    """None for a device without a link to time. It takes milliseconds, so it is not kept."""
+    nbytes = min(_SAMPLE_BYTES, device.free_bytes() // 4)
+    if not device.has_streams or nbytes < PAGE_BYTES:
+        return None
+    staging, target = Staging(device, nbytes), device.allocate(nbytes)
+    start, end = (torch.Event(device.target, enable_timing=True) for _ in range(2))
+    stream = torch.accelerator.current_stream(device.target)
+    try:
+        target.copy_(staging.buffer, non_blocking=True)  # the first copy also wakes the link
+        start.record(stream)
+        for _ in range(_SAMPLES):
+            target.copy_(staging.buffer, non_blocking=True)
+        end.record(stream)
+    finally:
+        stream.synchronize()
+        staging.close()
+    return _SAMPLES * nbytes / max(start.elapsed_time(end) / 1000, 1e-9)
+
+
+def disk_rate(file: ReadOnlyFile) -> float | None:
+    """None where reads cannot bypass the page cache, which would be timed in the disk's place."""
+    if file not in _disks:
+        _disks[file] = _time_disk(file)
+    return _disks[file]
+
+
+def _time_disk(file: ReadOnlyFile) -> float | None:
+    nbytes = min(_SAMPLE_BYTES, file.size // _SAMPLES)
+    pages = ram.page_aligned(nbytes + 2 * PAGE_BYTES).zero_().numpy().data
+    started = time.perf_counter()
+    for index in range(_SAMPLES):
+        if file.read_direct(pages, index * file.size // _SAMPLES, nbytes, always=True) is None:
+            return None
+    return _SAMPLES * nbytes / (time.perf_counter() - started)

@@ -1,0 +1,48 @@
+"""What a plan holds where, and the least that its transfers cost each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .plan import Plan, Topology, UnitSize
+
+
+@dataclass(frozen=True)
+class Forecast:
+    device_bytes: int  # weights, by where they wait
+    ram_bytes: int
+    file_bytes: int
+    peak_bytes: int  # on the compute device, activations included
+    link_bytes: int  # each step
+    read_bytes: int
+
+    def least_seconds(self, link_rate: float | None, disk_rate: float | None) -> float | None:
+        """Disk and link work side by side. None if a speed that matters is unknown."""
+        loads = [
+            pair for pair in ((self.link_bytes, link_rate), (self.read_bytes, disk_rate)) if pair[0]
+        ]
+        if not all(rate for _, rate in loads):
+            return None
+        return max((nbytes / rate for nbytes, rate in loads if rate), default=0.0)
+
+
+def forecast(
+    units: Sequence[UnitSize], plan: Plan, topology: Topology, activation_bytes: int
+) -> Forecast:
+    kept = [unit for index, unit in enumerate(units) if index in plan.kept]
+    streamed = [(unit, i in plan.cached) for i, unit in enumerate(units) if i not in plan.kept]
+    from_file = [unit for unit, cached in streamed if unit.on_file and not cached]
+    kept_bytes = sum(unit.total for unit in kept)
+    file_bytes = sum(unit.total for unit in from_file)
+    ram_bytes = sum(unit.total for unit, _ in streamed) - file_bytes
+    # A merge's temporaries meet activations only if it is repeated during a step.
+    work = max((unit.work for unit in units), default=0)
+    repeated = max((unit.work for unit, cached in streamed if not cached), default=0)
+    peak = plan.device_bytes - work + max(work, repeated + activation_bytes)
+    moved = sum(unit.kept if cached and unit.patched else unit.slot for unit, cached in streamed)
+    read = sum(unit.read for unit in from_file)
+    if topology is Topology.CPU:
+        return Forecast(0, kept_bytes + ram_bytes, file_bytes, peak + plan.ram_bytes, 0, read)
+    link = moved if topology is Topology.DISCRETE else 0
+    return Forecast(kept_bytes, ram_bytes, file_bytes, peak, link, read)

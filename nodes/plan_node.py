@@ -1,0 +1,38 @@
+"""Memory Plan: what each mode would do, before any sampling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from .adapter.forecasting import plan_text
+from .policy_nodes import CATEGORY
+
+
+class MemoryModePlan(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="MemoryModePlan",
+            display_name="Memory Plan",
+            category=CATEGORY,
+            description="Says what each mode would hold where, its peak, and what its transfers "
+            "cost each step. It loads nothing.",
+            inputs=[
+                io.Model.Input("model", tooltip="After a Memory Mode node, its budgets are used."),
+                io.Latent.Input("latent", tooltip="The latent that will be sampled."),
+                io.Conditioning.Input(
+                    "conditioning",
+                    optional=True,
+                    tooltip="For the real prompt length. Without it a usual one is assumed.",
+                ),
+            ],
+            outputs=[io.String.Output(tooltip="The plan, as a table.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, model: Any, latent: Any, conditioning: Any = None) -> io.NodeOutput:
+        text = plan_text(model, latent, conditioning)
+        return io.NodeOutput(text, ui=ui.PreviewText(text))

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+import memory_mode
+from support.models import LAYER_BYTES, Stack, inputs, managed, seeded
+
+
+class Hungry(Stack):
+    """Draws noise, then needs `layers` layers' worth of activations."""
+
+    def forward(self, x, layers, cache=None):
+        x = super().forward(x + torch.randn(x.shape).to(x.device))
+        return x + torch.zeros(layers * LAYER_BYTES // 4 + 1, device=x.device)[0]
+
+
+@pytest.fixture
+def full(gpu, machine):
+    """A loaded model, on a device that has since shrunk to just hold it."""
+    module, handle = managed(seeded(Hungry, 16), gpu.device, "auto", None)
+    with torch.no_grad():
+        torch.manual_seed(1)
+        want = module(inputs(gpu.device), 0).cpu()
+        machine.capacity = machine.used + LAYER_BYTES
+        torch.manual_seed(1)
+        yield module, handle, want
+
+
+def test_the_call_is_redone_with_the_same_output_and_the_next_does_not_fail(gpu, full, caplog):
+    module, _, want = full
+    assert torch.equal(module(inputs(gpu.device), 9).cpu(), want)
+    assert "running that again" in caplog.text
+    caplog.clear()
+    module(inputs(gpu.device), 9)
+    assert "running that again" not in caplog.text
+
+
+def test_it_fails_clearly_only_when_the_activations_alone_do_not_fit(gpu, full):
+    module, _, want = full
+    assert torch.equal(module(inputs(gpu.device), 15).cpu(), want)
+    with pytest.raises(torch.OutOfMemoryError, match="activations alone") as failure:
+        module(inputs(gpu.device), 17)
+    assert isinstance(failure.value, memory_mode.MemoryModeError)
+
+
+def test_a_call_that_may_have_changed_a_cache_is_not_redone(gpu, full):
+    with pytest.raises(torch.OutOfMemoryError, match="sim out of memory"):
+        full[0](inputs(gpu.device), 9, cache=object())
