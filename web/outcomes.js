@@ -55,6 +55,7 @@ export function isOurs(node) {
 function addBox(node) {
   const height = LONG_TEXT_NODES.includes(node.comfyClass ?? "") ? HEIGHT.long : HEIGHT.short;
   const box = html("div", { class: "mm-outcome", tabindex: 0, "data-capture-wheel": "true" });
+  box.classList.toggle("mm-columns", node.comfyClass === "MemoryModePlan");
   box.style.setProperty("--mm-height", `${height - 20}px`);
   const widget = node.addDOMWidget("outcome", "memory_mode_outcome", box, {
     serialize: false, // keeps it out of the prompt

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..engine.journal import Event
 from ..hardware import ram
+from ..hardware.speeds import link_rate
 from ..planning.sizes import format_size
 from .accounts import NodeRun
 from .run import ModelUse
@@ -14,6 +15,7 @@ from .wording import format_seconds, full_name
 
 _WAITING_MATTERS_FROM = 0.1  # of the prompt's time
 _LOADING_MATTERS_FROM = 0.25
+_LINK_IS_FULL_FROM = 0.85  # of the time in which a model streamed
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequenc
         return _on_loading(loads, _share(loading, seconds))
     if waiter is not None and waited >= _WAITING_MATTERS_FROM * seconds:
         return _on_waiting(waiter, _share(waited, seconds))
+    for use in models:
+        if use.waited_during_seconds >= _WAITING_MATTERS_FROM * seconds:
+            # A GPU waits for a copy on its own stream, where the waiting is not timed.
+            rate = link_rate(use.holder.device)
+            busy = use.transferred_bytes / rate if rate else 0
+            if busy >= _LINK_IS_FULL_FROM * use.waited_during_seconds:
+                return _on_full_link(use, busy, _share(busy, seconds))
     return _on_computing(max(nodes, key=lambda node: node.seconds), seconds, models)
 
 
@@ -53,15 +62,22 @@ def _on_loading(loads: Sequence[Event], share: str) -> Advice:
     name = longest.model_name
     bottleneck = f"loading weights ({share}), most of all {name}: {longest.cause}."
     if "first time" in longest.cause:
-        suggestion = f"set after_use to keep for {name}, so that later runs skip this load."
+        suggestion = (
+            f"queue again to see a run without this load; after_use keep on {name} "
+            "would also save it after other workflows."
+        )
+    elif "after_use" in longest.cause:
+        suggestion = f"set after_use to auto for {name}, if the memory can be spared between uses."
+    elif "asked for it" in longest.cause:
+        suggestion = f"leave {name} out when you free memory, if the memory can be spared."
     elif "LoRA" in longest.cause:
         suggestion = f"set lora to runtime for {name}, so that a change of LoRA reloads nothing."
     elif longest.kind == "reread":
-        suggestion = f"set after_use to keep for {name}, and do not release it between runs."
+        suggestion = f"set after_use to keep for {name}, so that it keeps a copy in RAM."
     else:
         suggestion = (
-            f"lower the other models' vram_budget by {_size(longest.nbytes)} in all, and do not "
-            f"free {name} between runs, so that it stays on the device."
+            f"lower the other models' vram_budget by {_size(longest.nbytes)} in all, "
+            f"so that {name} can stay on the device."
         )
     return Advice(bottleneck, suggestion)
 
@@ -93,11 +109,22 @@ def _on_waiting(use: ModelUse, share: str) -> Advice:
     if budget > device.total_bytes() * 0.9:
         return Advice(
             bottleneck,
-            f"waiting would end at about {_size(budget)}, which the device cannot spare, so set "
-            "storage to fp8 to send fewer bytes; that changes the output slightly.",
+            f"waiting would end at about {_size(budget)}, which the device cannot spare, so send "
+            "fewer bytes, with storage fp8 or a quantised file; that changes the output slightly.",
         )
     return Advice(
         bottleneck, f"use mode stream with a vram_budget of about {_size(budget)} to end the wait."
+    )
+
+
+def _on_full_link(use: ModelUse, busy_seconds: float, share: str) -> Advice:
+    entry = use.entry
+    streamed = entry["total_bytes"] - entry["device_bytes"]
+    return Advice(
+        f"the link to the device, which was busy with {full_name(entry)} ({share}).",
+        f"raise its vram_budget: each {_size(streamed / 10)} more saves up to "
+        f"{format_seconds(busy_seconds / 10)}, and nothing is sent from about "
+        f"{_size(entry['total_bytes'])} on.",
     )
 
 

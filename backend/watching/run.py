@@ -23,7 +23,7 @@ class ModelUse:
     wait_seconds: float
     transferred_bytes: int
     disk_read_bytes: int
-    waited_during_seconds: float  # the length of the nodes in which it waited
+    waited_during_seconds: float  # the length of the nodes in which it streamed
 
 
 def _counters() -> dict[str, list[Any]]:

@@ -17,13 +17,14 @@ from server import PromptServer
 from ...backend.watching.accounts import Node
 from ...backend.watching.application import Application
 from ...backend.watching.watcher import Watcher
-from ...backend.watching.wording import outcome
+from ...backend.watching.wording import full_name, outcome
 from .following import Listener
 
 log = logging.getLogger("memory_mode")
 
 _TIDYING_PATIENCE_SECONDS = 30.0
 _LONGEST_TITLE = 200
+_NODES_OF_MANY_MODELS = ("MemoryModeCheckpointLoader", "MemoryModeScope")
 
 
 def _server() -> Any:
@@ -116,15 +117,11 @@ class Watching(Listener):
             self._watcher.prompt_ended()
 
     def _outcomes(self) -> dict[str, str]:
-        run, by_node = self._watcher.run, dict[str, list[dict[str, Any]]]()
+        run, lines = self._watcher.run, dict[str, list[str]]()
         for use in run.models() if run else ():
             node_id = use.entry["node_id"]
             if node_id is not None and self._graph.has_node(node_id):
-                by_node.setdefault(node_id, []).append(use.entry)
-        return {
-            node_id: "\n".join(
-                f"{entry['kind']}: {outcome(entry)}" if len(entries) > 1 else outcome(entry)
-                for entry in entries
-            )
-            for node_id, entries in by_node.items()
-        }
+                is_named = self._graph.get_node(node_id)["class_type"] in _NODES_OF_MANY_MODELS
+                name = f"{full_name(use.entry)}: " if is_named else ""
+                lines.setdefault(node_id, []).append(name + outcome(use.entry))
+        return {node_id: "\n".join(texts) for node_id, texts in lines.items()}

@@ -1,7 +1,9 @@
 import re
 import types
+from dataclasses import replace
 
 from memory_mode.backend.engine.journal import Event
+from memory_mode.backend.hardware.device import Device
 from memory_mode.backend.planning.sizes import GB, MB, parse_budget
 from memory_mode.backend.watching.accounts import NodeRun
 from memory_mode.backend.watching.advice import advise
@@ -14,7 +16,9 @@ def streamed(waited, capacity=24 * GB, read=0, **figures):
     entry = {"name": "flux", "kind": "model", "owner": "memory_mode", "host_copy_bytes": 0}
     entry |= {"total_bytes": 12 * GB, "device_bytes": 4 * GB, "peak_device_bytes": 5 * GB}
     entry |= {"ram_bytes": 8 * GB, "held_ram_bytes": 8 * GB, "disk_bytes": 0} | figures
-    device = types.SimpleNamespace(is_cpu=False, total_bytes=lambda: capacity)
+    device = types.SimpleNamespace(
+        is_cpu=False, has_streams=False, free_bytes=lambda: 0, total_bytes=lambda: capacity
+    )
     return ModelUse(types.SimpleNamespace(device=device), entry, waited, 0, read, 10.0)
 
 
@@ -27,7 +31,15 @@ def test_the_suggested_budget_makes_the_transfer_as_short_as_the_compute():
 
 
 def test_a_budget_larger_than_the_device_is_not_suggested():
-    assert "storage to fp8" in advise([SAMPLER], [streamed(2.5, 6 * GB)], []).suggestion
+    assert "storage fp8" in advise([SAMPLER], [streamed(2.5, 6 * GB)], []).suggestion
+
+
+def test_a_full_link_is_named_although_the_host_never_waited(gpu, machine):
+    machine.reset(link_rate=1e9)
+    use = replace(streamed(0.01), holder=types.SimpleNamespace(device=Device.of(gpu.device)))
+    full, half = (replace(use, transferred_bytes=int(sent)) for sent in (9.5e9, 5e9))
+    assert "the link to the device" in advise([SAMPLER], [full], []).bottleneck
+    assert "KSampler #3" in advise([SAMPLER], [half], []).bottleneck
 
 
 def test_waiting_for_the_file_asks_for_ram():

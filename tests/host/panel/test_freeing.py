@@ -39,6 +39,13 @@ def test_the_route_empties_the_device_and_models_come_back_equal(sim):
     assert run_ours_and_stock(sim) == want and sim.entry("flux")["disk_read_bytes"] > read
 
 
+def test_an_explicit_release_overrides_keep(sim):
+    want = sampled(sim, "flux", {"mode": "auto", "after_use": "keep"}, ONE_STEP, on_demand=True)
+    assert free(sim, to="release")[1]["freed_device_bytes"] > 0
+    assert used(sim) == 0 and sim.entry("flux")["held_ram_bytes"] < MB / 10
+    assert sampled(sim, "flux", None, ONE_STEP, on_demand=True) == want
+
+
 def test_one_model_is_freed_and_the_other_stays(sim):
     for chosen, other in (("flux", "wan"), ("wan", "flux")):
         run_ours_and_stock(sim)
