@@ -1,0 +1,1 @@
+"""One module for each section. Each has `run(report, scratch, rounds)`."""
