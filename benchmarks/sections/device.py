@@ -4,17 +4,19 @@ import contextlib
 from dataclasses import dataclass, replace
 
 import torch
-
 from harness import MB, contenders
 from harness.contenders import OURS, PEERS, RESIDENT
 from harness.device_runner import DeviceRunner
 from harness.devices import LINK_RATE, available_devices
 from harness.figures import difference, figure
 from harness.workers import Worker, interleave
+
 from memory_mode.demo.transformer import Shape, skeleton, write_checkpoint
 from support.hosts import find_host
 
 STOCK, STOCK_WHOLE = "ComfyUI partial loading", "ComfyUI, fully loaded"
+LEVEL = f"{OURS}, at that peak"
+STREAM = {"mode": "stream"}
 OTHER_SHARES = {f"{OURS}, {share:.0%}": share for share in (0.1, 0.25, 0.75, 0.9)}
 COMPUTE_BOUND, LINK_BOUND = "compute 1.25 x transfer", "bound by the link"
 SIMULATED_TOKENS = 16
@@ -38,11 +40,14 @@ def run(report, scratch, rounds):
         bench, path = BENCHES[device], scratch / f"{device}.safetensors"
         write_checkpoint(bench.shape, path, bench.dtype)
         total = sum(p.numel() for p in skeleton(bench.shape).parameters()) * bench.dtype.itemsize
-        setup = contenders.Setup(bench.shape, path, device, bench.dtype, total // 2)
+        setup = contenders.Setup(bench.shape, path, device, bench.dtype, total // 2, STREAM)
         with contextlib.ExitStack() as stack:
             workers = {n: stack.enter_context(w) for n, w in start_workers(report, setup, total)}
+            cases = cases_for(workers, setup, total)
             # The virtual clock is deterministic, so one round says it all.
-            first, results = measure(workers, setup, total, 1 if device == "sim" else rounds)
+            first, results = measure(workers, cases, 1 if device == "sim" else rounds)
+        if device == "sim" and STOCK in first:
+            add_ours_at_stock_peak(first, results, cases, setup, total)
         for case, turns in results.items():
             title = f"{bench.label}, half of {total / MB:.0f} MB fits, {case}"
             report.table(title, rows(turns, first, is_simulated=device == "sim"))
@@ -54,11 +59,10 @@ def run(report, scratch, rounds):
 
 
 def start_workers(report, setup, total):
-    streaming = replace(setup, policy={"mode": "stream"})
     yield RESIDENT, Worker(DeviceRunner, contenders.resident, setup)
     for name, share in ({OURS: 0.5} | OTHER_SHARES).items():
         budget = int(total * share)
-        yield name, Worker(DeviceRunner, contenders.ours, replace(streaming, budget=budget))
+        yield name, Worker(DeviceRunner, contenders.ours, replace(setup, budget=budget))
     for name, build in PEERS.items():
         yield name, Worker(DeviceRunner, build, setup)
     host = find_host()
@@ -71,19 +75,33 @@ def start_workers(report, setup, total):
         yield name, Worker(DeviceRunner, *arguments, python=host.python)
 
 
-def measure(workers, setup, total, rounds):
+def cases_for(workers, setup, total):
+    """Each case's tokens, and the speed of the simulated device."""
     for worker in workers.values():
         worker.wait_until_ready()
     if setup.device == "sim":
-        cases = simulated_cases(workers[RESIDENT], transfer_seconds(total, setup.budget))
-    else:
-        cases = {f"{tokens} tokens": (tokens, None) for tokens in (8192, 64)}
+        return simulated_cases(workers[RESIDENT], transfer_seconds(total, setup.budget))
+    return {f"{tokens} tokens": (tokens, None) for tokens in (8192, 64)}
+
+
+def measure(workers, cases, rounds):
     opening = next(iter(cases.values()))
     first = {name: worker.call("first_step", *opening) for name, worker in workers.items()}
     return first, {
         name: interleave(workers, rounds, lambda worker, case=case: worker.call("step", *case))
         for name, case in cases.items()
     }
+
+
+def add_ours_at_stock_peak(first, results, cases, setup, total):
+    turns = results[LINK_BOUND]
+    activations = turns[RESIDENT][0].peak_bytes - total
+    level = replace(setup, budget=turns[STOCK][0].peak_bytes - activations)
+    with Worker(DeviceRunner, contenders.ours, level) as worker:
+        own_first, own_results = measure({LEVEL: worker}, cases, rounds=1)
+    first |= own_first
+    for case, own in own_results.items():
+        results[case] |= own
 
 
 def transfer_seconds(total, budget):
@@ -126,8 +144,8 @@ def rows(turns, first, is_simulated):
 def draw(report, device, case, turns):
     places = {name: (turns[name][-1].peak_bytes / MB, ratio(turns, name).median) for name in turns}
     line = [places.pop(name) for name in (OURS, *OTHER_SHARES)]
-    points = {name: [place] for name, place in places.items() if name != STOCK_WHOLE}
-    title = f"{BENCHES[device].label}; with half of the model on it, {case}"
+    points = {name: [place] for name, place in places.items() if name not in (STOCK_WHOLE, LEVEL)}
+    title = f"{BENCHES[device].label}, {case}" + " when half fits" * (device == "sim")
     report.chart("simulated" if device == "sim" else "gpu", title, {OURS: line}, points)
 
 
@@ -136,7 +154,10 @@ def judge(report, results, setup, total):
     report.target(case, ratio(results[COMPUTE_BOUND], OURS), "at most", 1.05, "x compute")
     moving = figure(results[LINK_BOUND][OURS], "seconds") / transfer_seconds(total, setup.budget)
     report.target(f"Simulated, {LINK_BOUND}", moving, "at most", 1.10, "x the transfer")
-    races = sum(
-        turns[name][-1].races for turns in results.values() for name in (OURS, *OTHER_SHARES)
-    )
+    for case, turns in results.items():
+        if STOCK in turns:
+            share = ratio(turns, LEVEL, STOCK)
+            report.target(f"Simulated, {case}", share, "at most", 1, "x stock, at its peak")
+    own = [turns[name][0] for turns in results.values() for name in turns if OURS in name]
+    races = sum(turn.races for turn in own)
     report.target("Simulated device", races, "at most", 0, "stream races", digits=0)

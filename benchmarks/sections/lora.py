@@ -6,6 +6,7 @@ from harness.devices import LINK_RATE, available_devices
 from harness.figures import figure
 from harness.sampling import LARGE, Job, sample, serving, simulate
 from harness.workers import interleave
+
 from support.hosts import find_host
 
 LIMIT = 1.05
