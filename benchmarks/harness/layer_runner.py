@@ -9,7 +9,7 @@ from torch import nn
 
 from memory_mode import manage
 
-WIDTH = 64
+WIDTH, WARM_UP_LAYERS = 64, 500
 LAYER_BYTES = WIDTH * WIDTH * 4
 
 
@@ -24,9 +24,13 @@ class LayerRunner:
         self._count, self._path = count, path
         torch.set_num_threads(1)
         save_file({key: torch.eye(WIDTH) for key in chain(count).state_dict()}, path)
+        self._measure(WARM_UP_LAYERS)  # pays for what torch imports at first use
 
     def seconds_by_phase(self):
-        model, inputs, seconds = chain(self._count), torch.ones(1, WIDTH), {}
+        return self._measure(self._count)
+
+    def _measure(self, count):
+        model, inputs, seconds = chain(count), torch.ones(1, WIDTH), {}
         gc.collect()
 
         def timed(phase, action, **arguments):
@@ -35,7 +39,7 @@ class LayerRunner:
             seconds[phase] = time.perf_counter() - started
             return result
 
-        policy = {"mode": "disk", "ram_budget": self._count * LAYER_BYTES // 2}
+        policy = {"mode": "disk", "ram_budget": count * LAYER_BYTES // 2}
         handle = timed("manage", manage, module=model, source=self._path, device="cpu", **policy)
         timed("load", handle.load)
         timed("first step", model, input=inputs)

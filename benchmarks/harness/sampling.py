@@ -7,19 +7,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
-
 from support import workflows
 from support.hosts import link_folder
-from support.server import Graph, Server, tiny_models
+from support.server import Graph, Server
 
 from . import BENCHMARKS
 from .devices import CAPACITY, LINK_RATE
-
-SMALL, LARGE = "flux_deep", "flux_large"  # 24 blocks of width 128; 29 of width 1024
-LORA, LORA_RANK = "rank32", 32
+from .flux_files import model_folder
 
 
 @dataclass(frozen=True)
@@ -36,31 +30,6 @@ class Run:
     seconds: float  # the median step, the first left out
     digest: str
     device: dict  # what the device reports
-
-
-def model_folder(host, scratch):
-    folder = scratch / "models"
-    if not folder.exists():
-        tiny_models(host)
-        made = tiny_models(host, "large") / "diffusion_models"
-        (folder / "loras").mkdir(parents=True)
-        link_folder(folder / "diffusion_models", made)
-        _write_lora(made / f"{LARGE}.safetensors", folder / "loras" / f"{LORA}.safetensors")
-    return folder
-
-
-def _write_lora(checkpoint, path):
-    """It patches every matrix of every block."""
-    generator, lora = torch.Generator().manual_seed(0), {}
-    with safe_open(checkpoint, "pt") as file:
-        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    for key, shape in shapes.items():
-        if "blocks" in key and len(shape) == 2:
-            stem = f"diffusion_model.{key.removesuffix('.weight')}"
-            for half, size in (("down", (LORA_RANK, shape[1])), ("up", (shape[0], LORA_RANK))):
-                values = torch.randn(size, generator=generator) * 0.02
-                lora[f"{stem}.lora_{half}.weight"] = values.bfloat16()
-    save_file(lora, path)
 
 
 @contextlib.contextmanager
@@ -80,7 +49,7 @@ def sample(server, job):
     is_on_disk = job.policy is not None and job.policy["mode"] == "disk"
     model = workflows.unet(graph, job.model, on_demand=is_on_disk)
     if job.has_lora:
-        model = workflows.lora(graph, model, LORA)
+        model = workflows.lora(graph, model, job.model)
     if job.policy:
         model = graph.add("MemoryMode", model=model, **job.policy)
     model = graph.add("BenchmarkTimer", model=model)

@@ -15,6 +15,7 @@ def run(report, scratch, rounds):
         Worker(LayerRunner, FEW, scratch / "few.safetensors") as few,
         Worker(LayerRunner, MANY, scratch / "many.safetensors") as many,
     ):
+        few.wait_until_ready()
         many.wait_until_ready()
         workers, rounds = {FEW: few, MANY: many}, min(rounds, MOST_ROUNDS)
         results = interleave(workers, rounds, lambda worker: worker.call("seconds_by_phase"))

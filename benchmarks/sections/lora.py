@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from harness import MB
 from harness.devices import LINK_RATE, available_devices
 from harness.figures import figure
-from harness.sampling import LARGE, Job, sample, serving, simulate
+from harness.flux_files import LARGE, SHALLOW
+from harness.sampling import Job, sample, serving, simulate
 from harness.workers import interleave
 
 from support.hosts import find_host
 
-LIMIT = 1.05
+LIMIT, ANY_FLOP_RATE = 1.05, 1e12
 COMPUTE_RATIOS = {"compute 1.25 x transfer": 1.25, "bound by the link": 0.25}
 
 
@@ -29,42 +31,41 @@ def with_lora(job, how):
     return replace(job, has_lora=True, policy=job.policy | {"lora": how})
 
 
-def has_runtime_lora(server):
-    """The server would ignore an input that the node lacks, and merge."""
-    return "lora" in server.get("/object_info/MemoryMode")["MemoryMode"]["input"]["optional"]
+def check_applied(adapted, plain):
+    if adapted.digest == plain.digest:
+        raise RuntimeError("The LoRA changed nothing, so its time would prove nothing.")
 
 
 def on_simulated_device(report, server):
-    whole = simulate(server, Job(LARGE, steps=2), flop_rate=1e12)
-    half = server.entry(LARGE)["total_bytes"] // 2
-    plain = Job(LARGE, {"mode": "stream", "vram_budget": f"{half} B"}, steps=2)
-    jobs = {"none": plain, "merged": with_lora(plain, "merged")}
-    if has_runtime_lora(server):
-        jobs["runtime"] = with_lora(plain, "runtime")
-    seconds = {case: {} for case in COMPUTE_RATIOS}
+    whole = simulate(server, Job(SHALLOW, steps=2), ANY_FLOP_RATE)
+    half = server.entry(SHALLOW)["total_bytes"] // 2
+    plain = Job(SHALLOW, {"mode": "stream", "vram_budget": f"{half} B"})
+    jobs = {"none": plain} | {how: with_lora(plain, how) for how in ("merged", "runtime")}
+    runs, rows = {}, []
     for name, job in jobs.items():
         server.unload()
+        row = {"LoRA": name}
         for case, ratio in COMPUTE_RATIOS.items():
-            flop_rate = 1e12 * whole.seconds / (ratio * half / LINK_RATE)
-            seconds[case][name] = simulate(server, job, flop_rate, reload=False).seconds
-    rows = []
-    for case, own in seconds.items():
-        rows.append({"Case": case} | {f"{name}, ms": f"{s * 1e3:.1f}" for name, s in own.items()})
-        for name in list(own)[1:]:
-            share = own[name] / own["none"]
+            flop_rate = ANY_FLOP_RATE * whole.seconds / (ratio * half / LINK_RATE)
+            run = runs[name, case] = simulate(server, job, flop_rate, reload=False)
+            row[f"Step, {case}, ms"] = f"{run.seconds * 1e3:.1f}"
+        kept = server.entry(SHALLOW)["device_bytes"]
+        rows.append(row | {"Stays on the device, MB": f"{kept / MB:.0f}"})
+    report.table(f"Simulated device, half of a {2 * half / MB:.0f} MB Flux fits", rows)
+    for (name, case), run in runs.items():
+        if name != "none":
+            check_applied(run, runs["none", case])
+            share = run.seconds / runs["none", case].seconds
             report.target(f"LoRA {name}, simulated, {case}", share, "at most", LIMIT, "x without")
-    report.table("Simulated device, half of the model fits", rows)
 
 
 def on_cpu(report, plain, adapted, rounds):
     """Only `runtime`: a CPU that has RAM for the merged weights has no need to stream."""
-    case = "LoRA runtime, CPU"
-    if not has_runtime_lora(adapted):
-        report.not_run(case, "the node has no lora input")
-        return
     job = Job(LARGE, {"mode": "disk", "ram_budget": "256 MB"}, latent="1 16 16 16", steps=2)
     turns = {"none": (plain, job), "runtime": (adapted, with_lora(job, "runtime"))}
     runs = interleave(turns, rounds, lambda turn: sample(*turn))
+    check_applied(runs["runtime"][0], runs["none"][0])
     seconds = {name: figure(own, "seconds") for name, own in runs.items()}
     report.table("CPU, from the file", [{f"{n}, s": f"{s:.2f}" for n, s in seconds.items()}])
-    report.target(case, seconds["runtime"] / seconds["none"], "at most", LIMIT, "x without")
+    share = seconds["runtime"] / seconds["none"]
+    report.target("LoRA runtime, CPU", share, "at most", LIMIT, "x without")

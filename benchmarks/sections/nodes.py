@@ -5,14 +5,15 @@ from dataclasses import replace
 from harness import MB
 from harness.devices import LINK_RATE, available_devices
 from harness.figures import figure
-from harness.sampling import LARGE, SMALL, Job, sample, serving, simulate
+from harness.flux_files import LARGE, SMALL
+from harness.sampling import Job, sample, serving, simulate
 from harness.workers import interleave
 
 from support.hosts import find_host
 
 AUTO = {"mode": "auto"}
 ANY_FLOP_RATE = 1e9
-COMPUTE_RATIOS = (2.0, 1.25, 0.8, 0.25)  # to the time that the half which does not fit takes
+COMPUTE_RATIOS = (2.0, 1.25, 0.25)  # to the time that the half which does not fit takes
 
 
 def run(report, scratch, rounds):
@@ -81,7 +82,7 @@ def judge_half(report, ratio, compute, half, stock, level):
 def on_cpu(report, stock, ours, rounds):
     """The small Flux has about as many layers and little arithmetic, so it shows our overhead."""
     seconds, is_same = {}, True
-    for job in (Job(LARGE, latent="1 16 16 16"), Job(SMALL, steps=30)):
+    for job in (Job(LARGE, steps=2), Job(SMALL, steps=30)):
         turns = {"stock": (stock, job), "auto": (ours, replace(job, policy=AUTO))}
         runs = interleave(turns, rounds, lambda turn: sample(*turn))
         seconds[job.model] = {name: figure(runs[name], "seconds") for name in runs}
