@@ -23,7 +23,7 @@ def parse_arguments():
         nargs="*",
         help=f"{', '.join(SECTIONS)} (the default is all of these), or {', '.join(SCRIPTS)}",
     )
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     parser.add_argument(
         "--charts", type=Path, default=CHECKOUT / "build", help="the folder for the charts"
     )

@@ -4,8 +4,6 @@ from .cpu_runner import CpuRunner
 from .figures import figure
 from .workers import Worker, interleave
 
-MOST_ROUNDS = 3  # each costs a process and a whole load
-
 
 def first_step_seconds(builds, case, rounds):
     """`builds` maps each name to its builder and its setup."""
@@ -14,5 +12,5 @@ def first_step_seconds(builds, case, rounds):
         with Worker(CpuRunner, *build_and_setup) as worker:
             return worker.call("first_step", case)
 
-    results = interleave(builds, min(rounds, MOST_ROUNDS), take_turn)
+    results = interleave(builds, rounds, take_turn)
     return {name: figure(turns, "seconds") for name, turns in results.items()}

@@ -5,7 +5,6 @@ from harness.layer_runner import LayerRunner
 from harness.workers import Worker, interleave
 
 FEW, MANY = 1_000, 10_000
-MOST_ROUNDS = 3
 # Linear growth gives 1 and quadratic growth 10. The rest allows for the processor's caches.
 LINEAR_LIMIT = 1.5
 
@@ -17,7 +16,7 @@ def run(report, scratch, rounds):
     ):
         few.wait_until_ready()
         many.wait_until_ready()
-        workers, rounds = {FEW: few, MANY: many}, min(rounds, MOST_ROUNDS)
+        workers = {FEW: few, MANY: many}
         results = interleave(workers, rounds, lambda worker: worker.call("seconds_by_phase"))
     rows = []
     for phase in results[FEW][0]:
