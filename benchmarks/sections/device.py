@@ -1,6 +1,7 @@
 """Every contender with room for half of the model: on the simulated device, and on a GPU."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +10,7 @@ from harness.contenders import OURS, PEERS, RESIDENT
 from harness.device_runner import DeviceRunner
 from harness.devices import LINK_RATE, available_devices
 from harness.figures import difference, figure
+from harness.installing import core_count
 from harness.workers import Worker, interleave
 
 from memory_mode.demo.transformer import Shape, skeleton, write_checkpoint
@@ -44,8 +46,10 @@ def run(report, scratch, rounds):
         with contextlib.ExitStack() as stack:
             workers = {n: stack.enter_context(w) for n, w in start_workers(report, setup, total)}
             cases = cases_for(workers, setup, total)
-            # The virtual clock is deterministic, so one round says it all.
-            first, results = measure(workers, cases, 1 if device == "sim" else rounds)
+            if device == "sim":
+                first, results = simulate(workers, cases)
+            else:
+                first, results = measure(workers, cases, rounds)
         if device == "sim" and STOCK in first:
             add_ours_at_stock_peak(first, results, cases, setup, total)
         for case, turns in results.items():
@@ -93,12 +97,27 @@ def measure(workers, cases, rounds):
     }
 
 
+def simulate(workers, cases):
+    """Virtual clocks are deterministic, so one round is enough and nobody need wait for a turn."""
+
+    def call_all(method, case):
+        with ThreadPoolExecutor(core_count()) as threads:
+            turns = threads.map(lambda worker: worker.call(method, *case), workers.values())
+            return dict(zip(workers, turns, strict=True))
+
+    first = call_all("first_step", next(iter(cases.values())))
+    return first, {
+        name: {contender: [turn] for contender, turn in call_all("step", case).items()}
+        for name, case in cases.items()
+    }
+
+
 def add_ours_at_stock_peak(first, results, cases, setup, total):
     turns = results[LINK_BOUND]
     activations = turns[RESIDENT][0].peak_bytes - total
     level = replace(setup, budget=turns[STOCK][0].peak_bytes - activations)
     with Worker(DeviceRunner, contenders.ours, level) as worker:
-        own_first, own_results = measure({LEVEL: worker}, cases, rounds=1)
+        own_first, own_results = simulate({LEVEL: worker}, cases)
     first |= own_first
     for case, own in own_results.items():
         results[case] |= own
