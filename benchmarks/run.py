@@ -13,7 +13,7 @@ from harness.report import Report
 
 SECTIONS = ("cpu", "paced", "device", "nodes", "lora", "layers")
 SECTIONS_WITH_PEERS = {"cpu", "device"}
-SCRIPTS = ("storage", "planning", "watching")  # run only when named
+SCRIPTS = ("storage", "watching")  # run only when named
 
 
 def parse_arguments():

@@ -75,7 +75,12 @@ def peak_bytes(call: Callable[[], object]) -> int:
     """The most that `call`, which works on meta tensors, holds at once in new ones."""
     counter = _LiveBytes()
     # Outside inference mode, composite operations show their temporaries.
-    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
-        with _FusedAttention(), counter:
-            call()
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+        _FusedAttention(),
+        counter,
+    ):
+        call()
     return counter.peak

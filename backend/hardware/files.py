@@ -5,7 +5,6 @@ Mapped pages would count against the RAM budget, and kill the process if the fil
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import errno
 import functools
@@ -15,6 +14,9 @@ import sys
 import threading
 import weakref
 from pathlib import Path
+from typing import Any
+
+import numpy
 
 from ..errors import CheckpointError
 from ..planning.plan import PAGE_BYTES
@@ -92,18 +94,22 @@ class ReadOnlyFile:
         self._check_unchanged(complete=True)
         return lead
 
+    @functools.cached_property
+    def _mapped(self) -> numpy.ndarray[Any, Any] | None:
+        """Never touched; it only gives mincore addresses to ask about."""
+        try:
+            mapping = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
+        except (OSError, ValueError):
+            return None
+        return numpy.frombuffer(mapping, numpy.uint8)
+
     def _is_cached(self, offset: int, nbytes: int) -> bool:
+        if self._mapped is None:
+            return False
         lead = offset % mmap.PAGESIZE
         flags = ctypes.create_string_buffer(-(-(lead + nbytes) // mmap.PAGESIZE))
-        # The mapping is never touched; it only gives mincore an address to ask about.
-        with (
-            contextlib.suppress(OSError, ValueError),
-            mmap.mmap(
-                self._file.fileno(), lead + nbytes, access=mmap.ACCESS_COPY, offset=offset - lead
-            ) as mapping,
-        ):
-            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapping)))
-            _libc().mincore(address, ctypes.c_size_t(len(mapping)), flags)
+        address = ctypes.c_void_p(self._mapped.ctypes.data + offset - lead)
+        _libc().mincore(address, ctypes.c_size_t(lead + nbytes), flags)
         return flags.raw.count(0) <= len(flags) // 20
 
     def _check_unchanged(self, complete: bool) -> None:

@@ -37,7 +37,7 @@ def forecast(
     file_bytes = sum(unit.total for unit in from_file)
     ram_bytes = sum(unit.total for unit, _ in streamed) - file_bytes
     # A merge's temporaries meet activations only if it is repeated during a step.
-    work = max((unit.work for unit in units), default=0)
+    work = plan.work_bytes
     repeated = max((unit.work for unit, cached in streamed if not cached), default=0)
     peak = plan.device_bytes - work + max(work, repeated + activation_bytes)
     moved = sum(unit.kept if cached and unit.patched else unit.slot for unit, cached in streamed)

@@ -97,6 +97,7 @@ class Plan:
     ring_bytes: int
     scratch_bytes: int
     unpacked_bytes: int
+    work_bytes: int  # set aside for merging, beyond the room that the ring has
     buffers: Buffers
     device_bytes: int  # the most that the plan holds on the compute device
     ram_bytes: int  # and in RAM besides

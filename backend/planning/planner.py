@@ -99,17 +99,19 @@ class _Planner:
         streams = self.whole > room or (self._keeps_nothing() and self._streaming_fits(room))
         kept = set(range(len(self.units)))
         cached: set[int] = set()
-        ring = scratch = 0
+        ring = scratch = lent = 0
         if streams:
             read_ahead = self._read_ahead_bytes(room, buffers)
             buffers = replace(buffers, read_bytes=buffers.read_bytes + read_ahead)
             base_ram += read_ahead
-            kept, cached, ring, scratch = self._stream(room - read_ahead)
+            lent = self._work_that_the_ring_may_use(base_ram)
+            kept, cached, ring, scratch = self._stream(room - read_ahead, lent)
         if not self.shares_ram:
             cached = self._cache(kept, self.limits.ram.usable - base_ram)
         mode = self.mode
         if mode is Mode.AUTO:
             mode = Mode.STREAM if streams else Mode.RESIDENT
+        standing_work = self.work - min(lent, ring)
         return Plan(
             mode=mode,
             reason=self._reason(room),
@@ -118,8 +120,9 @@ class _Planner:
             ring_bytes=ring,
             scratch_bytes=scratch,
             unpacked_bytes=_unpacked_bytes(self.units),
+            work_bytes=standing_work - _unpacked_bytes(self.units),
             buffers=buffers,
-            device_bytes=sum(self.units[i].kept for i in kept) + ring + scratch + self.work,
+            device_bytes=sum(self.units[i].kept for i in kept) + ring + scratch + standing_work,
             ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
         )
 
@@ -194,9 +197,17 @@ class _Planner:
         wanted = max(self.units[i].read for i in self.movable) * 3 // 2 - buffers.read_bytes
         return max(min(wanted, room - floor - slot), 0) // PAGE_BYTES * PAGE_BYTES
 
-    def _stream(self, room: int) -> tuple[set[int], set[int], int, int]:
+    def _work_that_the_ring_may_use(self, base_ram: int) -> int:
+        """If every merge is done at the load, before the ring exists, the two share their room."""
+        merged_copies = sum(unit.cached for unit in self.units if unit.patched)
+        has_ram = self.mode is not Mode.DISK or self.limits.ram.explicit
+        if self.shares_ram or not has_ram or merged_copies > self.limits.ram.usable - base_ram:
+            return 0
+        return self.work - _unpacked_bytes(self.units)
+
+    def _stream(self, room: int, lent: int) -> tuple[set[int], set[int], int, int]:
         floor, scratch, slot = self._stream_floor()
-        room -= floor
+        room += lent - floor
         everything = sum(self.units[i].slot for i in self.movable)
         # A longer ring rides out uneven layers, but each of its bytes displaces a kept one.
         wanted = min(max((everything - room) // 12, 3 * slot), 8 * slot)
@@ -206,7 +217,7 @@ class _Planner:
 
         held: set[int] = set()
         if not self._keeps_nothing():
-            held = _choose(self._keep_order(), self._holding_cost, room - ring)
+            held = _choose(self._keep_order(), self._holding_cost, room - max(ring, lent))
             # What whole units cannot fill still serves as lookahead.
             ring = min(room - sum(map(self._holding_cost, held)), everything)
         cached = {i for i in held if self._holding_cost(i) < self.units[i].kept}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import comfy.ldm.modules.attention
+import comfy.lora
 import comfy.model_management
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
@@ -16,6 +17,7 @@ from ...backend.engine.tracing import on_meta, peak_bytes, shapes_only
 log = logging.getLogger("memory_mode")
 
 _CONTEXT_KEYS = ("context_dim", "context_in_dim", "text_dim", "cap_feat_dim", "joint_attention_dim")
+_SAMPLER_LATENTS = 10  # its noise, inputs, sums and weights, which a step finds already there
 _USUAL_TOKENS, _CLIP_TOKENS = 512, 77
 
 
@@ -61,6 +63,18 @@ def traced_bytes(
         return None
 
 
+def twin_as_patched(patcher: Any) -> Any:
+    """A LoRA may resize a weight, and the module may hold a sibling's LoRA just now."""
+    twin = _twin_of(patcher.model)
+    weights = dict(twin.named_parameters())
+    for key in weights.keys() & {*patcher.backup, *patcher.patches}:
+        plain = patcher.backup[key].weight if key in patcher.backup else weights[key]
+        shape = comfy.lora.calculate_shape(patcher.patches.get(key, []), plain, key)
+        layer, _, name = key.rpartition(".")
+        twin.get_submodule(layer)._parameters[name] = weights[key].new_empty(tuple(shape))
+    return twin
+
+
 def has_fused_attention() -> bool:
     """The other kinds take more, the more is free."""
     management = comfy.model_management
@@ -101,7 +115,9 @@ def bytes_before_sampling(model: Any, latent: torch.Tensor, conditioning: Any) -
     except Exception:
         log.debug("Memory Mode could not prepare a step's conditions.", exc_info=True)
         traced = None
-    return (int(hosts_estimate(model, x)), False) if traced is None else (traced, True)
+    if traced is None:
+        return int(hosts_estimate(model, x)), False
+    return traced + _SAMPLER_LATENTS * x.nbytes // 2, True
 
 
 def _conditions(model: Any, x: torch.Tensor, conditioning: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from ...backend.planning.policy import Mode, Policy
 from ...backend.planning.sizes import format_size
 from ...backend.weights.units import Unit
 from . import private
-from .activations import bytes_before_sampling, with_margin
+from .activations import bytes_before_sampling, twin_as_patched, with_margin
 from .apply import attachment_for_model
 from .session import rules_for, session_of
 
@@ -40,7 +40,8 @@ def plan_text(patcher: Any, latent: Any, conditioning: Any) -> str:
         rules = rules_for(patcher, replace(attachment, policy=policy), layers, guess=True)
         return inventory.survey(replace(rules, options=Options.of(policy, device)))
 
-    activations, is_traced = bytes_before_sampling(patcher.model, latent["samples"], conditioning)
+    twin = twin_as_patched(patcher)
+    activations, is_traced = bytes_before_sampling(twin, latent["samples"], conditioning)
     reserve = comfy.model_management.extra_reserved_memory() + LEDGER.reserved_device_bytes
     idle = sum(holder.evictable_bytes for holder in LEDGER.holders() if holder.device == device)
     room = device.free_bytes() + idle - with_margin(activations) - reserve
@@ -64,9 +65,10 @@ def plan_text(patcher: Any, latent: Any, conditioning: Any) -> str:
             except BudgetError as error:
                 rows.append(f"{mode.value:<9}{str(error).partition(' To run')[0]}")
     source = "traced from the shapes" if is_traced else "ComfyUI's estimate, as the trace failed"
+    speeds = f"Link: {_speed(link)}. Disk: {_speed(disk)}."
     return "\n".join(
         [
-            f"{attachment.label.name} on {device.target}. Link: {_speed(link)}. Disk: {_speed(disk)}.",
+            f"{attachment.label.name} on {device.target}. {speeds}",
             f"Activations: {format_size(activations)} with cfg above 1 ({source}).",
             _ROW.format(*_HEADINGS),
             *rows,

@@ -117,9 +117,9 @@ def test_the_plan_gives_the_measured_link_and_what_cannot_work(sim, each_cpu):
 def test_auto_gives_weights_the_room_that_the_hosts_guess_would_waste(sim):
     want = sampled(sim, "flux_deep")
     sim.unload()
-    sim.call("machine", capacity=40 * MB, activation_bytes=10 * MB)
+    sim.call("machine", capacity=30 * MB, activation_bytes=7 * MB)
     assert sampled(sim, "flux_deep", {"mode": "auto"}) == want
-    assert sim.entry("flux_deep")["held_device_bytes"] > 36 * MB
+    assert sim.entry("flux_deep")["held_device_bytes"] > 27 * MB
 
 
 @pytest.mark.parametrize("name", ["flux", "wan"])
@@ -133,4 +133,4 @@ def test_full_size_models_get_sound_plans_on_common_cards(cpu, name):
             assert plan["kept"] < GB  # as little as it can; the activations decide
         else:
             assert card * GB * 0.8 < plan["peak"] <= card * GB
-            assert plan["link"] <= 1.1 * (result["total"] - plan["room"]) + 0.5 * GB
+            assert plan["link"] <= 1.1 * max(result["total"] - plan["room"], 0)

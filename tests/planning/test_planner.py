@@ -62,7 +62,9 @@ def test_a_plan_holds_its_budgets_or_names_budgets_that_work(units, mode, topolo
 
     streamed = [unit for index, unit in enumerate(units) if index not in plan.kept]
     on_device = sum(units[i].kept for i in plan.kept) + plan.ring_bytes + plan.scratch_bytes
-    on_device += max(unit.work for unit in units)
+    # The ring is made after the load's merges, and lives beside those that each step repeats.
+    repeated = [u.work for i, u in enumerate(units) if i not in plan.kept | plan.cached]
+    on_device += max([max(unit.work for unit in units) - plan.ring_bytes, 0, *repeated])
     in_ram = sum(units[i].cached for i in plan.cached) + plan.buffers.nbytes
     assert topology is Topology.CPU or on_device <= budgets["vram_budget"]
     assert in_ram + on_device * (topology is not Topology.DISCRETE) <= budgets["ram_budget"]

@@ -109,9 +109,7 @@ def values(machine, latent):
 def drop_node_cache(machine):
     """As the host does by itself when RAM runs short, or a different workflow runs."""
     (executor,) = (o for o in gc.get_objects() if type(o) is execution.PromptExecutor)
-    cache = executor.caches.outputs.cache
-    for key in cache:
-        cache[key] = None
+    executor.caches.outputs.cache.clear()
     gc.collect()
 
 
