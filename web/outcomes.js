@@ -4,7 +4,8 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { html } from "./dom.js";
 
-const LONG_TEXT_NODES = ["MemoryModeReport", "MemoryModePlan"];
+/** @type {Record<string, number>} */
+const LONG_TEXT_WIDTHS = { MemoryModeReport: 420, MemoryModePlan: 640 };
 const OFTEN_SILENT = /(Loader|Scope)$/; // these get their box with their first text
 const HEIGHT = { short: 76, long: 220 };
 
@@ -53,7 +54,8 @@ export function isOurs(node) {
 
 /** @param {GraphNode & HostAdditions} node */
 function addBox(node) {
-  const height = LONG_TEXT_NODES.includes(node.comfyClass ?? "") ? HEIGHT.long : HEIGHT.short;
+  const width = LONG_TEXT_WIDTHS[node.comfyClass ?? ""];
+  const height = width ? HEIGHT.long : HEIGHT.short;
   const box = html("div", { class: "mm-outcome", tabindex: 0, "data-capture-wheel": "true" });
   box.classList.toggle("mm-columns", node.comfyClass === "MemoryModePlan");
   box.style.setProperty("--mm-height", `${height - 20}px`);
@@ -63,6 +65,7 @@ function addBox(node) {
   });
   widget.serialize = false; // and out of the saved workflow, where values go by position
   boxes.set(node, box);
+  if (width) node.setSize([width, node.size[1]]); // a saved size replaces this
   node.expandToFitContent();
   return box;
 }

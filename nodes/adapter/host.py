@@ -195,7 +195,9 @@ class ComfyHost:
             if model.reference() is not None and key not in ours
         }
         for model in loaded:
-            if id(model.module) not in known and not model.is_paged:
+            if id(model.module) in known:
+                known[id(model.module)].last_used = model.last_used
+            elif not model.is_paged:
                 known[id(model.module)] = _UnloadedModel(model)
         self._once_loaded = known
         listed = {id(model.module) for model in loaded}
