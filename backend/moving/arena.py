@@ -13,6 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..hardware.streams import Mark
+from ..weights.sources import ALIGNMENT
 
 _FENCES_KEPT = 64
 
@@ -44,10 +45,14 @@ class Block:
 
 
 class Arena:
-    """Without a buffer it only counts, and its blocks come without data."""
+    """Without a buffer it only counts, and its blocks come without data.
 
-    def __init__(self, nbytes: int, buffer: torch.Tensor | None) -> None:
-        self.nbytes, self._buffer = nbytes, buffer
+    One that `is_tight` holds only two or three large blocks. It sets them against its ends, so
+    that the gap between them is in one piece.
+    """
+
+    def __init__(self, nbytes: int, buffer: torch.Tensor | None, is_tight: bool = False) -> None:
+        self.nbytes, self._buffer, self._is_tight = nbytes, buffer, is_tight
         self.blocks: list[Block] = []  # oldest first
         self._fences: list[tuple[int, int, Mark]] = []
 
@@ -72,7 +77,8 @@ class Arena:
         for high, end in (*sorted((b.start, b.end) for b in self.blocks), (self.nbytes, 0)):
             if high - low >= nbytes:
                 if low >= head:
-                    return low
+                    at_the_end = self._is_tight and low > 0 and high == self.nbytes
+                    return (high - nbytes) // ALIGNMENT * ALIGNMENT if at_the_end else low
                 first_fit = low if first_fit is None else first_fit
             low = end
         return first_fit

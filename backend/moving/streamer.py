@@ -77,7 +77,10 @@ class Streamer:
         }
         self._order: CallOrder[Unit] = CallOrder()
         self._order.declare(list(supplies))
-        self._ring, self._scratch = self._arena(ring_bytes), self._arena(scratch_bytes)
+        is_tight = ring_bytes < 2 * max(
+            manifest.slot_bytes for manifest in self._manifests.values()
+        )
+        self._ring, self._scratch = self._arena(ring_bytes, is_tight), self._arena(scratch_bytes)
         self._stream.adopt_allocations()
         self._meter.hold("ring", device=ring_bytes + scratch_bytes)
         self._overflow: list[Block] = []
@@ -87,9 +90,9 @@ class Streamer:
         self._current: tuple[Unit, list[Ready]] | None = None
         self._repeating: set[Unit] = set()
 
-    def _arena(self, nbytes: int) -> Arena:
+    def _arena(self, nbytes: int, is_tight: bool = False) -> Arena:
         cuttable = self._device.has_plain_pointers
-        return Arena(nbytes, self._device.allocate(nbytes) if cuttable else None)
+        return Arena(nbytes, self._device.allocate(nbytes) if cuttable else None, is_tight)
 
     def fetch(self, unit: Unit) -> list[Ready]:
         """The unit's weights. They stay valid while they live: see Note [Leases]."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -194,8 +196,15 @@ class _Planner:
         if self.topology is not Topology.CPU or self.mode is Mode.LAYER:
             return 0
         floor, _, slot = self._stream_floor()
-        wanted = max(self.units[i].read for i in self.movable) * 3 // 2 - buffers.read_bytes
-        return max(min(wanted, room - floor - slot), 0) // PAGE_BYTES * PAGE_BYTES
+        largest_read = max(self.units[i].read for i in self.movable)
+        wanted = largest_read * 3 // 2
+        # If it can, the ring holds any layer and the next, so that no cast keeps compute waiting.
+        slots = [self.units[i].slot for i in self.movable]
+        beside_pair = room - floor - max(map(sum, zip(slots, slots[1:] + slots[:1], strict=True)))
+        if beside_pair + buffers.read_bytes >= largest_read:
+            wanted = min(wanted, beside_pair + buffers.read_bytes)
+        extra = min(wanted - buffers.read_bytes, room - floor - slot)
+        return max(extra, 0) // PAGE_BYTES * PAGE_BYTES
 
     def _work_that_the_ring_may_use(self, base_ram: int) -> int:
         """If every merge is done at the load, before the ring exists, the two share their room."""
@@ -210,7 +219,7 @@ class _Planner:
         room += lent - floor
         everything = sum(self.units[i].slot for i in self.movable)
         # A longer ring rides out uneven layers, but each of its bytes displaces a kept one.
-        wanted = min(max((everything - room) // 12, 3 * slot), 8 * slot)
+        wanted = min(max((everything - room) // 12, slot + 2 * self._typical_slot()), 8 * slot)
         if self.mode is Mode.LAYER:
             wanted = 2 * slot
         ring = min(wanted, room, everything)
@@ -223,6 +232,12 @@ class _Planner:
         cached = {i for i in held if self._holding_cost(i) < self.units[i].kept}
         kept = (set(range(len(self.units))) - set(self.movable)) | (held - cached)
         return kept, cached, ring, scratch
+
+    def _typical_slot(self) -> int:
+        """The size of unit that the middle byte is in: one huge table must not set the ring's."""
+        slots = sorted(self.units[i].slot for i in self.movable)
+        totals = list(itertools.accumulate(slots))
+        return slots[bisect.bisect_left(totals, totals[-1] / 2)]
 
     def _keep_order(self) -> list[list[int]]:
         limit = max(_SMALL_UNIT, max(self.units[i].kept for i in self.movable) // 64)
