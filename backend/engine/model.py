@@ -4,61 +4,34 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..errors import BudgetError
 from ..hardware import ram
 from ..hardware.device import Device
-from ..planning.plan import Limit, Limits, Plan, Topology
+from ..planning.plan import Plan, Topology
 from ..planning.planner import make_plan, smallest_device_bytes, spread
 from ..planning.policy import Mode, Policy
 from ..weights.units import Unit
 from ..weights.weight import Contents, Ready, Weight
+from .activity import Movements, Running
 from .costs import unit_size
 from .custody import Custody
+from .decision import Decision
 from .inventory import Rules
-from .journal import EVENTS, Event, because, current_cause
+from .journal import because
 from .ledger import LEDGER
 from .limits import UNLIMITED, default_reserve, disk_outruns_link, is_worth_timing, resolve_limits
 from .options import Options
 from .report import Label, Tiers, decision_line, model_stats
-from .residence import Placement, Progress
+from .residence import Progress
 
 log = logging.getLogger("memory_mode")
-
-
-@dataclass(frozen=True)
-class Decision:
-    limits: Limits
-    placement: Placement
-    squeezed: bool = False  # smaller than the policy asks, because others needed the memory
-
-
-class _Running:
-    """Counts the calls that are in the model.
-
-    No lock is held during a call: autograd's own thread may need a weight inside it.
-    """
-
-    def __init__(self, lock: threading.RLock) -> None:
-        self._lock = lock
-        self.depth = 0
-        self.last_used = time.monotonic()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self.depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self.depth -= 1
-            self.last_used = time.monotonic()
 
 
 class ManagedModel:
@@ -76,11 +49,12 @@ class ManagedModel:
         self.on_change: Callable[[], None] | None = None
         self._tiers = Tiers()
         self._lock = threading.RLock()
-        self._running = _Running(self._lock)
-        self._last_logged = self._why_absent = ""
+        self._running = Running(self._lock)
+        self._movements = Movements(self.id, self.meter)
+        self._last_logged = ""
         LEDGER.add(self)
 
-    def running(self) -> _Running:
+    def running(self) -> Running:
         return self._running
 
     @property
@@ -107,7 +81,9 @@ class ManagedModel:
     @property
     def copied_bytes(self) -> int:
         """Everywhere, less what has no other home."""
-        return self._all_held() - self.custody.owned_bytes
+        is_apart = self.device.topology is Topology.DISCRETE
+        held = self.meter.ram_bytes + (self.meter.device_bytes if is_apart else 0)
+        return held - self.custody.owned_bytes
 
     @property
     def evictable_bytes(self) -> int:
@@ -162,13 +138,17 @@ class ManagedModel:
                 limits = replace(
                     limits, disk_outruns_link=disk_outruns_link(self.device, self.custody.units)
                 )
-            decision = self._decide(self.policy.mode, limits)
-            if self._is_good_enough(decision):
+            decision = Decision.make(self.custody, self.policy.mode, limits)
+            if (
+                self.is_loaded
+                and self.decision
+                and self.decision.is_as_good_as(decision, self.custody)
+            ):
                 self.custody.wire(self)
                 return
             is_new_policy = self.decision is None
             with because("its policy or the free memory changed"):
-                self._trim_to(decision)
+                self._trim_to(decision, decision.copies_to_load_from(self.custody))
             if is_new_policy:
                 self.meter.reset_peaks()
             self._fill(progress)
@@ -180,7 +160,7 @@ class ManagedModel:
     def _refresh(self) -> None:
         if self.custody.refresh():
             if self.is_loaded:
-                self._why_absent = "its LoRAs or weights changed"
+                self._movements.why_absent = "its LoRAs or weights changed"
             self.is_loaded = self._pending = False
             if self.custody.is_wired:
                 self.custody.wire(self)
@@ -207,68 +187,22 @@ class ManagedModel:
                 LEDGER.free(wanted + left_free, self.device, spare=[self])
         return self.device.free_bytes() + self.held_bytes - reserve
 
-    def _decide(self, mode: Mode, limits: Limits, squeezed: bool = False) -> Decision:
-        units, kept = self.custody.units, self.custody.residence.kept
-        kept_before = {index for index, unit in enumerate(units) if unit in kept}
-        plan = make_plan(self.custody.sizes, mode, limits, kept_before)
-        if note := self.custody.inventory.rules.options.note:
-            plan = replace(plan, reason=f"{plan.reason}; {note}")
-        return Decision(limits, Placement.of(plan, units), squeezed)
-
-    def _is_good_enough(self, better: Decision) -> bool:
-        """Free memory wavers, and following every waver would move weights for nothing."""
-        if not self.is_loaded or self.decision is None or self.decision.squeezed:
-            return False
-        now, then = self.decision.placement.plan, better.placement.plan
-        if now.mode is not then.mode or (self.decision.placement.streamed and not then.ring_bytes):
-            return False
-        slack = sum(size.kept for size in self.custody.sizes) // 32
-        gains = then.device_bytes - now.device_bytes, then.ram_bytes - now.ram_bytes
-        fits = self.device.is_cpu or now.device_bytes <= max(
-            better.limits.vram.usable, then.device_bytes
-        )
-        return fits and all(abs(gain) <= slack for gain in gains)
-
-    def _trim_to(self, decision: Decision) -> None:
+    def _trim_to(self, decision: Decision, passing: Sequence[Unit] = ()) -> None:
         self.decision, self.is_loaded = decision, False
-        self._trim(decision.placement.kept, decision.placement.cached)
+        self._trim(decision.placement.kept, [*decision.placement.cached, *passing])
 
     def _trim(self, kept: Collection[Unit], cached: Collection[Unit]) -> None:
-        with self._noting_departures():
+        with self._movements.departure(self.label.name):
             self.custody.trim(self, kept, cached)
-
-    @contextmanager
-    def _noting_departures(self) -> Iterator[None]:
-        started, on_device, in_ram = time.monotonic(), self.meter.device_bytes, self.meter.ram_bytes
-        yield
-        on_device, in_ram = on_device - self.meter.device_bytes, in_ram - self.meter.ram_bytes
-        cause = current_cause("other work needed the memory")
-        if on_device > 0 or in_ram > 0:
-            self._why_absent = f"it had left because {cause}"
-            self._record(
-                "evict" if on_device > 0 else "release", on_device or in_ram, started, cause
-            )
         self._publish()
-
-    def _all_held(self) -> int:
-        is_discrete = self.device.topology is Topology.DISCRETE
-        return self.meter.ram_bytes + (self.meter.device_bytes if is_discrete else 0)
-
-    def _record(self, kind: str, nbytes: int, started: float, cause: str) -> None:
-        if nbytes > 0:
-            seconds = time.monotonic() - started
-            EVENTS.append(Event(kind, self.id, self.label.name, nbytes, seconds, cause))
 
     def _fill(self, progress: Progress | None = None) -> None:
         assert self.decision is not None
         self._pending = False
-        started, held, read = time.monotonic(), self._all_held(), self.meter.disk_read_bytes
         try:
-            self.custody.fill(self, self.decision.placement, progress)
+            with self._movements.arrival(self.label.name):
+                self.custody.fill(self, self.decision.placement, progress)
             self.is_loaded = True
-            is_reread = 0 < read < self.meter.disk_read_bytes
-            cause = self._why_absent or "it was used for the first time"
-            self._record("reread" if is_reread else "load", self._all_held() - held, started, cause)
         except BaseException:
             self.custody.trim(self, (), self.custody.units)
             raise
@@ -292,12 +226,10 @@ class ManagedModel:
             target = before - nbytes
             if self.decision is None or self.device.is_cpu or target < self.smallest_bytes():
                 return self._leave(keep_ram=not self.device.is_cpu)
-            mode = self.policy.mode if self.policy.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
-            limits = replace(self.decision.limits, vram=Limit(None, target))
-            decision = self._decide(mode, limits, squeezed=True)
-            plan = replace(decision.placement.plan, reason="other work needed the memory")
-            placement = replace(decision.placement, plan=plan)
-            self._trim_to(Decision(self.decision.limits, placement, squeezed=True))
+            try:
+                self._trim_to(self.decision.squeezed_into(target, self.custody))
+            except BudgetError:  # its weights have outgrown the budget; its next load says so
+                return self._leave(keep_ram=True)
             self._pending = True
             return before - self.held_bytes
 
@@ -360,8 +292,9 @@ class ManagedModel:
             self.is_loaded = self._pending = False
             if not keep_ram:
                 self.custody.residence.cached.clear()
-            with self._noting_departures():
+            with self._movements.departure(self.label.name):
                 self.custody.give_back()
+            self._publish()
 
     def forget(self) -> None:
         """Drops every reference to the module's tensors. Only for one that was given back."""

@@ -89,7 +89,7 @@ class Residence:
         arrived = _tally([*to_cache, *to_keep], progress)
         self._cache(to_cache, transit, arrived, merge=True)
         streamed = {unit: self.supply(unit) for unit in placement.streamed}
-        self._pin([*self.cached.values(), *streamed.values()], borrowed=True)
+        self._pin([*map(self.supply, placement.cached), *streamed.values()], borrowed=True)
 
         self._count(arriving=to_keep)
         supplies = {unit: self._fastest(unit) for unit in to_keep}
@@ -97,6 +97,9 @@ class Residence:
             for unit, readies in arrivals:
                 self.kept[unit] = readies
                 arrived(unit)
+        for unit in self.cached.keys() - set(placement.cached):  # they only served this load
+            self._drop_copy(unit)
+        self._count()
         if streamed:
             plan = placement.plan
             self.streamer = Streamer(streamed, transit, plan.ring_bytes, plan.scratch_bytes)
@@ -112,15 +115,19 @@ class Residence:
 
     def forget(self, unit: Unit) -> None:
         """Drops the copies of a unit whose contents have changed."""
-        stale = self.cached.pop(unit, None)
         if self.streamer is not None and unit not in self.kept:
-            self.streamer.resupply(unit, self.supply(unit))
-        if stale is not None and self._stream is not None:
-            self._stream.drain()
-            self._pins.release(
-                source.tensor for contents in stale.contents for source in contents.tensor_sources()
-            )
+            self.streamer.resupply(unit, Supply([weight.contents for weight in unit.weights]))
+        if unit in self.cached:
+            self._drop_copy(unit)
             self._count()
+
+    def _drop_copy(self, unit: Unit) -> None:
+        if self._stream is not None:
+            self._stream.drain()
+        sources = (
+            s for contents in self.cached.pop(unit).contents for s in contents.tensor_sources()
+        )
+        self._pins.release(source.tensor for source in sources)
 
     def _cache(
         self, units: Sequence[Unit], transit: Transit, arrived: Callable[[Unit], None], merge: bool

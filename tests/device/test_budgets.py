@@ -64,6 +64,16 @@ def test_offloading_leaves_no_bytes_on_the_device_buffers_included(tmp_path, gpu
     assert memory_mode.stats()["ram"]["pinned_bytes"] == 0
 
 
+def test_a_model_offloaded_to_ram_comes_back_without_a_read(tmp_path, gpu):
+    reference = seeded(Stack)
+    module, handle = managed(reference, gpu.device, "resident", source=saved(reference, tmp_path))
+    handle.load()
+    handle.offload("ram")
+    read = handle.stats()["disk_read_bytes"]
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert (handle.stats()["disk_read_bytes"], handle.stats()["held_ram_bytes"]) == (read, 0)
+
+
 def test_a_module_that_was_on_the_device_leaves_it_and_returns(gpu):
     reference = seeded(Stack)
     module = copy.deepcopy(reference).to(gpu.device)
