@@ -21,6 +21,11 @@ from .residence import Placement, Progress, Residence
 from .wiring import bind, rebind, unwire_calls, wire
 
 
+def keeps_statistics(module: nn.Module | None) -> bool:
+    """Such a norm's kernel writes to its buffers, and torch counts none of those writes."""
+    return bool(getattr(module, "track_running_stats", False))
+
+
 class Custody:
     def __init__(self, root: nn.Module, device: Device, rules: Rules) -> None:
         self.device = device
@@ -182,6 +187,10 @@ class Custody:
                 self.changed(weight, Ready.of(real.tensor, weight.key))
 
     def _save_edits(self, unit: Unit) -> None:
+        for weight, ready in zip(unit.weights, self.residence.kept.get(unit, ()), strict=False):
+            if weight.is_buffer and keeps_statistics(weight.bindings[0].module()):
+                if not torch.equal(ready.plains[0].cpu(), weight.contents.parts[0].read()):
+                    self._edited.setdefault(weight, ready)
         edited = [weight for weight in unit.weights if weight in self._edited]
         for weight in edited:
             self._copy_home(weight, self._edited.pop(weight))
@@ -190,9 +199,9 @@ class Custody:
 
     def _copy_home(self, weight: Weight, ready: Ready) -> None:
         weight.contents = ready.download()
-        if weight.original is not None and weight.patch is None:
+        if weight.original is not None and weight.patch is None and weight.absorbed is None:
             tensor = weight.contents.read(torch.device("cpu"), private=False).tensor()
             weight.original = tensor if weight.is_buffer else as_parameter(tensor, False)
-        weight.patch = None
+        weight.patch, weight.absorbed = None, weight.patch or weight.absorbed
         self.inventory.forget_source(weight)
         self._sizes_are_stale = True

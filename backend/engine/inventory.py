@@ -177,6 +177,10 @@ class Inventory:
             weight.contents = weight.contents.brought_home()
             return _finished(weight, self.rules)
         patch = self.rules.patches.get(bindings[0].key)
+        if known.absorbed is not None and patch == known.absorbed:
+            patch = None
+        elif known.absorbed is not None and known.original is not None:
+            return self._renewed(None, bindings, known.original, taken)  # as the host would
         wanted = _finished(replace(known, bindings=bindings, patch=patch), self.rules)
         is_same = (wanted.patch, wanted.packing) == (known.patch, known.packing)
         if is_same and known not in taken and _places(known.bindings) == _places(bindings):

@@ -26,6 +26,9 @@ class LayerCall:
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         with self._supplier.running():
             swaps: _Swaps = []
+            # Autocast would keep its cast of each fetched weight, and with it that weight's slot.
+            was_caching = torch.is_autocast_cache_enabled()
+            torch.set_autocast_cache_enabled(False)
             try:
                 if self._in_fp8 is not None and self._suits_fp8(args, kwargs):
                     output = self._multiply_in_fp8(self._in_fp8, args[0])
@@ -33,6 +36,7 @@ class LayerCall:
                     self._swap_in(swaps)
                     output = call(*args, **kwargs)
             finally:
+                torch.set_autocast_cache_enabled(was_caching)
                 self._swap_out(swaps)
                 self._supplier.done_with(self._unit)
             if self._adapters is None:

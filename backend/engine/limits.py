@@ -30,6 +30,7 @@ def resolve_limits(policy: Policy, device: Device, device_room: int, ram_room: i
         device.topology,
         Limit(policy.vram_budget.resolve(device.total_bytes()), max(device_room, 0)),
         Limit(policy.ram_budget.resolve(ram.total_bytes()), max(ram_room, 0)),
+        has_spare_core=device.has_spare_core,
         keeps_ram_copy=policy.after_use in (AfterUse.KEEP, AfterUse.RAM),
     )
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 
@@ -63,6 +63,30 @@ def _random_state(model: ManagedModel) -> Callable[[], None]:
             module.set_rng_state(on_device, target)
 
     return restore
+
+
+class Unchanged:
+    """Tells whether tensors were written to. Inference tensors count no writes, so are summed."""
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        self._tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
+        self._marks = [self._mark(tensor) for tensor in self._tensors]
+
+    @staticmethod
+    def _mark(tensor: torch.Tensor) -> torch.Tensor | int:
+        if not tensor.is_inference():
+            return tensor._version
+        return _checksum(tensor)
+
+    def __bool__(self) -> bool:
+        pairs = zip(self._tensors, self._marks, strict=True)
+        return all(bool(self._mark(tensor) == mark) for tensor, mark in pairs)
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Of the bits, so that it neither overflows to infinity nor fails on NaN."""
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.dtype.itemsize, torch.int64)
+    return tensor.view(bits).sum(dtype=bits)
 
 
 def redoing(model: ManagedModel, call: Callable[[], T], may_redo: Callable[[Exception], bool]) -> T:

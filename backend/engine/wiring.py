@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..weights.lazy import as_parameter, become
+from ..weights.lazy import LazyTensor, as_parameter, become
 from ..weights.units import Unit
 from ..weights.weight import Ready, Weight
 from .interception import Interception, interceptions_of
@@ -62,6 +62,8 @@ def wire(
         origin = origin_of(current)
         if origin is None or origin.weight is not weight:
             rebind(weight, placeholder_for(supplier, weight, device))
+        elif isinstance(current, LazyTensor):
+            current.drop_addressed_copy()
     unwire_calls(unit)
     if needs_swapping:
         around = LayerCall(supplier, unit, device)

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
+from ..engine.custody import keeps_statistics
 from ..engine.interception import Interception, interceptions_of
 from ..engine.journal import because
 from ..engine.ledger import LEDGER
 from ..engine.model import ManagedModel
-from ..engine.pressure import redoing
+from ..engine.pressure import Unchanged, redoing
 from ..hardware.device import Device
 from ..planning.policy import AfterUse, Policy
 
@@ -59,19 +60,19 @@ class _RedoCheck:
 
     def __init__(self, model: ManagedModel, *inputs: Any) -> None:
         self._model, self._leaves = model, tree_leaves(inputs)
-        self._versions = self._read_versions()
-
-    def _read_versions(self) -> list[int]:
-        inputs = (leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor))
-        tensors = (*inputs, *self._model.custody.buffers())
-        return [hash((id(t), 0 if t.is_inference() else t._version)) for t in tensors]
+        self._buffers = model.custody.buffers()
+        self._unchanged = Unchanged((*self._leaves, *self._buffers))
 
     def __call__(self, error: Exception) -> bool:
         stateless = torch.Tensor | int | float | str | torch.dtype | torch.device | None
+        module = self._model.module
         return (
             isinstance(error, torch.OutOfMemoryError)
             and all(isinstance(leaf, stateless) for leaf in self._leaves)
-            and self._versions == self._read_versions()
+            and list(map(id, self._buffers)) == list(map(id, self._model.custody.buffers()))
+            and module is not None
+            and not any(keeps_statistics(inner) and inner.training for inner in module.modules())
+            and bool(self._unchanged)
         )
 
 

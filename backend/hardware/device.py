@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,12 @@ class Device:
     def has_plain_pointers(self) -> bool:
         """Whether one buffer can be cut into separate storages. A Metal pointer is a handle."""
         return self.is_cpu or self.has_streams
+
+    @property
+    def has_spare_core(self) -> bool:
+        usable = getattr(os, "sched_getaffinity", None)
+        cores = len(usable(0)) if usable else os.cpu_count() or 1
+        return not self.is_cpu or torch.get_num_threads() < cores
 
     def allocate(self, nbytes: int) -> torch.Tensor:
         if self.is_cpu:

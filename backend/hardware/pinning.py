@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -19,9 +19,17 @@ def pinned_bytes() -> int:
     return sum(_pinned.copy().values())
 
 
-def _limit_bytes() -> int:
-    # Windows counts pinned pages as shared GPU memory, of which it allows half of RAM.
-    return int(ram.total_bytes() * (0.4 if sys.platform == "win32" else 0.75))
+class Allowance:
+    """An application that pins RAM itself, or whose user forbade pinning, says so here."""
+
+    is_enabled = True
+    pinned_by_others: ClassVar[Any] = int  # a function that gives bytes
+
+    @classmethod
+    def room_bytes(cls) -> int:
+        # Windows counts pinned pages as shared GPU memory, of which it allows half of RAM.
+        limit = int(ram.total_bytes() * (0.4 if sys.platform == "win32" else 0.75))
+        return limit - pinned_bytes() - cls.pinned_by_others() if cls.is_enabled else 0
 
 
 class Pins:
@@ -46,7 +54,7 @@ class Pins:
         runtime = self._runtime() if wanted else None
         if runtime is None:
             return
-        room = _limit_bytes() - pinned_bytes()
+        room = Allowance.room_bytes()
         for address, tensor in wanted.items():
             if address in _pinned or tensor.nbytes > room:
                 continue
@@ -74,7 +82,8 @@ class Staging:
     def __init__(self, device: Device, nbytes: int) -> None:
         self._pins = Pins(device)
         self._from_torch = False
-        if device.has_streams and not hasattr(device.module, "cudart"):
+        may_pin = device.has_streams and nbytes <= Allowance.room_bytes()
+        if may_pin and not hasattr(device.module, "cudart"):
             with contextlib.suppress(RuntimeError), torch.inference_mode(False):
                 self.buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
                 self._from_torch = True

@@ -44,6 +44,7 @@ class Request:
     unplaced: int = 0
     active: int = 0
     is_cancelled: bool = False
+    for_the_waiter: deque[_Chunk] = field(default_factory=deque)
     error: BaseException | None = None
 
     @property
@@ -64,8 +65,14 @@ class _Chunk:
 
 
 class Reader:
-    def __init__(self, chunk_bytes: int, buffer_bytes: int, meter: Meter) -> None:
-        self.chunk_bytes, self._meter = chunk_bytes, meter
+    def __init__(
+        self, chunk_bytes: int, buffer_bytes: int, meter: Meter, has_spare_core: bool
+    ) -> None:
+        """With no spare core, a cast on a thread would stall the model's whole team of threads.
+
+        So whoever waits for a request that is read every step then places it, on all cores.
+        """
+        self.chunk_bytes, self._meter, self._has_spare_core = chunk_bytes, meter, has_spare_core
         self._buffer = Arena(buffer_bytes, ram.page_aligned(buffer_bytes))
         # One thread more than may read, so that a cast never waits for the disk.
         self._threads = ThreadPoolExecutor(READERS + 1, "memory_mode_reader", _use_one_core)
@@ -111,14 +118,16 @@ class Reader:
             for chunk in request.chunks:
                 chunk.target = targets[chunk.index][chunk.start : chunk.start + chunk.count]
                 if chunk.data is not None:
-                    self._placeable.append(chunk)
+                    self._queue(chunk)
             self._start_worker()
 
     def wait(self, request: Request) -> None:
         """The caller has nothing else to do, so it helps to place this request."""
         with self._changed:
             while request.unplaced and request.error is None:
-                if self._placeable and self._placeable[0].request is request:
+                if request.for_the_waiter:
+                    self._perform(request.for_the_waiter.popleft(), _place)
+                elif self._placeable and self._placeable[0].request is request:
                     self._perform(self._placeable.popleft(), _place)
                 else:
                     self._changed.wait()
@@ -135,6 +144,7 @@ class Reader:
             self._unread = deque(c for c in self._unread if not c.request.is_cancelled)
             self._unread_bytes = sum(c.unread.layout.nbytes for c in self._unread if c.unread)
             for request in requests:
+                request.for_the_waiter.clear()
                 while request.chunks:
                     self._release(request.chunks.pop())
             self._start_worker()
@@ -142,6 +152,10 @@ class Reader:
     def close(self) -> None:
         # Chunks hold what they write to, and a finaliser may call this from a reader thread.
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _queue(self, chunk: _Chunk) -> None:
+        by_threads = self._has_spare_core or not chunk.request.again
+        (self._placeable if by_threads else chunk.request.for_the_waiter).append(chunk)
 
     def _start_worker(self) -> None:
         can_read = self._unread and self._reading < READERS
@@ -203,7 +217,7 @@ class Reader:
             self._release(chunk)
             self._start_worker()
         elif chunk.target is not None:
-            self._placeable.append(chunk)
+            self._queue(chunk)
         if not request.unplaced:
             request.chunks.clear()
         self._changed.notify_all()

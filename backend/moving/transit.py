@@ -18,7 +18,7 @@ class Transit:
         self, device: Device, stream: CopyStream, pins: Pins, meter: Meter, buffers: Buffers
     ) -> None:
         self.device, self.stream, self.meter = device, stream, meter
-        self._reader = Reader(buffers.chunk_bytes, buffers.read_bytes, meter)
+        self._reader = Reader(buffers.chunk_bytes, buffers.read_bytes, meter, buffers.casts_ahead)
         self.to_ram = RamCourier(self._reader)
         self.to_device: Courier = self.to_ram
         if not device.is_cpu:

@@ -63,6 +63,7 @@ class Limits:
     topology: Topology
     vram: Limit
     ram: Limit
+    has_spare_core: bool = True  # one that the model's own computing leaves idle
     keeps_ram_copy: bool = False  # of what is on the device too, as `swap` always does
     disk_outruns_link: bool = False  # so a copy in RAM would gain nothing
 
@@ -74,6 +75,7 @@ class Buffers:
     chunk_bytes: int  # the size of one read
     read_bytes: int  # raw bytes from the file, waiting to be cast and placed
     staging_bytes: int  # pinned, for the device to copy from
+    casts_ahead: bool = True  # on the reader threads, rather than when the weight is needed
 
     @classmethod
     def smallest(cls, chunk_bytes: int, topology: Topology) -> Buffers:

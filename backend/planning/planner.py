@@ -104,7 +104,10 @@ class _Planner:
         ring = scratch = lent = 0
         if streams:
             read_ahead = self._read_ahead_bytes(room, buffers)
-            buffers = replace(buffers, read_bytes=buffers.read_bytes + read_ahead)
+            read_bytes = buffers.read_bytes + read_ahead
+            buffers = replace(
+                buffers, read_bytes=read_bytes, casts_ahead=self.limits.has_spare_core
+            )
             base_ram += read_ahead
             lent = self._work_that_the_ring_may_use(base_ram)
             kept, cached, ring, scratch = self._stream(room - read_ahead, lent)
@@ -201,7 +204,9 @@ class _Planner:
         # If it can, the ring holds any layer and the next, so that no cast keeps compute waiting.
         slots = [self.units[i].slot for i in self.movable]
         beside_pair = room - floor - max(map(sum, zip(slots, slots[1:] + slots[:1], strict=True)))
-        if beside_pair + buffers.read_bytes >= largest_read:
+        if not self.limits.has_spare_core:  # nothing is cast ahead, so one slot is enough
+            wanted = 3 * largest_read
+        elif beside_pair + buffers.read_bytes >= largest_read:
             wanted = min(wanted, beside_pair + buffers.read_bytes)
         extra = min(wanted - buffers.read_bytes, room - floor - slot)
         return max(extra, 0) // PAGE_BYTES * PAGE_BYTES

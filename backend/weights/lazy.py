@@ -179,6 +179,9 @@ class LazyTensor(torch.Tensor):
                 self._addressed = replay(self.steps, self.origin.read().clone())
         return self._addressed
 
+    def drop_addressed_copy(self) -> None:
+        self.__dict__.pop("_addressed", None)
+
     numpy = _needs_real_tensor("numpy")
     tolist = _needs_real_tensor("tolist")
     __dlpack__ = _needs_real_tensor("__dlpack__")
@@ -278,7 +281,7 @@ def _run_on_data(func: Any, args: Any, kwargs: Any) -> Any:
     with ExitStack() as edits:
         edited: dict[Origin, torch.Tensor] = {}
         for tensor in _written_tensors(func, args, kwargs):
-            tensor.__dict__.pop("_addressed", None)
+            tensor.drop_addressed_copy()
             if tensor.origin not in edited:
                 edited[tensor.origin] = edits.enter_context(tensor.origin.edit())
 

@@ -155,6 +155,7 @@ class Weight:
     declared_dtype: torch.dtype
     original: torch.Tensor | None = None  # the lender's tensor, which goes back in its place
     patch: Patch | None = None
+    absorbed: Patch | None = None  # in `contents` already, since the patched copy was written to
     packing: Packed | None = None  # applied after the patch
     multiplies_in_fp8: bool = False
     adapters: Adapters | None = None

@@ -10,12 +10,28 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import comfy.model_management
+from comfy.patcher_extension import WrappersMP
 
 from ...backend.engine.journal import because
 from ...backend.engine.model import ManagedModel
-from ...backend.engine.pressure import give_up, redoing
+from ...backend.engine.pressure import Unchanged, give_up, redoing
 from .activations import StepTraces, with_margin
 from .attachment import Attachment
+
+
+def _unspent(value: Any) -> Any:
+    """A UNet pops a ControlNet's outputs from their lists, so each attempt gets its own."""
+    if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
+        return {name: list(items) for name, items in value.items()}
+    return value
+
+
+def _has_foreign_steps(kwargs: Mapping[str, Any]) -> bool:
+    """Another pack's patch may count its calls or cache a step, and so not bear repeating."""
+    options = kwargs.get("transformer_options", {})
+    wrappers = options.get("wrappers", {})
+    inside = (wrappers.get(kind) for kind in (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL))
+    return any((*inside, options.get("patches"), options.get("patches_replace")))
 
 
 class RoomGuard:
@@ -35,7 +51,17 @@ class RoomGuard:
             if model.device.is_cpu:
                 return call(*args, **kwargs)
             self._make_room(args, kwargs)
-            return redoing(model, lambda: call(*args, **kwargs), comfy.model_management.is_oom)
+            unchanged = Unchanged(args)
+
+            def may_redo(error: Exception) -> bool:
+                is_oom = comfy.model_management.is_oom(error)
+                return is_oom and not _has_foreign_steps(kwargs) and bool(unchanged)
+
+            return redoing(
+                model,
+                lambda: call(*map(_unspent, args), **{k: _unspent(v) for k, v in kwargs.items()}),
+                may_redo,
+            )
 
     def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
         attachment, model = self._attachment(), self._model

@@ -217,3 +217,10 @@ def test_a_tensor_subclass_keeps_its_class_and_attributes(gpu):
         layer.weight.scale = index + 1
     memory_mode.manage(module, mode="layer")
     assert torch.equal(module(inputs(gpu.device)), want)
+
+
+def test_copies_made_for_their_address_go_with_an_offload(gpu):
+    module, handle = managed(seeded(Stack), gpu.device)
+    assert len({parameter.data_ptr() for parameter in module.parameters()}) == 24
+    handle.offload()
+    assert gpu.used() == 0

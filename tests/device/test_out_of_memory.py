@@ -45,3 +45,10 @@ def test_it_fails_clearly_only_when_the_activations_alone_do_not_fit(gpu, full):
 def test_a_call_that_may_have_changed_a_cache_is_not_redone(gpu, full):
     with pytest.raises(torch.OutOfMemoryError, match="sim out of memory"):
         full[0](inputs(gpu.device), 9, cache=object())
+
+
+def test_a_call_that_changed_its_input_is_not_redone(gpu, full):
+    full[0].layers[0].register_forward_pre_hook(lambda *_: (x.mul_(2), None)[1])
+    with torch.inference_mode(), pytest.raises(torch.OutOfMemoryError, match="sim out of memory"):
+        x = inputs(gpu.device)
+        full[0](x, 9)

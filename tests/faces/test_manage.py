@@ -357,3 +357,29 @@ def test_a_source_that_differs_from_the_module_wins_with_a_warning(stack, caplog
     memory_mode.manage(module, source=stack[1], device="cpu")
     assert torch.equal(module(inputs()), stack[0](inputs()))
     assert "source's values replace the module's" in caplog.text
+
+
+def test_running_statistics_survive_leaving(tmp_path):
+    reference = seeded(Unruly).train()
+    module, handle = managed(reference, "cpu", "disk", None, source=saved(reference, tmp_path))
+    for leave in (lambda: handle.offload("release"), handle.remove):
+        module(inputs()), reference(inputs())
+        leave()
+    assert torch.equal(module.norm.running_var, reference.norm.running_var)
+
+
+def test_autocast_does_not_hold_on_to_streamed_weights(stack):
+    reference, path = stack
+    module, handle = managed(reference.requires_grad_(), "cpu", source=path)
+    with torch.autocast("cpu"):
+        assert all(torch.equal(module(inputs()), reference(inputs())) for _ in range(3))
+    assert handle.stats()["peak_ram_bytes"] <= 5 * LAYER_BYTES
+
+
+def test_a_write_to_a_merged_weight_does_not_merge_it_again(device):
+    module, handle = managed(seeded(Stack, 2), device, "resident")
+    handle.add_lora("ones", {"layers.0.diff": torch.ones(WIDTH, WIDTH)})
+    want = module(inputs(device))
+    module.layers[0].weight.mul_(1)
+    handle.offload()
+    assert torch.equal(module(inputs(device)), want)

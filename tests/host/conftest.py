@@ -24,9 +24,10 @@ def servers(host, tmp_path_factory):
     def server_for(which, device):
         if (which, device) not in started:
             base = tmp_path_factory.mktemp("comfyui")
+            flags = ["--disable-pinned-memory"] if device == "sim-dynamic" else []
             (base / "custom_nodes").mkdir()
             link_folder(base / "custom_nodes" / "panel_pack", PANEL_PACK)
-            started[which, device] = Server(which, base, tiny_models(host), device)
+            started[which, device] = Server(which, base, tiny_models(host), device, flags)
         return started[which, device]
 
     yield server_for

@@ -29,7 +29,8 @@ def test_any_other_policy_takes_effect_and_equals_a_full_load(dynamic, cpu, name
         assert entry["owner"] == "memory_mode"
         # The host itself copies the few weights of a quantised file that are not quantised.
         assert entry["host_copy_bytes"] < (2 * MB if name == "flux_fp8" else MB / 8)
-        assert dynamic.call("machine")["used"] <= 3.5 * MB
+        figures = dynamic.call("machine")  # this server runs with --disable-pinned-memory
+        assert figures["used"] <= 3.5 * MB and figures["pinned"] == 0
         assert sampled(dynamic, name, before=1.0) == by_host
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import memory_mode
+from memory_mode.backend.hardware.device import Device
 from support.models import Stack, expected, inputs, managed, saved, seeded
 
 
@@ -69,6 +70,16 @@ def test_a_cold_file_streams_exactly(tmp_path, monkeypatch, device, system, dtyp
     for _ in range(2):
         drop_from_cache(path)
         assert torch.equal(module(inputs(device)).cpu(), expected(reference, device))
+
+
+@pytest.mark.parametrize("has_spare_core", [True, False])
+@torch.no_grad()
+def test_casts_are_exact_on_the_readers_and_on_the_caller(tmp_path, monkeypatch, has_spare_core):
+    monkeypatch.setattr(Device, "has_spare_core", has_spare_core)
+    reference = seeded(Stack)
+    module, _ = managed(reference, "cpu", source=saved(reference, tmp_path, torch.bfloat16))
+    for order in (None, None, [7, 2, 2, 11], None):
+        assert torch.equal(module(inputs(), order), reference(inputs(), order))
 
 
 @torch.no_grad()

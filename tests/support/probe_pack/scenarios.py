@@ -5,6 +5,7 @@ import sys
 import threading
 from unittest import mock
 
+import comfy.model_management
 import comfy.model_patcher
 import execution
 import psutil
@@ -119,3 +120,22 @@ def full_size_flux(machine):
 
 def full_size_wan(machine):
     return full_size.wan()
+
+
+def nothing(machine):
+    pass
+
+
+def run_out_late(machine):
+    """The next time that a UNet reaches its last layer, after it has used every control."""
+    (unet,) = {
+        loaded.model.model.diffusion_model
+        for loaded in comfy.model_management.current_loaded_models
+        if getattr(loaded.model.model, "current_patcher", None)
+    }
+
+    def run_out(*_):
+        hook.remove()
+        raise torch.OutOfMemoryError("planted")
+
+    hook = unet.out.register_forward_pre_hook(run_out)
