@@ -27,8 +27,9 @@ class LayerCall:
         with self._supplier.running():
             swaps: _Swaps = []
             # Autocast would keep its cast of each fetched weight, and with it that weight's slot.
+            # With gradients it sees placeholders instead, and its cache decides how they add up.
             was_caching = torch.is_autocast_cache_enabled()
-            torch.set_autocast_cache_enabled(False)
+            torch.set_autocast_cache_enabled(was_caching and torch.is_grad_enabled())
             try:
                 if self._in_fp8 is not None and self._suits_fp8(args, kwargs):
                     output = self._multiply_in_fp8(self._in_fp8, args[0])

@@ -70,17 +70,16 @@ class Unchanged:
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        self._marks = [self._mark(tensor) for tensor in self._tensors]
+        self._versions, self._sum = self._marks()
 
-    @staticmethod
-    def _mark(tensor: torch.Tensor) -> torch.Tensor | int:
-        if not tensor.is_inference():
-            return tensor._version
-        return _checksum(tensor)
+    def _marks(self) -> tuple[list[int], torch.Tensor | int]:
+        """One sum for all, which stays on the device: reading it would make the host wait."""
+        versions = [tensor._version for tensor in self._tensors if not tensor.is_inference()]
+        return versions, sum(_checksum(t).long() for t in self._tensors if t.is_inference())
 
     def __bool__(self) -> bool:
-        pairs = zip(self._tensors, self._marks, strict=True)
-        return all(bool(self._mark(tensor) == mark) for tensor, mark in pairs)
+        versions, total = self._marks()
+        return versions == self._versions and bool(total == self._sum)
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from .plan import PAGE_BYTES, Buffers, Limit, Limits, Plan, Topology, UnitSize
 from .policy import Mode
 from .sizes import KB, MB, format_size
 
+_ALLOCATION_STEP = 512
 _LARGEST_CHUNK = 4 * MB
 # Below this a transfer costs more in overhead than in bytes, so these are kept first.
 _SMALL_UNIT = 64 * KB
@@ -234,6 +235,7 @@ class _Planner:
             held = _choose(self._keep_order(), self._holding_cost, room - max(ring, lent))
             # What whole units cannot fill still serves as lookahead.
             ring = min(room - sum(map(self._holding_cost, held)), everything)
+        ring -= ring % _ALLOCATION_STEP  # an allocator would round it up, past the budget
         cached = {i for i in held if self._holding_cost(i) < self.units[i].kept}
         kept = (set(range(len(self.units))) - set(self.movable)) | (held - cached)
         return kept, cached, ring, scratch
