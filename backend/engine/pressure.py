@@ -70,16 +70,18 @@ class Unchanged:
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        self._versions, self._sum = self._marks()
+        self._uncounted = [tensor for tensor in self._tensors if tensor.is_inference()]
+        self._versions = self._read_versions()
+        # One sum for all, which stays on the device: reading it would make the host wait.
+        self._sum = sum(_checksum(tensor).long() for tensor in self._uncounted)
 
-    def _marks(self) -> tuple[list[int], torch.Tensor | int]:
-        """One sum for all, which stays on the device: reading it would make the host wait."""
-        versions = [tensor._version for tensor in self._tensors if not tensor.is_inference()]
-        return versions, sum(_checksum(t).long() for t in self._tensors if t.is_inference())
+    def _read_versions(self) -> list[int]:
+        return [tensor._version for tensor in self._tensors if not tensor.is_inference()]
 
     def __bool__(self) -> bool:
-        versions, total = self._marks()
-        return versions == self._versions and bool(total == self._sum)
+        """Sums on the CPU, since it is asked when the device is full."""
+        total = sum(_checksum(tensor.cpu()).long() for tensor in self._uncounted)
+        return self._read_versions() == self._versions and int(total) == int(self._sum)
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
