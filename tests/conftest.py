@@ -89,7 +89,9 @@ def gpu(request):
     gc.collect()
     if machine is not None:
         machine.synchronize()
-        assert machine.races == []
+        races = machine.races
+        machine.reset()  # a later test without this fixture must not find the device shrunk
+        assert races == []
 
 
 @pytest.fixture
