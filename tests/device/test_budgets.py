@@ -224,3 +224,18 @@ def test_copies_made_for_their_address_go_with_an_offload(gpu):
     assert len({parameter.data_ptr() for parameter in module.parameters()}) == 24
     handle.offload()
     assert gpu.used() == 0
+
+
+@pytest.mark.parametrize(("link_rate", "waits_in_ram"), [(1e3, False), (1e15, True)])
+def test_auto_leaves_ram_alone_if_the_disk_outruns_the_link(
+    tmp_path, gpu, machine, monkeypatch, link_rate, waits_in_ram
+):
+    monkeypatch.setattr("memory_mode.backend.engine.limits._TIMED_FROM", LAYER_BYTES)
+    monkeypatch.setattr("memory_mode.backend.engine.limits.disk_rate", lambda file: 1e9)
+    reference = seeded(Stack)
+    machine.reset(link_rate=link_rate)
+    module, handle = managed(reference, gpu.device, "auto", source=saved(reference, tmp_path))
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    stats = handle.stats()
+    assert (stats["ram_bytes"] > 0, stats["disk_bytes"] == 0) == (waits_in_ram, waits_in_ram)
+    assert ("faster than the link" in stats["reason"]) != waits_in_ram
