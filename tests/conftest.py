@@ -18,6 +18,8 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the device tests on the simulated device even if there is a real GPU",
     )
+    parser.addoption("--actions", type=int, help="the length of each test of random use")
+    parser.addoption("--seed", type=int, default=0, help="where the tests of random use start")
 
 
 def pytest_configure(config):

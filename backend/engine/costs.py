@@ -23,6 +23,12 @@ def ready_bytes(weight: Weight) -> int:
     return sum(layout.nbytes for layout in weight.held_layouts())
 
 
+def owned_bytes(weight: Weight) -> int:
+    """Of its RAM, what is the only copy and is not a lender's."""
+    sources = weight.contents.tensor_sources()
+    return sum(source.tensor.nbytes for source in sources if not source.borrowed)
+
+
 def _whole_bytes(weight: Weight) -> int:
     return sum(aligned(layout.nbytes) for layout in weight.held_layouts())
 
@@ -46,7 +52,6 @@ def _cached_bytes(weight: Weight, is_merged: bool) -> int:
 def unit_size(unit: Unit, device: Device) -> UnitSize:
     weights = unit.weights
     parts = [part for weight in weights for part in weight.contents.parts]
-    sources = [source for weight in weights for source in weight.contents.tensor_sources()]
     reordered = [part for part in parts if not part.packed.same_order(part.layout)]
     unpacked = sum(aligned(w.packing.unpacked.nbytes) for w in weights if w.packing)
     travelling = sum(aligned(travel_layout(part, device).nbytes) for part in parts)
@@ -56,7 +61,7 @@ def unit_size(unit: Unit, device: Device) -> UnitSize:
         slot=max(travelling, sum(map(_whole_bytes, weights)) if is_derived else 0),
         total=sum(map(ready_bytes, weights)),
         cached=sum(_cached_bytes(weight, is_derived) for weight in weights),
-        owned=sum(source.tensor.nbytes for source in sources if not source.borrowed),
+        owned=sum(map(owned_bytes, weights)),
         scratch=sum(aligned(part.layout.nbytes) for part in parts if needs_scratch(part, device)),
         unpacked=unpacked,
         # At a load, a weight arrives whole beside its packed copy.

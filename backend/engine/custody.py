@@ -14,7 +14,7 @@ from ..planning.plan import UnitSize
 from ..weights.lazy import as_parameter
 from ..weights.units import Unit
 from ..weights.weight import Binding, Contents, Ready, Weight
-from .costs import stays_in_place, unit_size
+from .costs import owned_bytes, stays_in_place, unit_size
 from .inventory import Inventory, Rules
 from .placeholders import Supplier
 from .residence import Placement, Progress, Residence
@@ -198,7 +198,12 @@ class Custody:
             self.residence.forget(unit)
 
     def _copy_home(self, weight: Weight, ready: Ready) -> None:
+        before, outdated = owned_bytes(weight), weight.contents
         weight.contents = ready.download()
+        self.residence.unpin([outdated])
+        if weight in self.inventory.unit_of:
+            self.owned_bytes += owned_bytes(weight) - before
+            self.residence.meter.hold("owned", ram=self.owned_bytes)
         if weight.original is not None and weight.patch is None and weight.absorbed is None:
             tensor = weight.contents.read(torch.device("cpu"), private=False).tensor()
             weight.original = tensor if weight.is_buffer else as_parameter(tensor, False)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +46,8 @@ class ManagedModel:
         self.is_loaded = False
         self._pending = False  # shrunk, and yet to allocate what its smaller plan needs
         self.activation_bytes = 0  # what was free when a call that had run out was redone
+        self._input_elements = 0
+        self._owned_when_planned = 0  # more since then: a weight from the file has been edited
         self.takes_turns_in: object | None = None  # one model with this value is loaded at a time
         self.on_change: Callable[[], None] | None = None
         self._tiers = Tiers()
@@ -125,6 +128,7 @@ class ManagedModel:
         """`device_room` is what an `auto` budget stands for, if the caller has made room."""
         with self._lock, self._running:
             self._refresh()
+            self._owned_when_planned = self.custody.owned_bytes
             self._evict_rivals()
             if device_room is None:
                 device_room = self._make_room()
@@ -185,7 +189,16 @@ class ManagedModel:
         if wanted > 0:
             with because(f"{self.label.name} needed room"):
                 LEDGER.free(wanted + left_free, self.device, spare=[self])
+        if self.policy.mode in (Mode.RESIDENT, Mode.SWAP):
+            reserve = default_reserve(self.device)  # one bad call must not bar it for good
         return self.device.free_bytes() + self.held_bytes - reserve
+
+    def expect_call(self, inputs: Iterable[Any]) -> None:
+        """What a large call taught about activations would only slow a smaller one."""
+        elements = sum(value.numel() for value in inputs if isinstance(value, torch.Tensor))
+        if elements < self._input_elements:
+            self.activation_bytes = 0
+        self._input_elements = elements
 
     def _trim_to(self, decision: Decision, passing: Sequence[Unit] = ()) -> None:
         self.decision, self.is_loaded = decision, False
@@ -203,7 +216,8 @@ class ManagedModel:
             with self._movements.arrival(self.label.name):
                 self.custody.fill(self, self.decision.placement, progress)
             self.is_loaded = True
-        except BaseException:
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
             self.custody.trim(self, (), self.custody.units)
             raise
         finally:
@@ -318,7 +332,7 @@ class ManagedModel:
             squeezed = self.decision is not None and self.decision.squeezed
             if self._running.depth == 1:
                 self._evict_rivals()
-                if squeezed:
+                if squeezed or self.custody.owned_bytes > self._owned_when_planned:
                     self.load()
             self.ensure_loaded()
 

@@ -17,7 +17,7 @@ from ..moving.unpacker import Unpacker
 from ..planning.plan import Buffers, Plan
 from ..weights.sources import aligned
 from ..weights.units import Unit
-from ..weights.weight import Ready
+from ..weights.weight import Contents, Ready
 from .costs import kept_bytes, ready_bytes, stays_in_place
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -98,7 +98,7 @@ class Residence:
                 self.kept[unit] = readies
                 arrived(unit)
         for unit in self.cached.keys() - set(placement.cached):  # they only served this load
-            self._drop_copy(unit)
+            self.unpin(self.cached.pop(unit).contents)
         self._count()
         if streamed:
             plan = placement.plan
@@ -118,16 +118,14 @@ class Residence:
         if self.streamer is not None and unit not in self.kept:
             self.streamer.resupply(unit, Supply([weight.contents for weight in unit.weights]))
         if unit in self.cached:
-            self._drop_copy(unit)
+            self.unpin(self.cached.pop(unit).contents)
             self._count()
 
-    def _drop_copy(self, unit: Unit) -> None:
+    def unpin(self, outdated: Sequence[Contents]) -> None:
+        tensors = [source.tensor for each in outdated for source in each.tensor_sources()]
         if self._stream is not None:
             self._stream.drain()
-        sources = (
-            s for contents in self.cached.pop(unit).contents for s in contents.tensor_sources()
-        )
-        self._pins.release(source.tensor for source in sources)
+        self._pins.release(tensors)
 
     def _cache(
         self, units: Sequence[Unit], transit: Transit, arrived: Callable[[Unit], None], merge: bool

@@ -39,6 +39,8 @@ class _Entry:
         is_outermost = not model.is_running
         try:
             with model.running():
+                if is_outermost:
+                    model.expect_call((*args, *kwargs.values()))
                 model.enter()
                 if self.moves_inputs and is_outermost:
                     args = [moved_to(model.device.target, value) for value in args]

@@ -144,6 +144,7 @@ class Reader:
             self._unread = deque(c for c in self._unread if not c.request.is_cancelled)
             self._unread_bytes = sum(c.unread.layout.nbytes for c in self._unread if c.unread)
             for request in requests:
+                request.error = None  # its traceback leads back here, and holds the targets
                 request.for_the_waiter.clear()
                 while request.chunks:
                     self._release(request.chunks.pop())

@@ -50,6 +50,7 @@ class RoomGuard:
             model.ensure_loaded()
             if model.device.is_cpu:
                 return call(*args, **kwargs)
+            model.expect_call(args)
             self._make_room(args, kwargs)
             unchanged = Unchanged(args)
 

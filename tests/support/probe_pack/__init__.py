@@ -1,5 +1,8 @@
 """A node pack for the tests: seeded inputs, digests of outputs, and faults on demand."""
 
+import asyncio
+import contextlib
+import gc
 import hashlib
 import importlib
 import os
@@ -162,3 +165,34 @@ async def get_machine(request):
         machine.activation_bytes = settings.pop("activation_bytes", 1 << 20)
         machine.reset(**settings)
     return web.json_response(figures)
+
+
+planted = {"undo": contextlib.ExitStack(), "failures": []}
+
+
+@PromptServer.instance.routes.post("/probe/plant")
+async def plant(request):
+    """Removes the fault that was planted, says how often it struck, and plants the next."""
+    fault = await request.json()
+    planted["undo"].close()
+    count, planted["failures"] = len(planted["failures"]), []
+    if fault:
+        context = getattr(importlib.import_module("support.faults"), fault["name"])
+        planted["failures"] = planted["undo"].enter_context(context(machine, fault["nth"]))
+    return web.json_response({"failures": count})
+
+
+@PromptServer.instance.routes.post("/probe/recount")
+async def recount(request):
+    """Our stats and the device's own figures, at one moment when the host is idle."""
+    import memory_mode
+
+    collects, queue = (await request.json()).get("collect"), PromptServer.instance.prompt_queue
+    while not queue.not_empty._waiters:
+        await asyncio.sleep(0.002)
+    with queue.mutex:
+        if collects:
+            gc.collect()
+        machine.synchronize()
+        figures = {name: getattr(machine, name) for name in ("used", "pinned", "races")}
+        return web.json_response(figures | {"stats": memory_mode.stats()})

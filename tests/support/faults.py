@@ -1,0 +1,55 @@
+"""Faults of the machine, planted below the product: in the system call and the allocator.
+
+Each yields a list that grows by one whenever the fault strikes.
+"""
+
+import errno
+import itertools
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+
+@contextmanager
+def failing_reads(machine, nth):
+    """From that read on, the drive is gone."""
+    real, numbers, failures = os.preadv, itertools.count(1), []
+
+    def read(*arguments):
+        if next(numbers) < nth:
+            return real(*arguments)
+        failures.append(None)
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with mock.patch("os.preadv", read):
+        yield failures
+
+
+@contextmanager
+def failing_allocation(machine, nth):
+    """That one allocation on the device runs out of memory."""
+    real, numbers, failures = machine.on_fits, itertools.count(1), []
+
+    def fits(current, nbytes, unused, kind):
+        if kind == "device" and next(numbers) == nth:
+            failures.append(None)
+            return False
+        return real(current, nbytes, unused, kind)
+
+    with mock.patch.object(machine, "on_fits", fits):
+        yield failures
+
+
+@contextmanager
+def failing_pins(machine, nth):
+    """One pin in every `nth` is refused."""
+    real, numbers, failures = machine.on_fits, itertools.count(1), []
+
+    def fits(current, nbytes, unused, kind):
+        if kind != "device" and next(numbers) % nth == 0:
+            failures.append(None)
+            return False
+        return real(current, nbytes, unused, kind)
+
+    with mock.patch.object(machine, "on_fits", fits):
+        yield failures
