@@ -35,6 +35,10 @@ class Decision:
         plan = replace(placement.plan, reason="other work needed the memory")
         return Decision(self.limits, replace(placement, plan=plan), squeezed=True)
 
+    def outdated(self) -> Decision:
+        """Without its units, which would keep a removed LoRA in RAM."""
+        return replace(self, placement=Placement.of(self.placement.plan, ()))
+
     def is_as_good_as(self, newer: Decision, custody: Custody) -> bool:
         """Free memory wavers, and following every waver would move weights for nothing."""
         now, then = self.placement.plan, newer.placement.plan

@@ -166,6 +166,7 @@ class ManagedModel:
             if self.is_loaded:
                 self._movements.why_absent = "its LoRAs or weights changed"
             self.is_loaded = self._pending = False
+            self.decision = self.decision and self.decision.outdated()
             if self.custody.is_wired:
                 self.custody.wire(self)
 

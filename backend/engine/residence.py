@@ -77,6 +77,10 @@ class Residence:
         """Adds what a trimmed residence lacks. On failure, `trim` again."""
         if placement.plan.unpacked_bytes:
             self.unpacker = Unpacker(self.device, placement.plan.unpacked_bytes, self.meter)
+        for unit in self.cached.keys() & set(placement.streamed):
+            # It was parked unmerged, and the plan has no room to merge it at each step.
+            if any(weight.is_derived for weight in unit.weights) and not self.cached[unit].merged:
+                self.unpin(self.cached.pop(unit).contents)
         to_cache = [unit for unit in placement.cached if unit not in self.cached]
         to_keep = [unit for unit in placement.kept if unit not in self.kept]
         for unit in to_keep:

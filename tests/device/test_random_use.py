@@ -106,7 +106,8 @@ class LibraryUse(Walk):
         if mode not in ("resident", "swap"):
             options["vram_budget"] = self.pick(None, self.random.randint(7, 14) * LAYER_BYTES)
         if has_file:
-            options["ram_budget"] = self.pick(None, self.random.randint(8, 24) * LAYER_BYTES)
+            layers = self.random.randint(20 if mode == "swap" else 8, 24)
+            options["ram_budget"] = self.pick(None, layers * LAYER_BYTES)
         self.say(options, "file" if has_file else "no file")
         if has_file and subject.is_edited:  # the file's values will replace the edits
             path = subject.path
