@@ -7,6 +7,9 @@ from typing import Any
 
 def extension() -> Any:
     # Imported late, so that tools which walk the package need no ComfyUI.
+    from .adapter import private
+
+    private.check_host(private.NEEDED_TO_START)
     from .pack import MemoryModeExtension
 
     return MemoryModeExtension()

@@ -9,11 +9,15 @@ from server import PromptServer
 from ..backend.engine.ledger import LEDGER
 from ..backend.faces.routes import add_routes
 from ..backend.hardware.pinning import Allowance
+from .adapter.after_use import KEEPER
+from .adapter.following import Follower
 from .adapter.host import ComfyHost
-from .adapter.stepping_aside import SteppingAsideFollower
 from .adapter.watching import Watching, the_watcher
-from .model_nodes import LISTENERS, MODEL_NODES
+from .loader_nodes import LOADER_NODES
 from .panel_nodes import CACHED_FREES, PANEL_NODES
+from .plan_node import MemoryModePlan
+from .policy_nodes import POLICY_NODES
+from .scope_node import SCOPES, MemoryModeScope
 
 
 class MemoryModeExtension(ComfyExtension):
@@ -24,11 +28,11 @@ class MemoryModeExtension(ComfyExtension):
         Allowance.is_enabled = not args.disable_pinned_memory
         Allowance.pinned_by_others = LEDGER.host.pinned_bytes
         # Watching comes first, so that a node's account includes what the others do for it.
-        listeners = [Watching(the_watcher()), CACHED_FREES, *LISTENERS]
-        await ComfyAPI().caching.register_provider(SteppingAsideFollower(listeners))
+        listeners = [Watching(the_watcher()), CACHED_FREES, KEEPER, SCOPES]
+        await ComfyAPI().caching.register_provider(Follower(listeners))
         server = getattr(PromptServer, "instance", None)
         if server is not None:
             add_routes(server.routes, the_watcher())
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [*MODEL_NODES, *PANEL_NODES]
+        return [*POLICY_NODES, *LOADER_NODES, MemoryModeScope, MemoryModePlan, *PANEL_NODES]

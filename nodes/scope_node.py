@@ -10,12 +10,10 @@ from comfy_execution.graph_utils import is_link
 
 import nodes as stock
 
-from ..backend.engine.ledger import LEDGER
 from ..backend.errors import PolicyError
 from ..backend.faces.casting import using_forge_operations
 from ..backend.faces.memory import required_bytes, resolve_device
 from ..backend.faces.scope import automatic_memory_management
-from .adapter.attachment import has_patcher
 from .adapter.following import Listener
 from .policy_nodes import CATEGORY
 
@@ -33,7 +31,6 @@ class ScopeListener(Listener):
 
     def prompt_started(self, graph: Any) -> None:
         self._graph = graph
-        LEDGER.is_the_hosts = has_patcher
         # Known now, since another output may run an upstream node before the scope node is asked.
         outputs = [n for n in graph.all_node_ids() if _is_output(graph.get_node(n)["class_type"])]
         for node_id in _ancestors(graph, outputs):

@@ -19,6 +19,7 @@ def pytest_addoption(parser):
         help="run the device tests on the simulated device even if there is a real GPU",
     )
     parser.addoption("--actions", type=int, help="the length of each test of random use")
+    parser.addoption("--prompts", type=int, default=20, help="the length of the test of long use")
     parser.addoption("--seed", type=int, default=0, help="where the tests of random use start")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -39,6 +39,9 @@ class Host(Protocol):
     def compute_device(self) -> torch.device: ...
     def holders(self) -> Sequence[Holder]: ...
     def pinned_bytes(self) -> int: ...
+    def owns(self, module: torch.nn.Module) -> bool:
+        """Whether it is the host's, even while the host has not loaded it."""
+
     def announce(self, model: Holder) -> None:
         """`model` has been loaded; the host may want to evict it later."""
 
@@ -46,8 +49,6 @@ class Host(Protocol):
 class Ledger:
     def __init__(self) -> None:
         self.host: Host | None = None
-        # Whether a module is the host's, even while the host has not loaded it.
-        self.is_the_hosts: Callable[[torch.nn.Module], bool] = lambda module: False
         self.reserved_device_bytes = 0  # what `auto` budgets leave free for other programs
         self._lock = threading.RLock()
         self._models: list[weakref.ref[Holder]] = []
@@ -78,6 +79,9 @@ class Ledger:
 
     def holders(self) -> list[Holder]:
         return [*self.ours(), *(self.host.holders() if self.host else ())]
+
+    def is_the_hosts(self, module: torch.nn.Module) -> bool:
+        return self.host is not None and self.host.owns(module)
 
     def managed_modules(self) -> set[torch.nn.Module]:
         roots = (holder.module for holder in self.holders())

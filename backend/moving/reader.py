@@ -6,13 +6,10 @@ keeps working while the targets are still in use, and a cast costs the caller no
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import torch
@@ -21,18 +18,8 @@ from ..hardware import ram
 from ..planning.plan import PAGE_BYTES, READERS
 from ..weights.sources import FileSource, Source, as_memoryview, flat
 from .arena import Arena, Block
+from .crew import Crew
 from .meter import Meter
-
-
-def _use_one_core() -> None:
-    """Keeps this thread's copies from starting a team of threads that would fight the model's.
-
-    `torch.set_num_threads` would change the default for the whole process.
-    """
-    torch.get_num_threads()  # torch sets the count at a thread's first use; get that over with
-    library = "libiomp5md" if sys.platform == "win32" else torch._C.__file__
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(library).omp_set_num_threads(1)
 
 
 @dataclass(eq=False)
@@ -74,8 +61,7 @@ class Reader:
         """
         self.chunk_bytes, self._meter, self._has_spare_core = chunk_bytes, meter, has_spare_core
         self._buffer = Arena(buffer_bytes, ram.page_aligned(buffer_bytes))
-        # One thread more than may read, so that a cast never waits for the disk.
-        self._threads = ThreadPoolExecutor(READERS + 1, "memory_mode_reader", _use_one_core)
+        self._crew = Crew("memory_mode_reader")
         self._changed = threading.Condition()
         self._unread: deque[_Chunk] = deque()
         self._placeable: deque[_Chunk] = deque()
@@ -129,7 +115,7 @@ class Reader:
                     self._perform(request.for_the_waiter.popleft(), _place)
                 elif self._placeable and self._placeable[0].request is request:
                     self._perform(self._placeable.popleft(), _place)
-                else:
+                elif self._workers or not (self._read_next() or self._place_next()):
                     self._changed.wait()
         if request.error is not None:
             raise request.error
@@ -151,8 +137,7 @@ class Reader:
             self._start_worker()
 
     def close(self) -> None:
-        # Chunks hold what they write to, and a finaliser may call this from a reader thread.
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._crew.close()  # chunks hold what they write to
 
     def _queue(self, chunk: _Chunk) -> None:
         by_threads = self._has_spare_core or not chunk.request.again
@@ -160,18 +145,19 @@ class Reader:
 
     def _start_worker(self) -> None:
         can_read = self._unread and self._reading < READERS
+        # One thread more than may read, so that a cast never waits for the disk.
         if self._workers <= READERS and (self._placeable or can_read):
-            with contextlib.suppress(RuntimeError):  # closed, or the interpreter is exiting
-                self._threads.submit(self._work)
-                self._workers += 1
+            self._workers += self._crew.start(self._work, self._workers)
 
     def _work(self) -> None:
         with self._changed:
             try:
-                while self._read_next() or self._place_next():
+                while self._crew.is_on_duty and (self._read_next() or self._place_next()):
                     pass
             finally:
                 self._workers -= 1
+                if not self._crew.is_on_duty:
+                    self._changed.notify_all()  # whoever waits must now do the work
 
     def _place_next(self) -> bool:
         if not self._placeable:

@@ -47,8 +47,10 @@ def needs_scratch(part: Part, device: Device) -> bool:
 class _Manifest:
     """Where each part of a unit lies in its slot, and in the scratch if it is cast."""
 
-    def __init__(self, supply: Supply, device: Device) -> None:
+    def __init__(self, unit: Unit, supply: Supply, device: Device) -> None:
         self.supply = supply
+        derived = [] if supply.merged else [w for w in unit.weights if w.is_derived]
+        self.derived_bytes = sum(aligned(held.nbytes) for w in derived for held in w.held_layouts())
         self.places: list[tuple[Part, Layout, int, int | None]] = []
         self.slot_bytes = self.scratch_bytes = 0
         for part in (part for contents in supply.contents for part in contents.parts):
@@ -73,7 +75,7 @@ class Streamer:
         self._device, self._stream, self._meter = transit.device, transit.stream, transit.meter
         self._courier = transit.to_device
         self._manifests = {
-            unit: _Manifest(supply, self._device) for unit, supply in supplies.items()
+            unit: _Manifest(unit, supply, self._device) for unit, supply in supplies.items()
         }
         self._order: CallOrder[Unit] = CallOrder()
         self._order.declare(list(supplies))
@@ -101,7 +103,7 @@ class Streamer:
             self._repeating.add(unit)
         if self._current is not None and self._current[0] is unit:
             return self._current[1]
-        self._current = None
+        self._drop_current()
         self._reclaim()
         if not repeats:
             self._order.observe(unit)
@@ -118,22 +120,30 @@ class Streamer:
         assert transfer.block is not None
         readies = self._unpack(unit, transfer.block.lease())
         self._current = unit, readies
+        if derived_bytes := self._manifests[unit].derived_bytes:
+            self._meter.hold("derived", device=derived_bytes)
         return readies
 
     def done_with(self, unit: Unit) -> None:
         """Frees the unit's slot now, unless the unit tends to be called again at once."""
         if self._current is not None and self._current[0] is unit and unit not in self._repeating:
-            self._current = None
+            self._drop_current()
         self._reclaim()
         self._look_ahead()
 
+    def _drop_current(self) -> None:
+        if self._current is not None and self._manifests[self._current[0]].derived_bytes:
+            self._meter.hold("derived")
+        self._current = None
+
     def resupply(self, unit: Unit, supply: Supply) -> None:
         self._drop(len(self._ahead))
-        self._current = None
-        self._manifests[unit] = _Manifest(supply, self._device)
+        self._drop_current()
+        self._manifests[unit] = _Manifest(unit, supply, self._device)
 
     def close(self) -> None:
         self._drop(len(self._ahead))
+        self._drop_current()
         self._stream.drain()
         self._meter.hold("ring")
         self._meter.hold("overflow")

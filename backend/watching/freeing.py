@@ -60,7 +60,7 @@ def _chosen(request: FreeRequest) -> list[tuple[Holder, dict[str, Any]]]:
 
 
 def _is_running(holder: Holder) -> bool:
-    return isinstance(holder, ManagedModel) and holder.running().depth > 0
+    return isinstance(holder, ManagedModel) and holder.is_running
 
 
 def _move(request: FreeRequest) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-import comfy.model_management
 import torch
 
 from ...backend.engine.journal import because
@@ -16,6 +15,7 @@ from ...backend.hardware.device import Device
 from ...backend.planning.policy import AfterUse
 from .attachment import Origin, attachment_of
 from .following import Listener
+from .host_models import free_from, loaded_models
 from .session import session_of
 
 _LEAVING = (AfterUse.RAM, AfterUse.RELEASE)
@@ -97,8 +97,7 @@ class Keeper(Listener):
 
 def _unload_dynamic_models() -> None:
     """Plain `auto` leaves these with the host, so the host is asked to move them."""
-    management = comfy.model_management
-    for loaded in list(management.current_loaded_models):
+    for loaded in loaded_models():
         patcher = loaded.model
         attachment = attachment_of(patcher) if patcher and patcher.is_dynamic() else None
         if attachment is None or attachment.policy.after_use not in _LEAVING:
@@ -106,8 +105,7 @@ def _unload_dynamic_models() -> None:
         if attachment.policy.after_use is AfterUse.RAM:
             patcher.partially_unload(patcher.offload_device, UNLIMITED)
         else:
-            others = [other for other in management.current_loaded_models if other is not loaded]
-            management.free_memory(UNLIMITED, loaded.device, others)
+            free_from(loaded, UNLIMITED)
 
 
 KEEPER = Keeper()

@@ -30,7 +30,7 @@ from .attachment import (
     name_of,
     source_paths,
 )
-from .host import HOST_REASON
+from .host_models import HOST_REASON
 from .loading import title_of
 from .patcher import CPU, ModedPatcher, make_moded, refuse_compilation
 from .place import Place

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from comfy_api.latest import Caching
+from comfy_execution.cache_provider import register_cache_provider, unregister_cache_provider
 from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
 
 log = logging.getLogger("memory_mode")
@@ -70,6 +71,9 @@ class _Nodes(ProgressHandler):
 class Follower(Caching.CacheProvider):
     """A cache provider that caches nothing: providers are told when prompts start and end.
 
+    While any provider is registered, the host serialises a node's whole ancestry at each use of
+    its cache, which costs tens of milliseconds in a deep graph. So it steps aside for the prompt.
+
     Listeners nest: the first is told first of a start, and last of a stop.
     """
 
@@ -80,6 +84,15 @@ class Follower(Caching.CacheProvider):
     def on_prompt_start(self, prompt_id: str) -> None:
         # The host replaces its progress registry next, and yields before it runs any node.
         asyncio.get_running_loop().call_soon(self._join)
+        task = asyncio.current_task()
+        # nest_asyncio's `run`, which some packs install, returns before a task's callbacks.
+        if task is not None and asyncio.run.__module__ == "asyncio.runners":
+            unregister_cache_provider(self)
+            task.add_done_callback(lambda _: self._come_back(prompt_id))
+
+    def _come_back(self, prompt_id: str) -> None:
+        register_cache_provider(self)
+        self.on_prompt_end(prompt_id)
 
     def _join(self) -> None:
         add_progress_handler(self._nodes)

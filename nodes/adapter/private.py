@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import comfyui_version
 import torch
 
 from ...backend.errors import UnsupportedError
@@ -15,7 +16,24 @@ TESTED_VERSIONS = "0.20.1 to 0.33.0"
 # Dynamic VRAM's handles on a layer; while they are visible, the host pages that layer itself.
 DYNAMIC_LAYER_STATE = ("_v", "_v_block")
 
-_NEEDED = {
+# Without one of these the pack cannot be imported, so ComfyUI starts without it.
+NEEDED_TO_START = {
+    "comfy.cli_args": ("args",),
+    "comfy.ldm.modules.attention": ("attention_pytorch",),
+    "comfy.model_patcher": ("ModelPatcher",),
+    "comfy.ops": ("disable_weight_init", "manual_cast"),
+    "comfy.patcher_extension": ("CallbacksMP", "WrappersMP"),
+    "comfy_api.latest": ("Caching", "ComfyAPI", "ComfyExtension", "io.MatchType", "ui"),
+    "comfy_execution.cache_provider": ("register_cache_provider", "unregister_cache_provider"),
+    "comfy_execution.graph_utils": ("is_link",),
+    "comfy_execution.progress": ("ProgressHandler", "add_progress_handler", "get_progress_state"),
+    "comfy_execution.utils": ("get_executing_context",),
+    "folder_paths": ("get_folder_paths", "get_full_path", "get_system_user_directory"),
+    "server": ("PromptServer",),
+}
+
+# Without one of these, saved workflows still open, and our model nodes say what is missing.
+NEEDED_FOR_MODELS = {
     "comfy.model_patcher": (
         "ModelPatcher._load_list",
         "ModelPatcher.get_clone_model_override",
@@ -33,15 +51,21 @@ _NEEDED = {
         "current_loaded_models",
         "extra_reserved_memory",
         "free_memory",
+        "get_free_memory",
+        "get_torch_device",
         "is_oom",
         "lora_compute_dtype",
         "minimum_inference_memory",
+        "throw_exception_if_processing_interrupted",
     ),
     "comfy.memory_management": ("aimdo_enabled",),
-    "comfy.ops": ("disable_weight_init", "manual_cast", "pick_operations"),
+    "comfy.ops": ("pick_operations",),
     "comfy.lora": ("calculate_shape",),
-    "comfy.utils": ("convert_old_quants",),
+    "comfy.utils": ("ProgressBar", "convert_old_quants"),
     "comfy.sd": (
+        "CLIP",
+        "CLIPType",
+        "VAE",
         "load_diffusion_model_state_dict",
         "load_state_dict_guess_config",
         "load_text_encoder_state_dicts",
@@ -49,19 +73,28 @@ _NEEDED = {
 }
 
 
-def check_host() -> None:
-    for module_name, names in _NEEDED.items():
+def check_host(needed: Mapping[str, Sequence[str]] = NEEDED_FOR_MODELS) -> None:
+    for module_name, names in needed.items():
+        try:
+            module = importlib.import_module(module_name)
+        except ImportError:
+            raise _missing(module_name) from None
         for name in names:
             try:
-                found: Any = importlib.import_module(module_name)
-                for part in name.split("."):
-                    found = getattr(found, part)
-            except (ImportError, AttributeError):
-                raise UnsupportedError(
-                    f"Memory Mode needs {module_name}.{name}, which ComfyUI "
-                    f"{comfyui_version.__version__} does not have. It is tested with ComfyUI "
-                    f"{TESTED_VERSIONS}: use one of those, or update Memory Mode."
-                ) from None
+                functools.reduce(getattr, name.split("."), module)
+            except AttributeError:
+                raise _missing(f"{module_name}.{name}") from None
+
+
+def _missing(name: str) -> UnsupportedError:
+    try:
+        version = importlib.import_module("comfyui_version").__version__
+    except (ImportError, AttributeError):
+        version = "of this version"
+    return UnsupportedError(
+        f"Memory Mode needs {name}, which ComfyUI {version} does not have. It is tested with "
+        f"ComfyUI {TESTED_VERSIONS}: use one of those, or update Memory Mode."
+    )
 
 
 def loadable_layers(patcher: Any) -> list[tuple[str, torch.nn.Module, list[str]]]:

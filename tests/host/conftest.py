@@ -28,6 +28,8 @@ def servers(host, tmp_path_factory):
             (base / "custom_nodes").mkdir()
             link_folder(base / "custom_nodes" / "panel_pack", PANEL_PACK)
             started[which, device] = Server(which, base, tiny_models(host), device, flags)
+        elif started[which, device].process.poll() is not None:
+            started[which, device].start()
         return started[which, device]
 
     yield server_for

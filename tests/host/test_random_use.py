@@ -1,7 +1,6 @@
 """Random use of the real server on the simulated device: each action is a prompt or a button."""
 
 import contextlib
-import itertools
 
 import pytest
 
@@ -15,14 +14,14 @@ MODELS = ("flux", "flux_fp8", "wan")
 STRENGTHS = (None, 0.5, 1.0)
 ONE_CALL = {"steps": 1, "cfg": 1.0}
 ROOMY = 1 << 30
-ACTIVATIONS = 768 * KB  # with the host's casts of fp8 weights
 ROUNDING = 96 * KB  # the host counts its own weights without the allocator's rounding
 
 
 class HostUse(Walk):
-    def __init__(self, seed, tally, server, references):
+    def __init__(self, seed, tally, server, references, activations):
         super().__init__(seed, tally)
         self.server, self.references, self.capacity = server, references, ROOMY
+        self.activations = activations
         self.story.append("start")
         self.branch = self.new_branch()
         self.story.clear()
@@ -76,7 +75,7 @@ class HostUse(Walk):
         budgets = [(branch["policy"] or {}).get("vram_budget", "auto") for branch in branches]
         if "auto" not in budgets:
             allowed = sum(int(budget.removesuffix(" KB")) * KB for budget in budgets)
-            assert figures["peak"] <= before + allowed + ACTIVATIONS
+            assert figures["peak"] <= before + allowed + self.activations[branches[0]["name"]]
 
     def queue_through(self, fault, message):
         """A prompt either gives the right output or fails with `message`; the next one works."""
@@ -177,16 +176,20 @@ class HostUse(Walk):
 
 
 def test_random_use(request, sim):
-    references = {
-        (name, strength): sampled(sim, name, sampler=ONE_CALL, before=strength)
-        for name, strength in itertools.product(MODELS, STRENGTHS)
-    }
+    references, activations = {}, {}
+    for name in MODELS:
+        for strength in STRENGTHS:
+            references[name, strength] = sampled(sim, name, sampler=ONE_CALL, before=strength)
+        loaded = sim.call("machine", capacity=ROOMY)["used"]
+        sampled(sim, name, sampler=ONE_CALL | {"steps": 2}, before=STRENGTHS[-1])
+        activations[name] = sim.call("machine")["peak"] - loaded  # as stock needs, all loaded
+    print(activations)
     assert len(set(references.values())) == len(references)
 
     @contextlib.contextmanager
     def start(seed, tally):
         sim.unload()
-        yield HostUse(seed, tally, sim, references)
+        yield HostUse(seed, tally, sim, references, activations)
         sim.unload()
         figures = sim.call("machine")
         assert (figures["used"], figures["pinned"], sim.stats()["models"]) == (0, 0, [])

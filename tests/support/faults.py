@@ -6,6 +6,7 @@ Each yields a list that grows by one whenever the fault strikes.
 import errno
 import itertools
 import os
+import time
 from contextlib import contextmanager
 from unittest import mock
 
@@ -53,3 +54,19 @@ def failing_pins(machine, nth):
 
     with mock.patch.object(machine, "on_fits", fits):
         yield failures
+
+
+@contextmanager
+def slow_reads(machine, nth):
+    """From that read on, each takes a second."""
+    real, numbers, slowed = os.preadv, itertools.count(1), []
+
+    def read(*arguments):
+        if next(numbers) >= nth:
+            slowed.append(None)
+            print("slow read", flush=True)
+            time.sleep(1)
+        return real(*arguments)
+
+    with mock.patch("os.preadv", read):
+        yield slowed

@@ -14,6 +14,8 @@ import torch
 from aiohttp import web
 from server import PromptServer
 
+import nodes
+
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
 from . import leaky, scenarios
@@ -196,3 +198,15 @@ async def recount(request):
         machine.synchronize()
         figures = {name: getattr(machine, name) for name in ("used", "pinned", "races")}
         return web.json_response(figures | {"stats": memory_mode.stats()})
+
+
+@PromptServer.instance.routes.post("/probe/start_without")
+async def start_without(request):
+    """Has the host load our pack again, as at its start, while one of its names is gone."""
+    wish = await request.json()
+    module = importlib.import_module(wish["module"])
+    hidden = vars(module).pop(wish["name"])
+    try:
+        return web.json_response({"loaded": await nodes.load_custom_node(wish["folder"])})
+    finally:
+        vars(module)[wish["name"]] = hidden

@@ -22,7 +22,9 @@ def process_figures(machine, kept_alive=None):
     memory = process.memory_info()
     return {
         "rss": memory.rss,
+        "pinned": machine and machine.pinned,
         "threads": sum("memory_mode" in thread.name for thread in threading.enumerate()),
+        "all_threads": process.num_threads(),
         "files": len(process.open_files()),
         "live_tensors": sum(issubclass(type(item), torch.Tensor) for item in gc.get_objects()),
     }

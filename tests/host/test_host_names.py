@@ -1,0 +1,50 @@
+"""What happens when ComfyUI changes under us."""
+
+import ast
+
+import pytest
+
+from memory_mode.nodes.adapter import private
+from support.hosts import CHECKOUT
+from support.server import PromptError
+from support.workflows import sampled, scenario
+
+HOST_PACKAGES = ("comfy", "comfy_api", "comfy_execution", "folder_paths")
+
+
+def host_names_in(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+
+
+def test_every_name_that_we_take_from_the_host_is_checked_first():
+    tables = (private.NEEDED_TO_START, private.NEEDED_FOR_MODELS)
+    checked = [f"{module}.{name}." for t in tables for module in t for name in t[module]]
+    used = {name for path in (CHECKOUT / "nodes").rglob("*.py") for name in host_names_in(path)}
+    used = {f"{name}." for name in used if name.partition(".")[0] in HOST_PACKAGES}
+    unchecked = [n for n in used if not any(n.startswith(c) or c.startswith(n) for c in checked)]
+    assert len(used) > 40 and unchecked == []
+
+
+def test_a_missing_name_is_one_message_on_our_node_and_stock_still_runs(cpu, host):
+    cpu.unload()
+    scenario(cpu, "hide_private_name")
+    try:
+        with pytest.raises(PromptError, match=f"ModelPatcher._load_list.*{host.version}.*0.20.1"):
+            sampled(cpu, "flux", {"mode": "layer"})
+    finally:
+        scenario(cpu, "restore_private_name")
+    assert sampled(cpu, "flux", {"mode": "layer"}) == sampled(cpu)
+
+
+def test_a_name_that_is_missing_at_the_start_is_one_line_and_comfyui_goes_on(cpu, host):
+    before = len(cpu.log())
+    gone = {"module": "comfy_execution.progress", "name": "add_progress_handler"}
+    folder = str(cpu.base / "custom_nodes" / "Memory-Mode.main")
+    assert cpu.call("start_without", folder=folder, **gone) == {"loaded": False}
+    (line,) = (line for line in cpu.log()[before:].splitlines() if "add_progress" in line)
+    assert host.version in line and private.TESTED_VERSIONS in line
+    assert "Traceback" not in cpu.log()[before:] and sampled(cpu)
