@@ -12,6 +12,7 @@ from typing import Any
 import comfy.lora
 import comfy.model_management
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ...backend.weights.adapters import Adapters
 from ...backend.weights.lazy import as_parameter
@@ -80,6 +81,20 @@ def _merger(patcher: Any, stock_class: type) -> Any:
     return merger
 
 
+class _OutOfMemoryWatch(TorchFunctionMode):
+    """The host logs an error in a LoRA's maths, and carries on without that LoRA."""
+
+    message: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if comfy.model_management.is_oom(error) or "allocate memory" in str(error):  # or RAM
+                self.message = str(error)
+            raise
+
+
 def _merge(
     merger: Any, layer_ref: weakref.ref[torch.nn.Module], name: str, key: str, weight: torch.Tensor
 ) -> torch.Tensor:
@@ -89,7 +104,10 @@ def _merge(
     before = parameters[name]
     parameters[name] = as_parameter(weight, False)
     try:
-        merger.patch_weight_to_device(key, device_to=weight.device)
+        with _OutOfMemoryWatch() as watch:
+            merger.patch_weight_to_device(key, device_to=weight.device)
+        if watch.message is not None:
+            raise torch.OutOfMemoryError(f"The LoRA for {key} was not merged: {watch.message}")
         merged: torch.Tensor = parameters[name]
         return merged
     finally:

@@ -186,3 +186,19 @@ def test_when_our_node_goes_the_stock_model_is_the_hosts_again(sim):
     (entry,) = sim.stats()["models"]
     assert entry["owner"] == "comfyui"
     assert sim.call("machine")["used"] == pytest.approx(entry["total_bytes"], rel=0.02)
+
+
+@pytest.mark.parametrize("mode", ["resident", "disk"])
+def test_a_lora_whose_merge_runs_out_of_memory_is_never_left_out(sim, mode):
+    """Stock logs that error and samples on. In `disk` the merge is part of a step, and redone."""
+    want = sampled(sim, sampler=ONE_STEP, before=1.0)
+    policy = {"mode": mode} | ({"vram_budget": "5 MB"} if mode == "disk" else {})
+    sim.call("plant", name="failing_product", nth=1 if mode == "resident" else 40)
+    try:
+        got = sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
+    except PromptError as error:
+        assert mode == "resident" and "was not merged" in error.message
+        got = sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
+    finally:
+        assert sim.call("plant")["failures"] == 1
+    assert got == want

@@ -10,6 +10,8 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
+import torch
+
 
 @contextmanager
 def failing_reads(machine, nth):
@@ -70,3 +72,18 @@ def slow_reads(machine, nth):
 
     with mock.patch("os.preadv", read):
         yield slowed
+
+
+@contextmanager
+def failing_product(machine, nth):
+    """That one `torch.mm`, which a LoRA's merge calls and a layer does not, finds no memory."""
+    real, numbers, failures = torch.mm, itertools.count(1), []
+
+    def multiply(*factors):
+        if next(numbers) == nth:
+            failures.append(None)
+            torch.empty(2 * machine.capacity, dtype=torch.uint8, device=factors[0].device)
+        return real(*factors)
+
+    with mock.patch("torch.mm", multiply):
+        yield failures
