@@ -11,6 +11,7 @@ from comfy_execution.utils import get_executing_context
 
 import nodes as stock
 
+from ..backend.weights.checkpoint import Checkpoint
 from .adapter import loading
 from .adapter.after_use import KEEPER
 from .adapter.apply import adopt_loaded
@@ -56,15 +57,21 @@ class _Loader(io.ComfyNode):
         )
 
     @classmethod
+    def path_of(cls, name: str) -> str | None:
+        """The file that the stock loader would read, if it reads one."""
+        path: str | None = folder_paths.get_full_path(cls.folder, name)
+        return path
+
+    @classmethod
     def _paths(cls, inputs: dict[str, Any]) -> list[str | None]:
         names = [inputs[name] for name in sorted(inputs) if "_name" in name]
-        return [folder_paths.get_full_path(cls.folder, name) if name else None for name in names]
+        return [cls.path_of(name) if name else None for name in names]
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
         """The model reads its file later, so a replaced file must mean a new model."""
         statuses = (os.stat(path) for path in cls._paths(inputs) if path)
-        return str([(status.st_ino, status.st_size, status.st_mtime_ns) for status in statuses])
+        return str([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses])
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
@@ -81,21 +88,20 @@ class _Loader(io.ComfyNode):
         found = cls._paths(inputs)
         paths = [path for path in found if path]
         on_cpu = inputs.get("device") == "cpu"
-        deferred = len(paths) == len(found) and loading.can_defer(paths, on_cpu)
-        if deferred:
-            values = cls.load(paths, inputs)
+        files = loading.open_for_deferring(paths, on_cpu) if len(paths) == len(found) else None
+        if files:
+            values = cls.load(files, inputs)
         else:
-            twin = getattr(stock, cls.stock_id)()
-            values = getattr(twin, twin.FUNCTION)(**inputs)
+            values = loading.load_with_stock(cls.stock_id, paths, inputs)
         # Not a hidden input, which would enter the cache key and reload for each new workflow.
         node_id = getattr(get_executing_context(), "node_id", None)
         return [
-            old or adopt_loaded(new, paths, deferred, node_id, origin)
+            old or adopt_loaded(new, paths, bool(files), node_id, origin)
             for old, new, origin in zip(kept, values, origins, strict=True)
         ]
 
     @classmethod
-    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
+    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
         raise NotImplementedError
 
 
@@ -107,24 +113,24 @@ class MemoryModeCheckpointLoader(_Loader):
     )
 
     @classmethod
-    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return loading.load_checkpoint(paths[0])
+    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return loading.load_checkpoint(files[0])
 
 
 class MemoryModeUNETLoader(_Loader):
     node_id, stock_id, folder = "MemoryModeUNETLoader", "UNETLoader", "diffusion_models"
 
     @classmethod
-    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loading.load_diffusion_model(paths[0], inputs["weight_dtype"]),)
+    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return (loading.load_diffusion_model(files[0], inputs["weight_dtype"]),)
 
 
 class MemoryModeCLIPLoader(_Loader):
     node_id, stock_id, folder = "MemoryModeCLIPLoader", "CLIPLoader", "text_encoders"
 
     @classmethod
-    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loading.load_clip(paths, inputs["type"], inputs.get("device") == "cpu"),)
+    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return (loading.load_clip(files, inputs["type"], inputs.get("device") == "cpu"),)
 
 
 class MemoryModeDualCLIPLoader(MemoryModeCLIPLoader):
@@ -135,8 +141,14 @@ class MemoryModeVAELoader(_Loader):
     node_id, stock_id, folder = "MemoryModeVAELoader", "VAELoader", "vae"
 
     @classmethod
-    def load(cls, paths: list[str], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loading.load_vae(paths[0]),)
+    def path_of(cls, name: str) -> str | None:
+        is_preview = os.path.splitext(name)[0] in getattr(stock.VAELoader, "video_taes", ())
+        path: str | None = folder_paths.get_full_path("vae_approx" if is_preview else "vae", name)
+        return path
+
+    @classmethod
+    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return (loading.load_vae(files[0]),)
 
 
 LOADER_NODES = [

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import os
+import math
+import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,10 +12,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, PolicyError
 from ..weights.adapters import Adapters, LowRank, Merger
 from ..weights.checkpoint import PathLike, open_sources
-from ..weights.sources import aligned
+from ..weights.sources import aligned, is_castable
 from ..weights.units import Unit
 from ..weights.weight import Patch
 
@@ -52,20 +53,23 @@ def read_lora(
     module: nn.Module, weights: Mapping[str, torch.Tensor] | PathLike, strength: float
 ) -> dict[str, Change]:
     """By the key of the weight that each changes. A tensor that fits nowhere is an error."""
-    if isinstance(weights, str | os.PathLike):
+    if not isinstance(strength, numbers.Real) or not math.isfinite(strength):
+        raise PolicyError(f"strength {strength!r} is not a finite number. Give one such as 0.8.")
+    if not isinstance(weights, Mapping):
         weights = {key: source.read() for key, source in open_sources(weights).items()}
-    names = {}
-    for name, _ in module.named_modules():
-        names.update({prefix + name.replace(".", "_"): name for prefix in _FLAT_PREFIXES})
-    for prefix in reversed(_PREFIXES):
-        names.update({prefix + name: name for name, _ in module.named_modules()})
+    spellings = _spellings(module)
     by_layer: dict[str, dict[str, torch.Tensor]] = {}
     for key, tensor in weights.items():
-        match = _KEY.fullmatch(key)
-        if match is None or match["layer"] not in names:
+        match = _KEY.fullmatch(str(key))
+        if match is None or match["layer"] not in spellings:
             raise _misfit(key, "is not a plain LoRA tensor for any layer of this model")
-        assert match.lastgroup is not None
-        by_layer.setdefault(names[match["layer"]], {})[match.lastgroup] = tensor.detach().cpu()
+        name, *others = spellings[match["layer"]]
+        if others:
+            raise _misfit(key, f"could be for {name!r} or for {others[0]!r}")
+        tensors, role = by_layer.setdefault(name, {}), str(match.lastgroup)
+        if role in tensors:
+            raise _misfit(key, f"is a second {role} tensor for {name!r}")
+        tensors[role] = _checked(key, tensor, role)
     changes: dict[str, Change] = {}
     for name, tensors in by_layer.items():
         changes |= _changes(name, module.get_submodule(name), tensors, strength)
@@ -74,25 +78,54 @@ def read_lora(
     return changes
 
 
+def _spellings(module: nn.Module) -> dict[str, list[str]]:
+    """The layers that each name in a LoRA may mean. Underscores can hide which one."""
+    names = [name for name, _ in module.named_modules() if name]
+    spellings: dict[str, list[str]] = {}
+    for prefix in _FLAT_PREFIXES:
+        for name in names:
+            spellings.setdefault(prefix + name.replace(".", "_"), []).append(name)
+    for prefix in reversed(_PREFIXES):
+        spellings |= {prefix + name: [name] for name in names}
+    return spellings
+
+
+def _checked(key: str, value: object, role: str) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor) or value.is_meta or not value.numel():
+        raise _misfit(key, "is not a tensor with values")
+    tensor = value.detach().cpu()
+    is_float = tensor.is_floating_point() and is_castable(tensor.dtype)
+    if role == "alpha":
+        is_real = is_float or not (tensor.is_floating_point() or tensor.is_complex())
+        if tensor.numel() != 1 or not is_real or not math.isfinite(tensor.item()):
+            raise _misfit(key, "is not one finite number")
+    elif not is_float:  # integers would need scales that we know nothing of
+        raise _misfit(key, f"is stored as {tensor.dtype}, which cannot be added to a weight")
+    return tensor
+
+
 def _changes(
     name: str, layer: nn.Module, tensors: dict[str, torch.Tensor], strength: float
 ) -> dict[str, Change]:
     changes = {}
     for kind, parameter in (("diff", "weight"), ("diff_b", "bias")):
         if kind in tensors:
-            if tensors[kind].shape != getattr(getattr(layer, parameter, None), "shape", None):
+            if tensors[kind].shape != getattr(layer._parameters.get(parameter), "shape", None):
                 raise _misfit(
                     f"{name}.{kind}", f"does not have the shape of the layer's {parameter}"
                 )
             changes[f"{name}.{parameter}"] = Change(strength, difference=tensors[kind])
     if tensors.keys() & {"down", "up", "alpha"}:
-        down, up, weight = tensors.get("down"), tensors.get("up"), getattr(layer, "weight", None)
-        if down is None or up is None or weight is None or "diff" in tensors:
+        down, up, weight = tensors.get("down"), tensors.get("up"), layer._parameters.get("weight")
+        if weight is None:
+            raise _misfit(name, "is for a layer with no weight of its own")
+        if down is None or up is None or "diff" in tensors:
             raise _misfit(name, "needs exactly one down and one up tensor")
-        if (len(up), up[0].numel(), down[0].numel()) != (len(weight), len(down), weight[0].numel()):
+        sides = [(len(t), math.prod(t.shape[1:])) for t in (up, down, weight) if t.dim() > 1]
+        if len(sides) < 3 or sides[:2] != [(len(weight), len(down)), (len(down), sides[2][1])]:
             raise _misfit(name, f"has factors that do not make {tuple(weight.shape)}")
         scale = strength * (tensors["alpha"].item() / len(down) if "alpha" in tensors else 1)
-        changes[f"{name}.weight"] = Change(scale, (down, up))
+        changes[f"{name}.weight"] = Change(scale, (down, up.flatten(1)))
     return changes
 
 

@@ -74,7 +74,7 @@ async def _body_of(request: web.Request, known: Collection[str]) -> dict[str, An
         raise _refusal(web.HTTPBadRequest, "Send the header 'Content-Type: application/json'.")
     body = None
     if (request.content_length or 0) <= _LARGEST_BODY_BYTES:
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(ValueError, RecursionError, web.RequestPayloadError):
             body = json.loads(await request.read() or b"{}")
     fields = " and ".join(map(repr, known))
     if not isinstance(body, dict):

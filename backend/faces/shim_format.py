@@ -14,7 +14,8 @@ import torch
 from ..errors import CheckpointError, PolicyError
 
 FORMAT, VERSION = "memory_mode.ModelShim", 1
-_PAYLOAD = "payload"
+_PAYLOAD, _WEIGHTS = "payload", "weights"
+_MALFORMED = (LookupError, TypeError, ValueError, OverflowError, RuntimeError)
 
 
 @dataclass(frozen=True)
@@ -35,23 +36,31 @@ def encode(config: Any, content: Mapping[str, torch.Tensor] | bytes) -> bytes:
         return safetensors.torch.save({_PAYLOAD: payload}, metadata | {"content": _PAYLOAD})
     options: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
     weights = {key: tensor.detach().to("cpu", **options) for key, tensor in content.items()}
-    return safetensors.torch.save(weights, metadata | {"content": "weights"})
+    return safetensors.torch.save(weights, metadata | {"content": _WEIGHTS})
 
 
 def decode(data: bytes) -> Stored:
     try:
-        tensors = safetensors.torch.load(bytes(data))
+        data = memoryview(data).tobytes()
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-        is_ours, version = metadata["format"] == FORMAT, int(metadata["version"])
-        config, has_payload = json.loads(metadata["config"]), metadata["content"] == _PAYLOAD
-        payload = tensors.pop(_PAYLOAD)[:-1].numpy().tobytes() if has_payload else None
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
-        is_ours = False
-    if not is_ours:
-        raise CheckpointError("These bytes are damaged, or are not from ModelShim.to_bytes().")
+        # Before all else, since a later version may lay out the rest differently.
+        version = int(metadata["version"]) if metadata["format"] == FORMAT else 0
+        if version == VERSION:
+            return _contents(data, metadata)
+    except (safetensors.SafetensorError, *_MALFORMED):
+        version = 0
     if version > VERSION:
         raise CheckpointError(
             f"These bytes have format version {version}, and this Memory Mode reads up to "
             f"{VERSION}. Update Memory Mode."
         )
-    return Stored(config, tensors, payload)
+    raise CheckpointError(
+        "These bytes are damaged, or are not from ModelShim.to_bytes(). Save the model again."
+    )
+
+
+def _contents(data: bytes, metadata: Mapping[str, str]) -> Stored:
+    tensors, config = safetensors.torch.load(data), json.loads(metadata["config"])
+    if metadata["content"] == _WEIGHTS:
+        return Stored(config, tensors, None)
+    return Stored(config, {}, tensors[_PAYLOAD].numpy().tobytes()[:-1])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ from pathlib import Path, PurePosixPath
 
 _NO_LIMIT_FROM = 1 << 60  # version 1 spells "none" as a huge number
 _LIMITS_STAND_SECONDS = 5.0  # they can change while we run, but seldom do
+_MEMBERSHIP = re.compile(r"\d+:([^:]*):(.*)")
+_MOUNT = re.compile(r"(?:\S+ ){3}([^ ]+) ([^ ]+) .*- (cgroup2?) [^ ]* ([^ ]*)")
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,21 @@ _V2 = _Spelling(("memory.max", "memory.high"), "memory.current", ("inactive_file
 
 def _lines(path: Path) -> list[str]:
     try:
-        return path.read_text(errors="replace").splitlines()
-    except OSError:
+        return os.fsdecode(path.read_bytes()).split("\n")  # a group's name may hold any other byte
+    except (OSError, ValueError):
         return []
 
 
+def _count(text: str) -> int | None:
+    return int(text) if re.fullmatch("[0-9]{1,20}", text) else None
+
+
 def _number(path: Path) -> int | None:
-    text = "".join(_lines(path))
-    return int(text) if text.isdigit() else None
+    return _count("".join(_lines(path)))
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ class Group:
         for line in _lines(self.folder / "memory.stat"):
             name, _, value = line.partition(" ")
             if name in self.spelling.file_cache:
-                used -= int(value)
+                used -= _count(value) or 0
         return max(self.limit_bytes - max(used, 0), 0)
 
 
@@ -75,8 +86,8 @@ class Container:
 
     def _folders(self) -> Iterator[tuple[Path, _Spelling]]:
         own: dict[_Spelling, PurePosixPath] = {}
-        for line in _lines(self._process / "cgroup"):
-            _, controllers, path = line.split(":", 2)
+        for match in filter(None, map(_MEMBERSHIP.fullmatch, _lines(self._process / "cgroup"))):
+            controllers, path = match.groups()
             if not controllers or "memory" in controllers.split(","):
                 own[_V1 if controllers else _V2] = PurePosixPath(path)
         for spelling, root, mount in self._mounts():
@@ -87,8 +98,7 @@ class Container:
                 yield from ((mount / part, spelling) for part in (below, *below.parents))
 
     def _mounts(self) -> Iterator[tuple[_Spelling, str, Path]]:
-        for line in _lines(self._process / "mountinfo"):
-            place, _, system = (part.split() for part in line.partition(" - "))
-            is_v1 = system[:1] == ["cgroup"] and "memory" in system[-1].split(",")
-            if is_v1 or system[:1] == ["cgroup2"]:
-                yield _V1 if is_v1 else _V2, place[3], Path(place[4].replace(r"\040", " "))
+        for match in filter(None, map(_MOUNT.fullmatch, _lines(self._process / "mountinfo"))):
+            root, mount, system, options = match.groups()
+            if system == "cgroup2" or "memory" in options.split(","):
+                yield _V2 if system == "cgroup2" else _V1, _unescaped(root), Path(_unescaped(mount))

@@ -5,6 +5,7 @@ Mapped pages would count against the RAM budget, and kill the process if the fil
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -13,6 +14,7 @@ import os
 import sys
 import threading
 import weakref
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -21,29 +23,33 @@ import numpy
 from ..errors import CheckpointError
 from ..planning.plan import PAGE_BYTES
 
+PathLike = str | os.PathLike[str]
+
 
 class ReadOnlyFile:
-    """Stays open, so a file that is renamed or deleted still gives the same bytes."""
+    """Stays open, so a file that is renamed or deleted still gives the same bytes.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    One that is written to is noticed by its size and times, which are checked after every read.
+    """
+
+    def __init__(self, path: PathLike) -> None:
         self.name = Path(path).name
         try:
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115 - closed with this object
-        except OSError as error:
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "no file can have that name"
             raise CheckpointError(
-                f"{self.name} cannot be opened: {error.strerror}. Check the file's name and place."
+                f"{self.name} cannot be opened: {cause}. Check the file's name and place."
             ) from None
         weakref.finalize(self, self._file.close)
         self._seeking = threading.Lock()
-        self._version = self._current_version()
-        self.size = self._version[0]
+        status = os.fstat(self._file.fileno())
+        self.size, self._written_at = status.st_size, status.st_mtime_ns
+        self._vouched_at = status.st_ctime_ns
+        self._samples: dict[tuple[int, int], int] = {}  # checksums, by offset and length
         self._direct = self._open_direct(path)
 
-    def _current_version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
-
-    def _open_direct(self, path: str | os.PathLike[str]) -> int | None:
+    def _open_direct(self, path: PathLike) -> int | None:
         if sys.platform != "linux" or not hasattr(os, "O_DIRECT"):
             return None
         try:
@@ -53,16 +59,24 @@ class ReadOnlyFile:
         weakref.finalize(self, os.close, descriptor)
         return descriptor if os.path.sameopenfile(descriptor, self._file.fileno()) else None
 
-    def read_into(self, target: memoryview, offset: int) -> None:
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """For a header: as much of the range as the file has."""
+        data = bytearray(min(nbytes, self.size - offset))
+        self.read_into(memoryview(data), offset, sample_bytes=len(data))
+        return bytes(data)
+
+    def read_into(self, target: memoryview, offset: int, sample_bytes: int = PAGE_BYTES) -> None:
         """Through the page cache."""
+        is_complete = self._fill(target, offset)
+        self._vouch_for(target[:sample_bytes] if is_complete else None, offset)
+
+    def _fill(self, target: memoryview, offset: int) -> bool:
         try:
             while target and (count := self._read_some(target, offset)):
                 target, offset = target[count:], offset + count
         except OSError as error:
-            raise CheckpointError(
-                f"{self.name} could not be read: {error.strerror}. Check its drive and run again."
-            ) from error
-        self._check_unchanged(complete=not target)
+            raise self._unreadable(error) from error
+        return not target
 
     def _read_some(self, target: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
@@ -91,12 +105,12 @@ class ReadOnlyFile:
             return None
         if count < lead + nbytes:
             return None
-        self._check_unchanged(complete=True)
+        self._vouch_for(pages[lead : lead + min(nbytes, PAGE_BYTES)], offset)
         return lead
 
     @functools.cached_property
     def _mapped(self) -> numpy.ndarray[Any, Any] | None:
-        """Never touched; it only gives mincore addresses to ask about."""
+        """Never touched; it only gives addresses to ask the system about."""
         try:
             mapping = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
         except (OSError, ValueError):
@@ -112,11 +126,52 @@ class ReadOnlyFile:
         _libc().mincore(address, ctypes.c_size_t(lead + nbytes), flags)
         return flags.raw.count(0) <= len(flags) // 20
 
-    def _check_unchanged(self, complete: bool) -> None:
-        if not complete or self._current_version() != self._version:
-            raise CheckpointError(
-                f"{self.name} changed on disk while it was in use. Load the model again."
-            )
+    def mappings(self) -> list[range] | None:
+        """The addresses at which this process maps this very file. None if the system won't say."""
+        if sys.platform != "linux" or self._mapped is None:
+            return None
+        files: dict[range, list[bytes]] = {}
+        with contextlib.suppress(OSError):
+            for row in map(bytes.split, Path("/proc/self/maps").read_bytes().split(b"\n")[:-1]):
+                files[range(*(int(end, 16) for end in row[0].split(b"-")))] = row[3:5]
+        # Compared with our own mapping, since fstat names another device on some file systems.
+        address = self._mapped.ctypes.data
+        own = next((file for span, file in files.items() if address in span), None)
+        return [span for span, file in files.items() if file == own] or None
+
+    def has_changed(self) -> bool:
+        try:
+            status = os.fstat(self._file.fileno())
+        except OSError as error:  # a network drive forgets a file that another machine deleted
+            raise self._unreadable(error) from error
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._written_at):
+            return True
+        if status.st_ctime_ns != self._vouched_at:
+            # A copy that keeps times, as `cp -p` does, moves only this one. So do a rename and
+            # a chmod, so the bytes decide.
+            for (offset, nbytes), checksum in self._samples.copy().items():
+                sample = memoryview(bytearray(nbytes))
+                if not self._fill(sample, offset) or zlib.crc32(sample) != checksum:
+                    return True
+            self._vouched_at = status.st_ctime_ns
+        return False
+
+    def _vouch_for(self, sample: memoryview | None, offset: int) -> None:
+        """`sample` is the start of what was just read, or None if that fell short."""
+        if sample is not None and (offset, len(sample)) not in self._samples:
+            self._samples[offset, len(sample)] = zlib.crc32(sample)
+        if sample is None or self.has_changed():
+            raise self.changed()
+
+    def changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} changed on disk while it was in use. Load the model again."
+        )
+
+    def _unreadable(self, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} could not be read: {error.strerror}. Check its drive and run again."
+        )
 
 
 @functools.cache

@@ -17,6 +17,7 @@ _UNITS = {"": GB, "b": 1} | {
     for suffix in ("", "b", "ib")
 }
 _SPELLING = re.compile(r"([0-9]{0,20})(?:([.,])([0-9]{1,20}))?\s*(%|[a-z]*)")
+_LARGEST = 1024 * TB
 _EXAMPLES = "Write it as 6 GB, 512 MB, 50% or auto."
 
 
@@ -62,6 +63,10 @@ def parse_budget(value: object, name: str) -> Budget:
         )
     number = Fraction(f"{whole or 0}.{decimals or 0}")
     if unit != "%":
+        if number * _UNITS[unit] > _LARGEST:  # most likely bytes, which would lift the limit
+            raise PolicyError(
+                f"{name} {value!r} is more than any memory, and a bare number means GB. {_EXAMPLES}"
+            )
         return Budget(nbytes=int(number * _UNITS[unit]))
     if number > 100:
         raise PolicyError(f"{name} {value!r} is more than all of the memory. Use 100% or less.")

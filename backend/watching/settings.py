@@ -59,13 +59,13 @@ class Settings:
 def load_settings(path: Path) -> Settings:
     """A file that cannot be used is reported and left as it is."""
     try:
-        stored = json.loads(path.read_text(encoding="utf-8"))
+        stored = json.loads(path.read_bytes())  # as bytes, so that an editor's BOM does no harm
         if not isinstance(stored, dict) or stored.pop("version", None) != FORMAT_VERSION:
             raise PolicyError(f"It is not in format {FORMAT_VERSION}.")
         return Settings().changed(stored)
     except FileNotFoundError:
         return Settings()
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         log.warning("Memory Mode ignores %s: %s Set the settings again in its panel.", path, error)
         return Settings()
 

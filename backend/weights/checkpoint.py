@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,13 @@ from typing import Any
 import torch
 
 from ..errors import CheckpointError
+from ..hardware.files import PathLike as PathLike
 from ..hardware.files import ReadOnlyFile
-from ..planning.sizes import format_size
+from .misfits import START_BYTES, damaged, looks_like_safetensors, not_safetensors, truncated
 from .sources import FileSource, Layout
 
-PathLike = str | os.PathLike[str]
-
 _LARGEST_HEADER = 100_000_000  # the format's own limit
+_MOST_DIMENSIONS, _MOST_ELEMENTS = 64, 1 << 59  # what torch can compute with
 _DTYPE_NAMES = {
     "BOOL": "bool",
     "U8": "uint8",
@@ -29,6 +30,7 @@ _DTYPE_NAMES = {
     "I32": "int32",
     "U64": "uint64",
     "I64": "int64",
+    "F4": "float4_e2m1fn_x2",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
@@ -40,126 +42,130 @@ _DTYPE_NAMES = {
     "F64": "float64",
     "C64": "complex64",
 }
-_FOREIGN_STARTS = (
-    (b"version https://git-lfs", "a Git LFS pointer", "Download the file that it points to."),
-    (b"<", "a web page", "Download the model again, signed in if the site asks for it."),
-    (b"PK\x03\x04", "a pickled checkpoint", "Convert it to safetensors, or name it .ckpt."),
-    (b"GGUF", "a GGUF file", "Name it .gguf and use a GGUF loader."),
-)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    path: str
+    file: ReadOnlyFile
     tensors: dict[str, FileSource]
     metadata: dict[str, str] | None
 
 
 def is_safetensors(path: PathLike) -> bool:
-    return Path(path).suffix.lower() in (".safetensors", ".sft")
+    """By its name, as ComfyUI decides. A link's target may have any name."""
+    return os.fspath(path).lower().endswith((".safetensors", ".sft"))
 
 
 def open_checkpoint(path: PathLike) -> Checkpoint:
-    """Reads the header only."""
+    """Reads the header only. Unused bytes may lie between tensors, as Dynamic VRAM allows."""
     file = ReadOnlyFile(path)
     header, data_start = _read_header(file)
     metadata = header.pop("__metadata__", None)
     if metadata is not None and not isinstance(metadata, dict):
-        raise _damaged(file, "its metadata is not a table")
+        raise damaged(file, "its metadata is not a table")
     tensors = {key: _locate(file, key, header[key], data_start) for key in sorted(header)}
-    end = data_start
-    for key, source in sorted(tensors.items(), key=lambda item: item[1].offset):
-        if source.layout.nbytes and source.offset < end:
-            raise _damaged(file, f"tensor {key!r} overlaps another")
-        end = max(end, source.offset + source.layout.nbytes)
-    if end > file.size:
-        raise _truncated(file, end)
-    return Checkpoint(tensors, metadata)
+    _check_ranges(file, tensors, data_start)
+    return Checkpoint(os.fspath(path), file, tensors, metadata)
 
 
 def open_sources(source: PathLike | Sequence[PathLike]) -> dict[str, FileSource]:
     """The tensors of one file, of several, or of the shards that a JSON index names."""
-    given = [source] if isinstance(source, str | os.PathLike) else list(source)
+    is_several = isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
+    entries: Any = source if is_several else [source]
     tensors: dict[str, FileSource] = {}
-    for path in (shard for entry in given for shard in _shards(Path(entry))):
-        for key, found in open_checkpoint(path).tensors.items():
-            if key in tensors:
+    for entry in entries:
+        if not isinstance(entry, str | os.PathLike):
+            raise CheckpointError(
+                f"A source cannot be of type {type(entry).__name__}. "
+                "Give the path of a safetensors file or a shard index, or a list of paths."
+            )
+        for shard in _open_shards(Path(entry)):
+            for key in shard.tensors.keys() & tensors.keys():
                 raise CheckpointError(
-                    f"{tensors[key].file.name} and {path.name} both hold {key!r}. "
+                    f"{tensors[key].file.name} and {shard.file.name} both hold {key!r}. "
                     "Give only the shards of one checkpoint."
                 )
-            tensors[key] = found
+            tensors |= shard.tensors
     return tensors
 
 
-def _shards(path: Path) -> list[Path]:
+def _open_shards(path: Path) -> list[Checkpoint]:
     if path.suffix.lower() != ".json":
-        return [path]
+        return [open_checkpoint(path)]
+    index = ReadOnlyFile(path)
     try:
-        names = json.loads(path.read_bytes())["weight_map"].values()
-        return [path.parent / name for name in sorted(set(names))]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        homes = json.loads(index.read(0, _LARGEST_HEADER))["weight_map"]
+        paths = {name: path.parent / name for name in sorted(set(homes.values()))}
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise CheckpointError(
-            f"{path.name} is not a readable shard index. "
+            f"{index.name} is not a readable shard index. "
             "Give the .safetensors.index.json file, or the shards themselves."
         ) from None
-
-
-def _read(file: ReadOnlyFile, offset: int, nbytes: int) -> bytes:
-    data = bytearray(min(nbytes, file.size - offset))
-    file.read_into(memoryview(data), offset)
-    return bytes(data)
+    shards = {name: open_checkpoint(shard_path) for name, shard_path in paths.items()}
+    for key, name in homes.items():
+        if key not in shards[name].tensors:  # the module's own values would stand in, unnoticed
+            raise CheckpointError(
+                f"{shards[name].file.name} lacks {key!r}, which {index.name} says that it holds. "
+                "Download the index and its shards again, from one version of the model."
+            )
+    return list(shards.values())
 
 
 def _read_header(file: ReadOnlyFile) -> tuple[dict[str, Any], int]:
-    start = _read(file, 0, 64)
+    start = file.read(0, START_BYTES)
     length = int.from_bytes(start[:8], "little")
-    if length > _LARGEST_HEADER or start[8:9] != b"{":
-        raise _foreign(file, start, length)
+    if length > _LARGEST_HEADER and start[8:10] in (b'{"', b"{}"):
+        raise damaged(file, f"its header claims {length:,} bytes, over the limit of 100 MB")
+    if length > _LARGEST_HEADER or not looks_like_safetensors(start):
+        raise not_safetensors(file, start)
     if 8 + length > file.size:
-        raise _truncated(file, 8 + length)
+        raise truncated(file, 8 + length)
     try:
-        return json.loads(_read(file, 8, length).decode()), 8 + length
+        header = json.loads(file.read(8, length).decode())
     except (ValueError, RecursionError):
-        raise _damaged(file, "its header is not valid JSON") from None
+        header = None
+    if not isinstance(header, dict):
+        raise damaged(file, "its header is not a valid JSON table")
+    return header, 8 + length
 
 
 def _locate(file: ReadOnlyFile, key: str, entry: Any, data_start: int) -> FileSource:
-    try:
-        name, shape, (start, end) = str(entry["dtype"]), entry["shape"], entry["data_offsets"]
-        numbers = [*shape, start, end]
-    except (TypeError, KeyError, ValueError):
-        raise _damaged(file, f"the entry for {key!r} is incomplete") from None
-    if not all(type(number) is int and 0 <= number < 1 << 62 for number in numbers):
-        raise _damaged(file, f"the entry for {key!r} has impossible numbers")
+    match entry:
+        case {"dtype": str(name), "shape": [*shape], "data_offsets": [start, end]}:
+            pass
+        case _:
+            raise damaged(file, f"the entry for {key!r:.200} is incomplete")
+    if (
+        len(shape) > _MOST_DIMENSIONS
+        or not all(type(n) is int and 0 <= n < _MOST_ELEMENTS for n in (*shape, start, end))
+        or math.prod(max(n, 1) for n in shape) >= _MOST_ELEMENTS
+    ):
+        raise damaged(file, f"the entry for {key!r:.200} has impossible numbers")
     dtype = getattr(torch, _DTYPE_NAMES.get(name, ""), None)
     if dtype is None:
         raise CheckpointError(
-            f"{file.name} stores {key!r} as {name}, which Memory Mode cannot read with this "
-            "torch. Use a version of the model in another format."
+            f"{file.name} stores {key!r:.200} as {name!r:.20}, which Memory Mode cannot read with "
+            "this torch. Use a version of the model in another format."
         )
+    if name == "F4":  # the file counts values, and torch counts pairs
+        if not shape or shape[-1] % 2:
+            raise damaged(file, f"the four-bit values of {key!r:.200} do not pair up")
+        shape[-1] //= 2
     layout = Layout.contiguous(tuple(shape), dtype)
     if layout.nbytes != end - start:
-        raise _damaged(file, f"the shape of {key!r} does not match its bytes")
+        raise damaged(file, f"the shape of {key!r:.200} does not match its bytes")
     return FileSource(file, data_start + start, layout)
 
 
-def _foreign(file: ReadOnlyFile, start: bytes, header_length: int) -> CheckpointError:
-    for magic, kind, remedy in _FOREIGN_STARTS:
-        if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(magic):
-            return CheckpointError(f"{file.name} is {kind}, not a safetensors file. {remedy}")
-    if len(start) < 9:
-        return _truncated(file, 9)
-    if start[8:9] == b"{":
-        return _damaged(file, f"its header claims {format_size(header_length)}, over the limit")
-    return CheckpointError(f"{file.name} is not a safetensors file. Download the model again.")
-
-
-def _truncated(file: ReadOnlyFile, needed: int) -> CheckpointError:
-    return CheckpointError(
-        f"{file.name} is truncated: it has {file.size:,} bytes and needs at least {needed:,}. "
-        "Download it again."
-    )
-
-
-def _damaged(file: ReadOnlyFile, cause: str) -> CheckpointError:
-    return CheckpointError(f"{file.name} is damaged: {cause}. Download it again.")
+def _check_ranges(file: ReadOnlyFile, tensors: dict[str, FileSource], data_start: int) -> None:
+    end = data_start
+    for key, source in sorted(tensors.items(), key=lambda item: item[1].offset):
+        if source.layout.nbytes and source.offset < end:
+            raise damaged(file, f"tensor {key!r:.200} overlaps another")
+        # After a cut, the tensors that are missing still follow one another.
+        if source.offset > max(end, file.size):
+            raise damaged(file, f"the offsets of {key!r:.200} lie outside the file")
+        end = max(end, source.offset + source.layout.nbytes)
+    if end > file.size:
+        raise truncated(file, end)

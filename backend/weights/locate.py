@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .sources import FileSource, flat
+from .sources import FileSource, flat, is_castable
 
 _SAMPLE_ELEMENTS = 64
 _STRIDE_ELEMENTS = 1 << 20
@@ -18,6 +18,9 @@ _CANDIDATES = 4
 
 def holds_same(source: FileSource, tensor: torch.Tensor, *, sample: bool = False) -> bool:
     """Whether `source`, cast as a loader would, has the bits of the contiguous `tensor`."""
+    dtypes = {source.layout.dtype, tensor.dtype}
+    if len(dtypes) > 1 and not all(map(is_castable, dtypes)):
+        return False
     total = min(tensor.numel(), _SAMPLE_ELEMENTS) if sample else tensor.numel()
     for start in range(0, total, _STRIDE_ELEMENTS):
         count = min(_STRIDE_ELEMENTS, total - start)

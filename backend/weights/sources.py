@@ -25,6 +25,11 @@ def as_memoryview(tensor: torch.Tensor) -> memoryview:
     return memoryview(array).cast("B")
 
 
+def is_castable(dtype: torch.dtype) -> bool:
+    """Torch converts nothing to or from the dtypes that pack two values in a byte."""
+    return not str(dtype).endswith("_x2")
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one range of memory, in any order."""
     expected = 1

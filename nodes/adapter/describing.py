@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import os
+import weakref
 
 import torch
 
 from ...backend.errors import CheckpointError
 from ...backend.hardware.device import Device
+from ...backend.hardware.files import ReadOnlyFile
 from ...backend.planning.policy import Mode
-from ...backend.weights.checkpoint import is_safetensors, open_checkpoint
+from ...backend.weights.checkpoint import Checkpoint, is_safetensors, open_checkpoint
 from ...backend.weights.locate import Locator, holds_same
 from ...backend.weights.sources import FileSource, Part, TensorSource
 from ...backend.weights.weight import Binding, Contents
 from . import private
-from .attachment import Attachment
+from .attachment import Attachment, Lineage
 
 # Touching a mapped tensor makes its pages resident, so only a few vouch for their file.
 _MAPPED_SAMPLES = 8
+
+# Kept open while the model lives, so that one that is replaced or deleted still serves.
+_opened: weakref.WeakKeyDictionary[Lineage, list[Checkpoint]] = weakref.WeakKeyDictionary()
 
 
 def wants_file(attachment: Attachment, device: Device) -> bool:
@@ -34,7 +39,8 @@ class Describer:
     """With `guess`, matches in the file are not verified: the answer is good for sizes only."""
 
     def __init__(self, attachment: Attachment, device: Device, guess: bool) -> None:
-        self._paths: Sequence[str] = [path for path in attachment.paths if is_safetensors(path)]
+        self._paths = [path for path in attachment.paths if is_safetensors(path)]
+        self._lineage = weakref.ref(attachment.lineage)  # a session ends with it, and holds us
         self._borrowed = not attachment.deferred
         self._is_dynamic = attachment.dynamic_class is not None
         self._default_dtype = attachment.default_dtype
@@ -45,14 +51,31 @@ class Describer:
         self.found_in_file = False
 
     @functools.cached_property
-    def _locator(self) -> Locator:
+    def _checkpoints(self) -> list[Checkpoint]:
+        lineage = self._lineage() or Lineage()
+        changed = [c.file for c in _opened.get(lineage, ()) if c.file.has_changed()]
+        if changed and self._is_dynamic:  # its copy is a mapping, so that changed too
+            raise changed[0].changed()
+        if changed or not _opened.get(lineage):
+            _opened[lineage] = list(filter(None, map(self._open, self._paths)))
+        return _opened[lineage]
+
+    def _open(self, path: str) -> Checkpoint | None:
         try:
-            checkpoints = [open_checkpoint(path) for path in self._paths]
+            return open_checkpoint(path)
         except CheckpointError:
-            if self._needs_file:
+            # Touching the mapping of a shortened file would kill the process.
+            if self._needs_file or (self._is_dynamic and os.path.exists(path)):
                 raise
-            checkpoints = []  # the host's copy still serves
-        return Locator(entry for checkpoint in checkpoints for entry in checkpoint.tensors.items())
+            return None  # the host's copy still serves
+
+    @functools.cached_property
+    def _locator(self) -> Locator:
+        return Locator(entry for found in self._checkpoints for entry in found.tensors.items())
+
+    @functools.cached_property
+    def _mappings(self) -> dict[ReadOnlyFile, list[range] | None]:
+        return {found.file: found.file.mappings() for found in self._checkpoints}
 
     def __call__(self, bindings: list[Binding], tensor: torch.Tensor) -> Contents:
         binding = bindings[0]
@@ -82,14 +105,18 @@ class Describer:
         return Part(found, part.layout, mirror=source)
 
     def _mapped(self, offset: int, tensor: torch.Tensor) -> FileSource | None:
-        candidates = self._locator.at(offset, tensor)
+        """A file that took the mapped one's name may be a fine-tune, equal in every sample."""
+        address, files = tensor.data_ptr(), []
+        for file, spans in self._mappings.items():
+            if spans is None or any(address in span for span in spans):
+                files.append(file)
+                if spans is not None and offset + tensor.nbytes > file.size:
+                    raise file.changed()
+        candidates = [c for c in self._locator.at(offset, tensor) if c.file in files]
         if len(candidates) == 1 and not self._samples_left:
             return candidates[0]
         self._samples_left = max(self._samples_left - 1, 0)
         found = next((c for c in candidates if holds_same(c, tensor, sample=True)), None)
         if candidates and found is None:
-            raise CheckpointError(
-                f"{candidates[0].file.name} changed on disk after it was loaded. "
-                "Load the model again."
-            )
+            raise candidates[0].file.changed()
         return found

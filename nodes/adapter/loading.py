@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.memory_management
@@ -16,9 +17,10 @@ import torch
 import nodes as stock
 
 from ...backend.errors import CheckpointError, UnsupportedError
-from ...backend.weights.checkpoint import is_safetensors, open_checkpoint
+from ...backend.weights.checkpoint import Checkpoint, is_safetensors, open_checkpoint
 from ...backend.weights.deferred import deferring, file_part, lazy_tensor, settle
 from ...backend.weights.forms import take_apart
+from ...backend.weights.misfits import why_not_pickled
 from . import private
 from .operations import host_operations, is_quantised, join_layers, match_stock_choice
 
@@ -37,25 +39,34 @@ def title_of(stock_id: str) -> str:
     return f"{stock_title} (on demand)"
 
 
-def can_defer(paths: Sequence[str], on_cpu: bool) -> bool:
-    """If not, the stock loader is used. A damaged file is refused by name either way."""
+def open_for_deferring(paths: Sequence[str], on_cpu: bool) -> list[Checkpoint] | None:
+    """None calls for the stock loader. A damaged file is refused by name either way."""
     private.check_host()
-    for path in filter(is_safetensors, paths):
-        open_checkpoint(path)
+    files = [open_checkpoint(path) for path in paths if is_safetensors(path)]
     on_cpu = on_cpu or comfy.model_management.get_torch_device() == _CPU
     left_to_dynamic_vram = comfy.memory_management.aimdo_enabled and not on_cpu
-    return all(map(is_safetensors, paths)) and not left_to_dynamic_vram
+    return files if len(files) == len(paths) and not left_to_dynamic_vram else None
 
 
-def _state_dict(path: str) -> tuple[dict[str, torch.Tensor], dict[str, str] | None]:
-    checkpoint = open_checkpoint(path)
-    tensors = {key: lazy_tensor(source) for key, source in checkpoint.tensors.items()}
-    return dict(tensors), checkpoint.metadata
+def load_with_stock(stock_id: str, paths: Sequence[str], inputs: dict[str, Any]) -> Any:
+    twin = getattr(stock, stock_id)()
+    try:
+        return getattr(twin, twin.FUNCTION)(**inputs)
+    except Exception as failure:
+        for path in paths:
+            if not is_safetensors(path) and (cause := why_not_pickled(path, failure)):
+                raise cause from failure
+        raise
 
 
-def _our_operations(paths: Sequence[str]) -> dict[str, Any]:
-    checkpoints = map(open_checkpoint, paths)
-    if any(is_quantised(checkpoint.tensors, checkpoint.metadata) for checkpoint in checkpoints):
+def _state_dict(file: Checkpoint) -> tuple[dict[str, torch.Tensor], dict[str, str] | None]:
+    """New tables each time, since the host's loaders change them."""
+    tensors = {key: lazy_tensor(source) for key, source in file.tensors.items()}
+    return dict(tensors), copy.copy(file.metadata)
+
+
+def _our_operations(files: Sequence[Checkpoint]) -> dict[str, Any]:
+    if any(is_quantised(file.tensors, file.metadata) for file in files):
         return {}
     return {"custom_operations": host_operations()}
 
@@ -66,25 +77,35 @@ def _needs_rebuilding(patcher: Any) -> bool:
     return is_ours and not match_stock_choice(patcher.model)
 
 
-def _not_a(kind: str, paths: Sequence[str]) -> CheckpointError:
-    names = " + ".join(map(os.path.basename, paths))
+def _not_a(kind: str, files: Sequence[Checkpoint]) -> CheckpointError:
+    names = " + ".join(file.file.name for file in files)
     return CheckpointError(
         f"{names} is not {kind} that ComfyUI knows. "
         "Check that it is in the right folder, and that this is the loader for it."
     )
 
 
-def _settle(patcher: Any, kind: str, paths: Sequence[str], rebuild: Any, *args: Any) -> None:
-    """`rebuild(*args)` gives a fresh patcher, which the host asks for to use a second GPU."""
-    settle(patcher.model)
+def _require_weights(patcher: Any, kind: str, files: Sequence[Checkpoint]) -> None:
     weights = list(patcher.model.named_parameters())
     plains = (plain for key, weight in weights for plain in take_apart(weight, key)[1])
     if weights and not any(map(file_part, plains)):
-        raise _not_a(kind, paths)
-    patcher.cached_patcher_init = (rebuild, args)
+        raise _not_a(kind, files)
 
 
-def load_diffusion_model(path: str, weight_dtype: str, **_: Any) -> Any:
+def _settle(patcher: Any, files: Sequence[Checkpoint], rebuild: Callable[[], Any]) -> None:
+    """The host asks for a fresh patcher to use a second GPU.
+
+    `rebuild` makes it from the open files, since their paths may name another model by then.
+    """
+    settle(patcher.model)
+    paths = [file.path for file in files]
+    patcher.cached_patcher_init = (
+        lambda *_, **__: rebuild(),
+        (paths if len(paths) > 1 else paths[0],),  # where other packs look for them
+    )
+
+
+def load_diffusion_model(file: Checkpoint, weight_dtype: str) -> Any:
     if weight_dtype not in _WEIGHT_DTYPE_OPTIONS:
         raise UnsupportedError(
             f"weight_dtype {weight_dtype!r} is newer than Memory Mode. "
@@ -92,59 +113,61 @@ def load_diffusion_model(path: str, weight_dtype: str, **_: Any) -> Any:
         )
 
     def build(operations: dict[str, Any]) -> Any:
-        tensors, metadata = _state_dict(path)
+        tensors, metadata = _state_dict(file)
         options = {**_WEIGHT_DTYPE_OPTIONS[weight_dtype], "offload_device": _CPU, **operations}
         with deferring():
             return comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=metadata)
 
-    patcher = build(_our_operations([path]))
+    patcher = build(_our_operations([file]))
     if patcher is not None and _needs_rebuilding(patcher):
         patcher = build({})
     if patcher is None:
-        raise _not_a("a diffusion model", [path])
-    _settle(patcher, "a diffusion model", [path], load_diffusion_model, path, weight_dtype)
+        raise _not_a("a diffusion model", [file])
+    _settle(patcher, [file], lambda: load_diffusion_model(file, weight_dtype))
+    _require_weights(patcher, "a diffusion model", [file])
     return patcher
 
 
-def load_checkpoint(path: str) -> tuple[Any, Any, Any]:
+def load_checkpoint(file: Checkpoint) -> tuple[Any, Any, Any]:
     def build(operations: dict[str, Any]) -> Any:
-        tensors, metadata = _state_dict(path)
+        tensors, metadata = _state_dict(file)
         with deferring():
             return comfy.sd.load_state_dict_guess_config(
                 tensors,
                 embedding_directory=folder_paths.get_folder_paths("embeddings"),
                 model_options={"offload_device": _CPU, **operations},
-                te_model_options={**_IN_RAM, **_our_operations([path])},
+                te_model_options={**_IN_RAM, **_our_operations([file])},
                 metadata=metadata,
             )
 
-    parts = build(_our_operations([path]))
+    parts = build(_our_operations([file]))
     if parts is not None and _needs_rebuilding(parts[0]):
         parts = build({})
     if parts is None:
-        raise _not_a("a checkpoint", [path])
+        raise _not_a("a checkpoint", [file])
     model, clip, vae = parts[:3]
     if getattr(vae, "first_stage_model", None) is not None:
         join_layers(vae.first_stage_model)
     for index, part in enumerate((model, clip, vae)):
         patcher = part if part is model else getattr(part, "patcher", None)
         if patcher is not None:
-            _settle(patcher, "a checkpoint", [path], _checkpoint_patcher, path, index)
+            _settle(patcher, [file], functools.partial(_checkpoint_patcher, file, index))
+    _require_weights(model, "a checkpoint", [file])  # the other parts may well go unused
     return model, clip, vae
 
 
-def _checkpoint_patcher(path: str, index: int, **_: Any) -> Any:
-    part = load_checkpoint(path)[index]
+def _checkpoint_patcher(file: Checkpoint, index: int) -> Any:
+    part = load_checkpoint(file)[index]
     return getattr(part, "patcher", part)
 
 
-def load_clip(paths: Sequence[str], type_name: str, on_cpu: bool) -> Any:
+def load_clip(files: Sequence[Checkpoint], type_name: str, on_cpu: bool) -> Any:
     types = comfy.sd.CLIPType
-    options = {**_IN_RAM, **_our_operations(paths), **({"load_device": _CPU} if on_cpu else {})}
+    options = {**_IN_RAM, **_our_operations(files), **({"load_device": _CPU} if on_cpu else {})}
     with deferring():
         state_dicts = [
             comfy.utils.convert_old_quants(tensors, model_prefix="", metadata=metadata)[0]
-            for tensors, metadata in map(_state_dict, paths)
+            for tensors, metadata in map(_state_dict, files)
         ]
         clip = comfy.sd.load_text_encoder_state_dicts(
             state_dicts,
@@ -152,24 +175,18 @@ def load_clip(paths: Sequence[str], type_name: str, on_cpu: bool) -> Any:
             clip_type=getattr(types, type_name.upper(), types.STABLE_DIFFUSION),
             model_options=options,
         )
-    _settle(clip.patcher, "a text encoder", paths, _clip_patcher, paths, type_name, on_cpu)
+    _settle(clip.patcher, files, lambda: load_clip(files, type_name, on_cpu).patcher)
+    _require_weights(clip.patcher, "a text encoder", files)
     return clip
 
 
-def _clip_patcher(*args: Any, **_: Any) -> Any:
-    return load_clip(*args).patcher
-
-
-def load_vae(path: str) -> Any:
-    tensors, metadata = _state_dict(path)
+def load_vae(file: Checkpoint) -> Any:
+    tensors, metadata = _state_dict(file)
     with deferring():
         vae = comfy.sd.VAE(sd=tensors, metadata=metadata)
     if vae.first_stage_model is None:
-        raise _not_a("a VAE", [path])
+        raise _not_a("a VAE", [file])
     join_layers(vae.first_stage_model)
-    _settle(vae.patcher, "a VAE", [path], _vae_patcher, path)
+    _settle(vae.patcher, [file], lambda: load_vae(file).patcher)
+    _require_weights(vae.patcher, "a VAE", [file])
     return vae
-
-
-def _vae_patcher(path: str, **_: Any) -> Any:
-    return load_vae(path).patcher

@@ -5,14 +5,20 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
+from memory_mode.backend.engine.ledger import LEDGER
 from memory_mode.backend.faces.routes import add_routes
 from memory_mode.backend.hardware.device import Device
+from memory_mode.backend.watching.application import Application
+from memory_mode.backend.watching.watcher import Watcher
+from support.fuzzing import mutations
 
 
 def served(visit):
+    watcher = Watcher(Application())
+
     async def run():
         routes, application = web.RouteTableDef(), web.Application()
-        add_routes(routes)
+        add_routes(routes, watcher)
         application.add_routes(routes)
         async with TestClient(TestServer(application, host="127.0.0.1")) as client:
             return await visit(client)
@@ -22,6 +28,8 @@ def served(visit):
         return loop.run_until_complete(run())
     finally:
         loop.close()
+        watcher.stop()
+        LEDGER.reserved_device_bytes = 0
 
 
 def poll(count):
@@ -71,6 +79,29 @@ def test_a_page_on_another_site_is_refused(route):
     assert post(route, "{}", Origin="null")[0] == 403
     assert post(route, "{}", Sec_Fetch_Site="cross-site")[0] == 403
     assert post(route, "{}", Content_Type="text/plain")[0] == 400
+
+
+def test_a_body_that_cannot_be_unpacked_is_a_bad_request():
+    assert post("free", "{} is no gzip", Content_Encoding="gzip")[0] == 400
+
+
+def test_a_mutated_body_is_obeyed_or_gets_an_error():
+    seeds = {
+        "free": [b'{"model": "m0", "to": "release"}', b'{"model": null}'],
+        "settings": [b'{"idle_release_minutes": 0, "reserved_vram": "1.5 GB"}'],
+    }
+
+    async def visit(client):
+        statuses = set()
+        for route, bodies in seeds.items():
+            for body in mutations(bodies, 100):
+                headers = {"Content-Type": "application/json"}
+                response = await client.post(f"/memory_mode/{route}", data=body, headers=headers)
+                assert response.ok or (await response.json())["error"], body
+                statuses.add(response.status)
+        return statuses
+
+    assert served(visit) == {200, 400, 404}
 
 
 def test_scripts_and_our_own_page_may_free_also_behind_a_proxy():

@@ -36,6 +36,11 @@ def test_a_thousands_comma_is_not_guessed():
         parse_budget("1,500 MB", "vram_budget")
 
 
+def test_bytes_typed_as_a_bare_number_do_not_lift_the_limit():
+    with pytest.raises(PolicyError, match="a bare number means GB"):
+        parse_budget("6000000000", "vram_budget")
+
+
 def test_an_unknown_mode_lists_the_known_ones():
     with pytest.raises(PolicyError, match=r"'steam'.*auto, resident, swap, stream, layer, disk"):
         Policy.parse("steam")

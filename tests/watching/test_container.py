@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 
 from memory_mode.backend.hardware import ram
@@ -16,7 +19,7 @@ def inside(tmp_path, monkeypatch):
         files["self/mountinfo"] = mountinfo.format(root=root, mount=tmp_path / "groups")
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(f"{text}\n")
+            (tmp_path / name).write_bytes(os.fsencode(f"{text}\n"))
         monkeypatch.setattr(ram, "CONTAINER", Container(tmp_path / "self"))
 
     return enter
@@ -41,6 +44,16 @@ def test_a_parents_limit_binds_too(inside):
     files |= {"pod/app/memory.high": 512 * MB, "pod/app/memory.current": 100 * MB}
     inside("0::/pod/app", V2, files)
     assert (ram.total_bytes(), ram.available_bytes()) == (512 * MB, 124 * MB)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows these names")
+@pytest.mark.parametrize(
+    "name", ["a b", "a\u2028b", "a\x0cb", "caf\udce9", "a:b", "a\\b"], ids=ascii
+)
+def test_a_group_may_have_any_name(inside, name):
+    escaped = name.replace("\\", r"\134").replace(" ", r"\040")
+    inside(f"0::/{name}/{name}", V2, {f"{name}/memory.max": 512 * MB}, root=f"/{escaped}")
+    assert ram.total_bytes() == 512 * MB
 
 
 def test_with_no_limit_or_no_cgroups_the_machines_figures_stand(inside, tmp_path):

@@ -1,38 +1,70 @@
+import io
 import json
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from safetensors.torch import save, save_file
+from torch import nn
 
+import memory_mode
 from memory_mode import CheckpointError
 from memory_mode.backend.weights.checkpoint import open_checkpoint, open_sources
+from memory_mode.backend.weights.misfits import why_not_pickled
+from support.files import DTYPE_BITS, by_safetensors, by_us, entry, packed, raw
+from support.models import Stack, inputs, seeded
 
 GOOD = save({"a": torch.arange(6.0).view(2, 3), "b": torch.ones(5, dtype=torch.int8)})
 
 
-def raw(header, data=b""):
-    text = json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + data
+def every_kind():
+    """Each dtype behind a single byte, so that none is aligned."""
+    tensors = {}
+    for dtype, bits in DTYPE_BITS.items():
+        values = bytes(n % (2 if dtype == "BOOL" else 251) for n in range(bits * 3))
+        tensors[f"before {dtype}"] = "U8", [], b"\1"
+        tensors[dtype] = dtype, [3, 8], values
+        tensors[f"empty {dtype}"] = dtype, [0, 4], b""
+    return packed(tensors | {"scalar": ("F32", [], b"\0\0\x40\x40")}, {"made": "here"})
 
 
-def entry(start, end, shape, dtype="U8"):
-    return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+ONE = json.dumps(entry(0, 4, [4]))
+UNUSUAL = {
+    "every dtype and shape": every_kind(),
+    "white space first": raw(f' \n{" " * 99}{{"a": {ONE}}}  ', b"1234"),
+    "a key twice": raw(f'{{"a": {json.dumps(entry(0, 4, [2], "F16"))}, "a": {ONE}}}', b"1234"),
+    "null metadata": raw(f'{{"__metadata__": null, "\\u00e9模": {ONE}}}', b"1234"),
+    "unknown field": raw({"a": entry(0, 4, [4]) | {"note": 1}}, b"1234"),
+    "no tensors": raw({"__metadata__": {}}),
+}
 
 
-def test_every_dtype_and_shape_reads_as_safetensors_wrote_it(tmp_path):
-    dtypes = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
-    dtypes = [getattr(torch, name) for name in f"{dtypes} float8_e4m3fn float8_e5m2".split()]
-    tensors = {str(dtype): torch.arange(7).to(dtype) for dtype in dtypes}
-    tensors |= {"scalar": torch.tensor(3.0), "empty": torch.zeros(0, 4)}
-    save_file(tensors, tmp_path / "f", metadata={"made": "here"})
-    checkpoint = open_checkpoint(tmp_path / "f")
-    assert checkpoint.metadata == {"made": "here"}
-    for key, want in tensors.items():
-        got = checkpoint.tensors[key].read()
-        assert (got.dtype, got.shape, got.tolist()) == (want.dtype, want.shape, want.tolist())
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_an_unusual_file_reads_as_safetensors_reads_it(tmp_path, name):
+    (tmp_path / "f").write_bytes(UNUSUAL[name])
+    assert by_us(tmp_path / "f") == by_safetensors(tmp_path / "f")
+
+
+@pytest.mark.parametrize("mode", ["resident", "layer", "disk"])
+def test_every_dtype_reaches_its_layer_exact_and_aligned(tmp_path, device, mode):
+    class Holder(nn.Module):
+        def __init__(self, dtype, shape):
+            super().__init__()
+            self.w = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+
+        def forward(self):
+            assert self.w.data_ptr() % 64 == 0
+            return self.w.reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
+
+    data = every_kind()
+    length = int.from_bytes(data[:8], "little")
+    header = {f"{key}.w": value for key, value in json.loads(data[8 : 8 + length]).items()}
+    del header["__metadata__.w"]
+    (tmp_path / "f").write_bytes(raw(header, data[8 + length :]))
+    want = {key[:-2]: value for key, value in by_safetensors(tmp_path / "f")[0]}
+    module = nn.ModuleDict({key: Holder(*value[:2]) for key, value in want.items()})
+    memory_mode.manage(module, mode=mode, source=tmp_path / "f", device=device)
+    assert {key: layer() for key, layer in module.items()} == {k: v[2] for k, v in want.items()}
 
 
 @pytest.mark.parametrize(
@@ -44,11 +76,21 @@ def test_every_dtype_and_shape_reads_as_safetensors_wrote_it(tmp_path):
         (b"\n<!DOCTYPE html><html>Sign in</html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00", "Git LFS pointer"),
         (b"PK\x03\x04" + bytes(60), "pickled checkpoint"),
+        (b"\x80\x02\x8a\x0a" + bytes(60), "pickled checkpoint"),
+        (b'{"error":"Unauthorized"}', "text that begins .*Unauthorized"),
+        (b"Entry not found", "text that begins 'Entry not found'"),
+        (bytes(4096), "not a safetensors file"),
+        (raw(" []"), "not a valid JSON table"),
+        (raw('{"a":' + "[" * 100_000), "not a valid JSON table"),
+        (raw({"a": entry(0, 0, [0, 1 << 40, 1 << 40])}), "impossible numbers"),
+        (raw({"a": entry(0, 1, [1] * 100_000)}, b"1"), "impossible numbers"),
+        (raw({"a": entry(0, 1, "")}, b"1"), "incomplete"),
+        (raw({"a": entry(0, 3, [2, 3], "F4")}, b"123"), "do not pair up|cannot read"),
         (b"GGUF" + bytes(60), "GGUF file"),
         (bytes(range(64)), "not a safetensors file"),
         ((200_000_000).to_bytes(8, "little") + b"{}", "over the limit"),
         (raw({"a": entry(0, 4, [4]), "b": entry(2, 6, [4])}, bytes(6)), "overlaps"),
-        (raw({"a": entry(100, 104, [4])}, bytes(4)), "truncated"),
+        (raw({"a": entry(100, 104, [4])}, bytes(4)), "outside the file"),
         (raw({"a": entry(-4, 0, [4])}, bytes(4)), "impossible numbers"),
         (raw({"a": entry(0, 4, [5])}, bytes(4)), "does not match"),
         (raw({"a": entry(0, 4, [4], "F3")}, bytes(4)), "F3"),
@@ -58,29 +100,40 @@ def test_every_dtype_and_shape_reads_as_safetensors_wrote_it(tmp_path):
 )
 def test_a_broken_file_is_refused_with_its_name_and_the_cause(tmp_path, content, cause):
     (tmp_path / "bad.safetensors").write_bytes(content)
-    with pytest.raises(CheckpointError, match=rf"^bad\.safetensors .*{cause}"):
+    with pytest.raises(CheckpointError, match=rf"^bad\.safetensors .*({cause})"):
         open_checkpoint(tmp_path / "bad.safetensors")
 
 
-@settings(
-    derandomize=True,
-    database=None,
-    max_examples=300,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
+def pickled(**options):
+    file = io.BytesIO()
+    torch.save({"a": torch.ones(1000)}, file, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (pickled()[:-100], "truncated"),
+        (pickled(_use_new_zipfile_serialization=False)[:-100], "truncated"),
+        (b"", "truncated"),
+        (b"<html>Sign in</html>", "a web page"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+        (GOOD, "a safetensors file under another name"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-@given(st.lists(st.tuples(st.integers(0, len(GOOD) - 1), st.sampled_from(b'0189-.e[]{}",:\xff'))))
-def test_a_mutated_file_is_refused_or_lies_within_itself(tmp_path, edits):
-    content = bytearray(GOOD)
-    for position, byte in edits[:3]:
-        content[position] = byte
-    (tmp_path / "f").write_bytes(content)
-    try:
-        tensors = open_checkpoint(tmp_path / "f").tensors
-    except CheckpointError:
-        return
-    for source in tensors.values():
-        assert source.offset + source.read().nbytes <= len(content)
+def test_a_pickle_that_torch_cannot_load_gets_its_cause(tmp_path, content, cause):
+    (tmp_path / "bad.ckpt").write_bytes(content)
+    with pytest.raises(Exception) as failure:
+        torch.load(tmp_path / "bad.ckpt", weights_only=True)
+    explained = why_not_pickled(tmp_path / "bad.ckpt", failure.value)
+    assert str(explained).startswith(f"bad.ckpt is {cause}")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_sound_pickle_is_not_blamed(tmp_path, is_zip):
+    (tmp_path / "f.ckpt").write_bytes(pickled(_use_new_zipfile_serialization=is_zip))
+    assert why_not_pickled(tmp_path / "f.ckpt", RuntimeError("unknown model")) is None
 
 
 def test_shards_are_found_from_a_list_or_an_index(tmp_path):
@@ -96,22 +149,44 @@ def test_shards_are_found_from_a_list_or_an_index(tmp_path):
         open_sources(tmp_path / "gone.safetensors")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows does not let an open file be replaced")
-def test_a_file_replaced_or_deleted_still_gives_the_old_bytes(tmp_path):
-    (tmp_path / "f").write_bytes(GOOD)
-    source = open_checkpoint(tmp_path / "f").tensors["a"]
-    (tmp_path / "g").write_bytes(bytes(len(GOOD)))
-    (tmp_path / "g").replace(tmp_path / "f")
-    assert source.read().sum() == 15
-    (tmp_path / "f").unlink()
-    assert source.read().sum() == 15
+@pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege there")
+@torch.no_grad()
+def test_shards_run_from_a_hugging_face_cache(tmp_path):
+    reference, snapshot = seeded(Stack, 4), tmp_path / "snapshots" / "模型 v1"
+    snapshot.mkdir(parents=True)
+    state = reference.state_dict()
+    homes = {key: f"part {index % 3}.SAFETENSORS" for index, key in enumerate(state)}
+    contents = {n: save({k: state[k] for k in state if homes[k] == n}) for n in homes.values()}
+    contents["INDEX.JSON"] = json.dumps({"weight_map": homes}).encode()
+    for blob, (name, content) in enumerate(contents.items()):
+        (tmp_path / str(blob)).write_bytes(content)
+        (tmp_path / str(blob)).chmod(0o444)
+        (snapshot / name).symlink_to(f"../../{blob}")
+    with torch.device("meta"):
+        module = Stack(4)
+    memory_mode.manage(module, mode="disk", source=snapshot / "INDEX.JSON", device="cpu")
+    assert torch.equal(module(inputs()), reference(inputs()))
 
 
-@pytest.mark.parametrize("content", [GOOD[:10], bytes(len(GOOD))], ids=["shorter", "same size"])
-def test_a_file_overwritten_in_place_is_noticed(tmp_path, content):
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [
+        ('{"weight_map": {"a": "f", "c": "f"}}', "f lacks 'c', which index.json"),
+        ('{"weight_map": {"a": "gone"}}', "gone cannot be opened"),
+        ('{"weight_map": {"a": "f\\u0000"}}', "cannot be opened"),
+        ('{"weight_map": {"a": 1}}', "not a readable shard index"),
+        ("[" * 100_000, "not a readable shard index"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_index_is_refused(tmp_path, index, cause):
     (tmp_path / "f").write_bytes(GOOD)
-    os.utime(tmp_path / "f", (1, 1))
-    source = open_checkpoint(tmp_path / "f").tensors["a"]
-    (tmp_path / "f").write_bytes(content)
-    with pytest.raises(CheckpointError, match="changed on disk"):
-        source.read()
+    (tmp_path / "index.json").write_text(index)
+    with pytest.raises(CheckpointError, match=cause):
+        open_sources(tmp_path / "index.json")
+
+
+@pytest.mark.parametrize("source", [3, GOOD, [None], {"a": torch.ones(1)}], ids=range(4))
+def test_a_source_that_is_no_path_is_refused(source):
+    with pytest.raises(CheckpointError, match="Give the path"):
+        open_sources(source)

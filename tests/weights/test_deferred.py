@@ -57,6 +57,9 @@ def test_what_the_file_does_not_fill_becomes_an_ordinary_tensor(source):
 def test_a_tensor_is_located_by_contents_and_not_by_name(source):
     locator = Locator([("old.name", source)])
     assert locator.find("new.name", STORED.half()) is source
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        pairs = STORED.byte().view(torch.float4_e2m1fn_x2)
+        assert locator.find("old.name", pairs) is None
     edited = STORED.clone()
     edited[-1, -1] += 1
     assert locator.find("old.name", edited) is None
