@@ -13,8 +13,9 @@ from ...backend.hardware.device import Device
 from ...backend.hardware.files import ReadOnlyFile
 from ...backend.planning.policy import Mode
 from ...backend.weights.checkpoint import Checkpoint, is_safetensors, open_checkpoint
+from ...backend.weights.forms import PLAIN
 from ...backend.weights.locate import Locator, holds_same
-from ...backend.weights.sources import FileSource, Part, TensorSource
+from ...backend.weights.sources import FileSource, Layout, Part, TensorSource
 from ...backend.weights.weight import Binding, Contents
 from . import private
 from .attachment import Attachment, Lineage
@@ -40,6 +41,7 @@ class Describer:
 
     def __init__(self, attachment: Attachment, device: Device, guess: bool) -> None:
         self._paths = [path for path in attachment.paths if is_safetensors(path)]
+        self._has_pickle = len(self._paths) < len(attachment.paths)
         self._lineage = weakref.ref(attachment.lineage)  # a session ends with it, and holds us
         self._borrowed = not attachment.deferred
         self._is_dynamic = attachment.dynamic_class is not None
@@ -84,6 +86,11 @@ class Describer:
             # Dynamic VRAM keeps the file's dtype, and notes the one that a full load would have.
             dtype = getattr(binding.module(), f"{binding.name}_comfy_model_dtype", tensor.dtype)
             contents = contents.as_dtype(dtype or self._default_dtype)
+            if self._has_pickle and contents.form is PLAIN and not tensor.is_contiguous():
+                # It keeps a pickle's strides too, and kernels are chosen by those.
+                (part,) = contents.parts
+                layout = Layout.contiguous(part.layout.shape, part.layout.dtype)
+                contents = Contents(PLAIN, (Part(part.source, layout),))
         parts = tuple(self._in_file(binding, part) for part in contents.parts)
         self.found_in_file |= any(isinstance(part.source, FileSource) for part in parts)
         return Contents(contents.form, parts)

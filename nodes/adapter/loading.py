@@ -55,7 +55,7 @@ def load_with_stock(stock_id: str, paths: Sequence[str], inputs: dict[str, Any])
     except Exception as failure:
         for path in paths:
             if not is_safetensors(path) and (cause := why_not_pickled(path, failure)):
-                raise cause from failure
+                raise cause from None
         raise
 
 

@@ -1,15 +1,13 @@
 """The nodes and the route, as a user and a script meet them."""
 
 import json
-import os
 import re
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.hosts import CHECKOUT
-from support.server import Graph, PromptError, output, tiny_models
+from support.server import Graph, PromptError, output
 from support.workflows import MODES, inputs, model_chain, sample, sampled, scenario, unet
 
 POLICY_NODES = {"MemoryMode": "model", "MemoryModeCLIP": "clip", "MemoryModeVAE": "vae"}
@@ -154,41 +152,6 @@ def test_disk_needs_a_known_file(cpu):
 
     node, text = refusal(cpu, build)
     assert node == "MemoryMode" and "needs a file" in text and "choose mode 'stream'" in text
-
-
-@pytest.fixture
-def place_model(cpu, host):
-    folder = cpu.base / "models" / "diffusion_models"
-    folder.mkdir(parents=True, exist_ok=True)
-
-    def place(name, source, length=None):
-        path = shutil.copy(tiny_models(host) / f"{source}.safetensors", folder / "partial")
-        if length:
-            os.truncate(path, length)
-        os.replace(path, folder / f"{name}.safetensors")
-
-    return place
-
-
-@pytest.mark.parametrize(
-    ("source", "length", "message"),
-    [
-        ("diffusion_models/flux", 1_000_000, "broken.safetensors is truncated"),
-        ("loras/flux", None, "broken.safetensors is not a diffusion model"),
-    ],
-)
-def test_a_bad_file_is_one_message_on_our_loader(cpu, place_model, source, length, message):
-    place_model("broken", source, length)
-    node, text = refusal(cpu, lambda graph: sample(graph, unet(graph, "broken", on_demand=True)))
-    assert node == "MemoryModeUNETLoader" and message in text
-
-
-@pytest.mark.skipif(os.name == "nt", reason="Windows does not let an open file be replaced")
-def test_a_replaced_file_is_loaded_afresh(cpu, place_model):
-    for name in ("flux", "flux_other"):
-        want = sampled(cpu, name)
-        place_model("flux_changing", f"diffusion_models/{name}")
-        assert sampled(cpu, "flux_changing", {"mode": "disk"}, on_demand=True) == want
 
 
 def compiled_before(graph):

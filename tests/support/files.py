@@ -1,5 +1,6 @@
 """Safetensors files written byte by byte, and the ways in which files change under a reader."""
 
+import io
 import json
 import os
 
@@ -34,6 +35,12 @@ def packed(tensors, metadata=None):
         header[key] = entry(len(data), len(data) + len(values), shape, dtype)
         data += values
     return raw(header, bytes(data))
+
+
+def pickled(value, is_zip=True):
+    file = io.BytesIO()
+    torch.save(value, file, _use_new_zipfile_serialization=is_zip)
+    return file.getvalue()
 
 
 def bits(tensor):

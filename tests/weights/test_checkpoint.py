@@ -1,4 +1,3 @@
-import io
 import json
 import os
 
@@ -11,7 +10,7 @@ import memory_mode
 from memory_mode import CheckpointError
 from memory_mode.backend.weights.checkpoint import open_checkpoint, open_sources
 from memory_mode.backend.weights.misfits import why_not_pickled
-from support.files import DTYPE_BITS, by_safetensors, by_us, entry, packed, raw
+from support.files import DTYPE_BITS, by_safetensors, by_us, entry, packed, pickled, raw
 from support.models import Stack, inputs, seeded
 
 GOOD = save({"a": torch.arange(6.0).view(2, 3), "b": torch.ones(5, dtype=torch.int8)})
@@ -104,17 +103,11 @@ def test_a_broken_file_is_refused_with_its_name_and_the_cause(tmp_path, content,
         open_checkpoint(tmp_path / "bad.safetensors")
 
 
-def pickled(**options):
-    file = io.BytesIO()
-    torch.save({"a": torch.ones(1000)}, file, **options)
-    return file.getvalue()
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (pickled()[:-100], "truncated"),
-        (pickled(_use_new_zipfile_serialization=False)[:-100], "truncated"),
+        (pickled(torch.ones(1000))[:-100], "truncated"),
+        (pickled(torch.ones(1000), is_zip=False)[:-100], "truncated"),
         (b"", "truncated"),
         (b"<html>Sign in</html>", "a web page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
@@ -132,7 +125,7 @@ def test_a_pickle_that_torch_cannot_load_gets_its_cause(tmp_path, content, cause
 
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_a_sound_pickle_is_not_blamed(tmp_path, is_zip):
-    (tmp_path / "f.ckpt").write_bytes(pickled(_use_new_zipfile_serialization=is_zip))
+    (tmp_path / "f.ckpt").write_bytes(pickled(torch.ones(1000), is_zip))
     assert why_not_pickled(tmp_path / "f.ckpt", RuntimeError("unknown model")) is None
 
 

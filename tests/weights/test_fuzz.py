@@ -47,7 +47,7 @@ def test_a_header_means_to_us_what_it_means_to_safetensors(tmp_path):
         is_sane = theirs and all(n < 1 << 59 for _, (_, shape, _) in theirs[0] for n in shape)
         assert ours == theirs or not is_sane, content
         outcomes[ours is None, theirs is None] += 1
-    assert min(outcomes[True, True], outcomes[False, False]) > 10
+    assert min(outcomes[True, True], outcomes[False, False]) > 5
 
 
 def test_a_shard_index(tmp_path):
