@@ -122,9 +122,9 @@ def test_our_loader_follows_a_file_that_changes(cpu, flux):
     place(cpu, "tuned.safetensors", fine_tuned(flux))
     first, second = stock(cpu), stock(cpu, "tuned.safetensors")
     path = place(cpu, "changing.safetensors", save(flux))
-    assert run(cpu, path.name, "disk") == first != second
+    assert run(cpu, path.name, "resident") == first != second
     overwrite_keeping_times(path, fine_tuned(flux))
-    assert run(cpu, path.name, "disk") == second
+    assert run(cpu, path.name, "resident") == second
     replace(path, save(flux))
     assert run(cpu, path.name, "disk") == first
 
