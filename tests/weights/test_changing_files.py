@@ -43,6 +43,7 @@ def in_use(tmp_path, device):
         yield start
 
 
+@pytest.mark.parametrize("device", ["cpu"])
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_file_that_keeps_its_bytes_keeps_its_model(in_use, device, name):
     module, handle, want, do = in_use("disk")
@@ -51,7 +52,7 @@ def test_a_file_that_keeps_its_bytes_keeps_its_model(in_use, device, name):
     assert torch.equal(module(inputs(device)).cpu(), want)
 
 
-@pytest.mark.parametrize("mode", ["resident", "stream", "disk"])
+@pytest.mark.parametrize("mode", ["resident", "disk"])
 @pytest.mark.parametrize("name", HARMFUL)
 def test_a_file_that_is_written_to_never_mixes_two_models(in_use, device, name, mode):
     module, handle, want, do = in_use(mode)

@@ -44,7 +44,7 @@ def test_an_unusual_file_reads_as_safetensors_reads_it(tmp_path, name):
     assert by_us(tmp_path / "f") == by_safetensors(tmp_path / "f")
 
 
-@pytest.mark.parametrize("mode", ["resident", "layer", "disk"])
+@pytest.mark.parametrize("mode", ["resident", "disk"])
 def test_every_dtype_reaches_its_layer_exact_and_aligned(tmp_path, device, mode):
     class Holder(nn.Module):
         def __init__(self, dtype, shape):

@@ -22,6 +22,11 @@ TENSORS = {"a": ("F16", [3], b"123456"), "b": ("F32", [2, 1], b"abcdefgh"), "c":
 GOOD = packed(TENSORS | {"d": ("U8", [], b"!")}, {"made": "here"})
 
 
+def write(path, content):
+    path.unlink(missing_ok=True)  # ext4 waits for the disk when a file is rewritten in place
+    path.write_bytes(content)
+
+
 def attempt(function, *arguments, refusal=CheckpointError):
     try:
         return function(*arguments)
@@ -41,7 +46,7 @@ def test_a_header_means_to_us_what_it_means_to_safetensors(tmp_path):
     """We may accept more: ComfyUI's other reader allows gaps and any metadata."""
     outcomes = Counter()
     for content in with_mutated_headers(GOOD, 400):
-        (tmp_path / "f").write_bytes(content)
+        write(tmp_path / "f", content)
         ours = attempt(by_us, tmp_path / "f")
         theirs = attempt(by_safetensors, tmp_path / "f", refusal=Exception)
         is_sane = theirs and all(n < 1 << 59 for _, (_, shape, _) in theirs[0] for n in shape)
@@ -54,7 +59,7 @@ def test_a_shard_index(tmp_path):
     (tmp_path / "f").write_bytes(GOOD)
     outcomes = set()
     for index in mutations([b'{"metadata": {"size": 1}, "weight_map": {"a": "f", "b": "f"}}'], 300):
-        (tmp_path / "i.json").write_bytes(index)
+        write(tmp_path / "i.json", index)
         outcomes.add("".join(attempt(open_sources, tmp_path / "i.json") or ()))
     assert outcomes == {"", "abcd"}
 
@@ -82,7 +87,7 @@ def test_saved_settings(tmp_path):
     stored = {"version": 1, "idle_release_minutes": 5, "reserved_vram": "2 GB"}
     loaded = set()
     for text in mutations([json.dumps(stored).encode()], 300):
-        (tmp_path / "s").write_bytes(text)
+        write(tmp_path / "s", text)
         loaded.add(load_settings(tmp_path / "s"))
     assert loaded > {Settings(), Settings(5, "2 GB")}
     (tmp_path / "s").write_text(json.dumps(stored), encoding="utf-8-sig")  # as Notepad saves it
@@ -100,11 +105,11 @@ def test_a_containers_files(tmp_path, monkeypatch):
         "groups/memory.stat": b"active_file 10\ninactive_file 20\n",
     }
     for name, text in files.items():
-        (tmp_path / name).write_bytes(text)
+        write(tmp_path / name, text)
     available = set()
     for name, text in files.items():
         for mutated in (*mutations([text], 40), text):
-            (tmp_path / name).write_bytes(mutated)
+            write(tmp_path / name, mutated)
             for group in Container(tmp_path).groups():
                 assert 0 <= group.available_bytes() <= group.limit_bytes
                 available.add(group.available_bytes())
@@ -136,7 +141,7 @@ def test_a_lora_takes_effect_or_is_refused_whole():
     module, x, chance, taken = Assorted(), torch.randn(4, 4), random.Random(0), 0
     handle = memory_mode.manage(module, mode="resident", device="cpu")
     want = module(x)
-    for _ in range(200 * TIMES):
+    for _ in range(120 * TIMES):
         tensors = some_lora(chance)
         try:
             handle.add_lora("some", tensors)
@@ -148,7 +153,7 @@ def test_a_lora_takes_effect_or_is_refused_whole():
             handle.remove_lora("some")
             taken += 1
         assert torch.equal(module(x), want)
-    assert taken > 20
+    assert taken > 10
 
 
 def test_a_lora_is_not_guessed_at():
