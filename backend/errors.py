@@ -1,8 +1,15 @@
 """Errors raised on purpose. Each message names the cause and the remedy."""
 
+import sys
+
 
 class MemoryModeError(Exception):
     """Base of every error that Memory Mode raises on purpose."""
+
+    def __str__(self) -> str:
+        """Logging an error that the console cannot encode would end ComfyUI's prompt thread."""
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+        return super().__str__().encode(encoding, "backslashreplace").decode(encoding)
 
 
 class PolicyError(MemoryModeError, ValueError):

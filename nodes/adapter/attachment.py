@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...backend.engine.report import Label
+from ...backend.hardware.files import shown_name
 from ...backend.planning.policy import Policy
 
 KEY = "memory_mode"
@@ -63,4 +64,4 @@ def source_paths(patcher: Any) -> tuple[str, ...]:
 
 
 def name_of(patcher: Any, paths: tuple[str, ...]) -> str:
-    return " + ".join(map(os.path.basename, paths)) or type(patcher.model).__name__
+    return " + ".join(map(shown_name, paths)) or type(patcher.model).__name__

@@ -24,6 +24,7 @@ from ...backend.engine.interception import Interception
 from ...backend.engine.inventory import Rules
 from ...backend.engine.journal import because
 from ...backend.engine.ledger import LEDGER
+from ...backend.engine.limits import files_of
 from ...backend.engine.model import ManagedModel
 from ...backend.engine.options import is_torch_linear
 from ...backend.errors import PolicyError
@@ -143,6 +144,8 @@ class Session:
         wanted = patcher.patches_uuid, wants_file(attachment, self.model.device)
         if self._configured is not None and self._configured[1] != wanted[1]:
             self.detach()
+        if self._has_host_copy and any(f.has_changed() for f in files_of(self.model.custody.units)):
+            self.detach()  # the host's copy still has the model as it was loaded
         rules = None
         if wanted != self._configured:
             layers = private.loadable_layers(patcher)

@@ -150,3 +150,11 @@ def test_under_dynamic_vram_a_pickles_strides_do_not_reach_the_kernels(dynamic, 
     turned = {key: t.t().contiguous().t() for key, t in flux.items()}
     place(dynamic, "turned.ckpt", pickled(turned))
     assert run(dynamic, "turned.ckpt", "layer") == run(dynamic, mode="resident")
+
+
+@not_on_windows
+def test_a_stock_loaders_copy_serves_once_its_file_is_overwritten(cpu, flux):
+    path = place(cpu, "overwritten.safetensors", save(flux))
+    want = stock(cpu, path.name, "disk")
+    overwrite_keeping_times(path, save({key: -weight for key, weight in flux.items()}))
+    assert stock(cpu, path.name, "disk") == want
