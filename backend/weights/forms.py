@@ -98,7 +98,7 @@ def take_apart(tensor: torch.Tensor, key: str) -> tuple[Form, list[torch.Tensor]
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise _refusal(key, "a sparse, nested or torch-quantised tensor")
     if cls in (torch.Tensor, torch.nn.Parameter, WatchedParameter):
-        return PLAIN, [tensor.detach()]
+        return PLAIN, [_detached(tensor)]
     if hasattr(cls, "__tensor_flatten__"):
         names, context = cls.__tensor_flatten__(tensor)
         inner = [take_apart(getattr(tensor, name), key) for name in names]
@@ -110,8 +110,18 @@ def take_apart(tensor: torch.Tensor, key: str) -> tuple[Form, list[torch.Tensor]
     if hides_data or any(hasattr(value, "to") for value in vars(tensor).values()):
         raise _refusal(key, f"a {cls.__name__}, whose data cannot be moved piece by piece")
     with torch._C.DisableTorchFunctionSubclass():
-        plain = torch.Tensor.detach(tensor)
+        plain = _detached(tensor)
     return _Tagged(cls, dict(vars(tensor)), tensor.shape), [plain]
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    """`Module.to` outside inference mode breaks a weight made inside it: it allows no views."""
+    plain = torch.Tensor.detach(tensor)
+    try:
+        _ = plain.is_inference() or plain._version
+    except RuntimeError:
+        return plain.data
+    return plain
 
 
 def _refusal(key: str, kind: str) -> UnsupportedError:

@@ -83,8 +83,7 @@ class Describer:
         binding = bindings[0]
         contents = Contents.of(tensor, binding.key, borrowed=self._borrowed)
         if self._is_dynamic:
-            # Dynamic VRAM keeps the file's dtype, and notes the one that a full load would have.
-            dtype = getattr(binding.module(), f"{binding.name}_comfy_model_dtype", tensor.dtype)
+            dtype = private.full_load_dtype(binding.module(), binding.name, tensor.dtype)
             contents = contents.as_dtype(dtype or self._default_dtype)
             if self._has_pickle and contents.form is PLAIN and not tensor.is_contiguous():
                 # It keeps a pickle's strides too, and kernels are chosen by those.

@@ -108,3 +108,8 @@ def mapped_file_offset(tensor: torch.Tensor) -> int | None:
     if place is None or not tensor.is_contiguous() or tensor.nbytes != place.size:
         return None
     return int(place.offset)
+
+
+def full_load_dtype(layer: Any, name: str, held: torch.dtype) -> torch.dtype | None:
+    """Dynamic VRAM keeps the file's dtype, and notes the one that a full load would have."""
+    return getattr(layer, f"{name}_comfy_model_dtype", held)

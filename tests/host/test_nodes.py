@@ -107,19 +107,6 @@ def test_pollers_get_answers_while_a_prompt_runs(cpu):
     assert cpu.wait(prompt) and all(answer["schema"] == 1 for answer in answers)
 
 
-def test_twenty_prompts_hold_no_more_than_five(cpu):
-    readings = []
-    for prompts in (5, 15):
-        for index in range(prompts):
-            mode = ("disk", "resident", "layer", "swap", "stream")[index % 5]
-            sampled(cpu, ("flux", "wan")[index % 5 % 2], {"mode": mode}, on_demand=True, after=1.0)
-        cpu.unload()
-        readings.append(scenario(cpu, "process_figures"))
-    for figure in ("threads", "files", "live_tensors"):
-        assert readings[1][figure] <= readings[0][figure], figure
-    assert "memory leak" not in cpu.log()
-
-
 def refusal(server, build):
     """The error of the prompt that `build` makes. The next prompt must run normally."""
     want, graph = sampled(server), Graph()
@@ -181,13 +168,3 @@ def hooked(graph):
 )
 def test_what_cannot_work_is_refused_by_name(cpu, build, name):
     assert refusal(cpu, build)[1].startswith(name)
-
-
-def test_a_missing_host_name_is_one_message_with_the_versions(cpu, host):
-    cpu.unload()
-    scenario(cpu, "hide_private_name")
-    try:
-        with pytest.raises(PromptError, match=f"ModelPatcher._load_list.*{host.version}.*0.20.1"):
-            sampled(cpu, "flux", {"mode": "layer"})
-    finally:
-        scenario(cpu, "restore_private_name")

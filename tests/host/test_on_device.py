@@ -193,7 +193,9 @@ def test_a_lora_whose_merge_runs_out_of_memory_is_never_left_out(sim, mode):
     """Stock logs that error and samples on. In `disk` the merge is part of a step, and redone."""
     want = sampled(sim, sampler=ONE_STEP, before=1.0)
     policy = {"mode": mode} | ({"vram_budget": "5 MB"} if mode == "disk" else {})
-    sim.call("plant", name="failing_product", nth=1 if mode == "resident" else 40)
+    if mode == "disk":  # so that only streamed weights are left to merge
+        sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
+    sim.call("plant", name="failing_product", nth=1)
     try:
         got = sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
     except PromptError as error:
@@ -202,3 +204,9 @@ def test_a_lora_whose_merge_runs_out_of_memory_is_never_left_out(sim, mode):
     finally:
         assert sim.call("plant")["failures"] == 1
     assert got == want
+
+
+def test_a_stock_model_that_the_host_unloaded_between_prompts_can_be_taken_over(sim):
+    want = sampled(sim, sampler=ONE_STEP)
+    sim.unload(forget=False)
+    assert sampled(sim, "flux", {"mode": "disk", "vram_budget": "3 MB"}, ONE_STEP) == want
