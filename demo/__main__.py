@@ -19,7 +19,7 @@ from ..backend.faces.routes import add_routes
 from ..backend.hardware.device import Device
 from ..backend.planning.policy import Mode
 from ..backend.planning.sizes import format_size
-from .measure import Measurement, denoise, measure
+from .measure import Measurement, denoise, measure, policy_for
 from .transformer import HEAD_CHANNELS, Shape, skeleton, write_checkpoint
 
 ROW = "{:<13}{:<10}{:<9}{:>10}{:>11}{:>9}  {}"
@@ -38,12 +38,6 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def policy_for(mode: Mode, budget: str, device: Device) -> dict[str, Any]:
-    if mode in (Mode.RESIDENT, Mode.SWAP):  # these hold everything, so a budget can only refuse
-        return {"mode": mode.value}
-    return {"mode": mode.value, "ram_budget" if device.is_cpu else "vram_budget": budget}
-
-
 def measure_apart(*arguments: Any) -> Measurement:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(measure, *arguments).result()
@@ -57,12 +51,12 @@ def print_row(name: str, budget: str, result: Measurement, verdict: str) -> None
 
 def compare_modes(shape: Shape, path: Path, budget: str, device: Device) -> bool:
     print(ROW.format("mode", "runs as", "budget", "peak RAM", "peak VRAM", "step", "output"))
-    reference = measure_apart(shape, str(path), str(device.target), None)
+    reference = measure_apart(shape, path, str(device.target), None)
     print_row("plain torch", "-", reference, "reference")
     all_equal = True
     for mode in Mode:
         policy = policy_for(mode, budget, device)
-        result = measure_apart(shape, str(path), str(device.target), policy)
+        result = measure_apart(shape, path, str(device.target), policy)
         is_equal = result.digest == reference.digest
         all_equal &= is_equal
         shown_budget = budget if len(policy) > 1 else "auto"

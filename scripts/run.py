@@ -1,6 +1,7 @@
-"""Sets up what is missing, then runs Memory Mode or its checks. Needs only Python.
+"""Runs Memory Mode or its checks, and sets up what is missing. Needs only Python.
 
 python scripts/run.py [ComfyUI's flags]   start ComfyUI with the pack; with no ComfyUI, the demo
+python scripts/run.py check [--help]      test this machine, and print a report for a bug ticket
 python scripts/run.py demo [--help]       run a small transformer in every mode
 python scripts/run.py test [pytest's flags]
 python scripts/run.py lint
@@ -9,32 +10,53 @@ python scripts/run.py lint
 from __future__ import annotations
 
 import hashlib
-import importlib
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 import tempfile
-import venv
 from pathlib import Path
-from typing import Any
 
-CHECKOUT = Path(__file__).resolve().parents[1]
+sys.dont_write_bytecode = True
+runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))  # makes `memory_mode`
+
+from memory_mode.scripts import hosts  # noqa: E402
+
+CHECKOUT = hosts.CHECKOUT
 ENVIRONMENT = CHECKOUT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-
-
-def hosts_module() -> Any:
-    """The tests' way of finding ComfyUI, so that both agree."""
-    sys.path.insert(0, str(CHECKOUT / "tests"))
-    return importlib.import_module("support.hosts")
+NO_TORCH = (
+    "ComfyUI's Python was not found: {} lacks torch or another of its packages. "
+    "Run this with the Python that runs ComfyUI, or name that in COMFYUI_PYTHON."
+)
 
 
 def run(*command: str | Path, folder: Path = CHECKOUT, **variables: str) -> None:
-    status = subprocess.run(command, cwd=folder, env=os.environ | variables, check=False).returncode
+    with subprocess.Popen(command, cwd=folder, env=os.environ | variables) as process:
+        try:
+            status = process.wait()
+        except KeyboardInterrupt:  # it got the signal too; let it clean up
+            process.wait()
+            raise
     if status:
         sys.exit(status)
+
+
+def call_of(python: Path) -> list[str | Path]:
+    """The portable build shuts out the user's own packages, which may hold another torch."""
+    return [python, "-s"] if python.parent.name == hosts.EMBEDDED else [python]
+
+
+def holds(python: Path, claim: str) -> bool:
+    return not subprocess.run([*call_of(python), "-c", f"raise SystemExit(not {claim})"]).returncode
+
+
+def has_requirements(python: Path) -> bool:
+    lines = (CHECKOUT / "requirements.txt").read_text().splitlines()
+    names = [line for line in lines if line.isidentifier()]
+    return holds(python, f"all(map(__import__('importlib.util').util.find_spec, {names}))")
 
 
 def set_up(extra: str = "") -> None:
@@ -44,36 +66,62 @@ def set_up(extra: str = "") -> None:
     if stamp.exists():
         return
     print(f"Installing into {ENVIRONMENT}; torch is large, so the first time is slow.", flush=True)
-    if not PYTHON.exists():
-        venv.create(ENVIRONMENT, with_pip=True)
+    has_pip = PYTHON.with_stem("pip").exists()  # a `venv` that failed leaves a Python without it
+    if not has_pip and subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT]).returncode:
+        sys.exit("This Python cannot make a virtual environment. Use one with the venv module.")
     run(PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]" if extra else ".")
     stamp.touch()
 
 
-def demo(arguments: list[str]) -> None:
+def python_with_torch() -> Path:
+    """ComfyUI's if it is found, since its torch is the one built for this machine's device."""
+    host = hosts.find_host()
+    if host is not None:
+        print(f"Using the Python of ComfyUI {host.version}.", flush=True)
+    python = host.python if host else hosts.named_python()
+    if python is None and CHECKOUT.parent.name == "custom_nodes":
+        # The desktop app keeps its packs and its Python apart from its code.
+        python = hosts.python_of(CHECKOUT.parent.parent)
+    if has_requirements(python or Path(sys.executable)):
+        return python or Path(sys.executable)
+    if python is not None:
+        sys.exit(NO_TORCH.format(python))
     set_up()
-    run(PYTHON, "-m", "memory_mode.demo", *arguments)
+    return PYTHON
+
+
+def launch(module: str, arguments: list[str]) -> None:
+    call = [*call_of(python_with_torch()), "-B", CHECKOUT / "scripts" / "launch.py"]
+    run(*call, f"memory_mode.{module}", *arguments, folder=Path.cwd())
+
+
+def check(arguments: list[str]) -> None:
+    launch("selfcheck", arguments)
+
+
+def demo(arguments: list[str]) -> None:
+    launch("demo", arguments)
 
 
 def start(arguments: list[str]) -> None:
-    hosts = hosts_module()
     host = hosts.find_host()
     if host is None:
         print("No ComfyUI found (COMFYUI_PATH names one), so here is the demo.", flush=True)
         demo(arguments)
         return
-    has_gpu = "import sys, torch; sys.exit(not torch.accelerator.is_available())"
-    if subprocess.run([host.python, "-c", has_gpu], check=False).returncode:
+    if not has_requirements(host.python):
+        sys.exit(NO_TORCH.format(host.python))
+    if not holds(host.python, "__import__('torch').accelerator.is_available()"):
         arguments = ["--cpu", *arguments]
     with tempfile.TemporaryDirectory() as folder:
-        if CHECKOUT.parent != (host.path / "custom_nodes").resolve():
+        if CHECKOUT not in map(Path.resolve, host.path.glob("custom_nodes/*")):
             # An extra custom_nodes folder, so that the user's own is left as it is.
             packs, paths = Path(folder, "custom_nodes"), Path(folder, "paths.yaml")
             packs.mkdir()
             hosts.link_folder(packs / "memory-mode", CHECKOUT)
             paths.write_text(json.dumps({"memory_mode": {"custom_nodes": str(packs)}}))
             arguments = ["--extra-model-paths-config", str(paths), *arguments]
-        run(host.python, "main.py", *arguments, folder=host.path)
+        run(*call_of(host.python), "main.py", *arguments, folder=host.path)
 
 
 def test(arguments: list[str]) -> None:
@@ -89,16 +137,10 @@ def lint(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as name:
         # The checkout's folder may have any name, and these tools go by the folder's.
         folder = Path(name)
-        hosts_module().link_folder(folder / "memory_mode", CHECKOUT)
+        hosts.link_folder(folder / "memory_mode", CHECKOUT)
         config = CHECKOUT / "pyproject.toml"
-        sources = ["__init__.py", "backend", "nodes", "demo", "scripts"]
-        mypy = [
-            "-m",
-            "mypy",
-            "--config-file",
-            str(config),
-            f"--cache-dir={CHECKOUT / '.mypy_cache'}",
-        ]
+        sources = ["__init__.py", "backend", "nodes", "demo", "selfcheck", "scripts"]
+        mypy = ["-m", "mypy", f"--config-file={config}", f"--cache-dir={CHECKOUT / '.mypy_cache'}"]
         run(PYTHON, *mypy, *(f"memory_mode/{source}" for source in sources), folder=folder)
         run(PYTHON.with_name("lint-imports"), "--config", config, "--no-cache", folder=folder)
     lint_web()
@@ -119,9 +161,11 @@ def lint_web() -> None:
 
 
 def main(arguments: list[str]) -> None:
-    commands = {"demo": demo, "test": test, "lint": lint}
+    commands = {"check": check, "demo": demo, "test": test, "lint": lint}
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
+    elif arguments[:1] in (["test"], ["lint"]) and not (CHECKOUT / "tests").is_dir():
+        sys.exit(f"This copy comes without tests. Run {arguments[0]!r} in a git clone, or 'check'.")
     elif arguments and arguments[0] in commands:
         commands[arguments[0]](arguments[1:])
     elif arguments and not arguments[0].startswith("-"):
