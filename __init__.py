@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -74,7 +75,8 @@ __all__ = [
     "weights_manual_cast",
 ]
 
-WEB_DIRECTORY = "web"
+if _NAME in sys.modules and not hasattr(sys.modules[_NAME], "_HOMES"):
+    _NAME = "_memory_mode"  # an unrelated module has the name; the nodes work without it
 
 if _NAME not in sys.modules:
     _spec = importlib.util.spec_from_file_location(_NAME, __file__)
@@ -91,4 +93,6 @@ def __getattr__(name: str) -> Any:
 
 
 def comfy_entrypoint() -> Any:
-    return importlib.import_module(f"{_NAME}.nodes").extension()
+    extension = importlib.import_module(f"{_NAME}.nodes").extension()
+    importlib.import_module(f"{_NAME}.nodes.web_files").serve_for(Path(__file__).parent)
+    return extension

@@ -6,6 +6,8 @@ import sys
 import textwrap
 import zipfile
 
+import pytest
+
 from support.hosts import CHECKOUT
 
 
@@ -38,7 +40,7 @@ def test_the_wheel_holds_the_whole_product_and_runs_it(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = {name for name in wheel.namelist() if name.startswith("memory_mode/")}
-    parts = ("backend", "nodes", "demo", "web", "example_workflows")
+    parts = ("backend", "nodes", "demo", "selfcheck", "web", "example_workflows")
     product = (path for part in parts for path in (source / part).rglob("*"))
     wanted = {f"memory_mode/{p.relative_to(source).as_posix()}" for p in product if p.is_file()}
     assert shipped == wanted | {"memory_mode/__init__.py"}
@@ -52,3 +54,38 @@ def test_the_wheel_holds_the_whole_product_and_runs_it(tmp_path):
     """
     path, is_equal = json.loads(python(code, tmp_path, PYTHONPATH=str(tmp_path / "site")))
     assert is_equal and path.startswith(str(tmp_path / "site"))
+
+
+def tracked(*flags):
+    listing = subprocess.check_output(["git", "ls-files", "-z", *flags], cwd=CHECKOUT, text=True)
+    return set(listing.split("\0")[:-1])
+
+
+@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="the Registry packs what git tracks")
+def test_what_the_registry_packs_checks_the_machine_from_any_folder_with_no_install(tmp_path):
+    left_out = tracked("--cached", "--ignored", "--exclude-from=.comfyignore")
+    assert {name for name in left_out if name.startswith(("web", "example"))} == {"web/types.d.ts"}
+    pack = tmp_path / "custom_nodes" / "内存 Mode.v1-main"
+    for name in tracked() - left_out:
+        (pack / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(CHECKOUT / name, pack / name)
+    before = set(tmp_path.rglob("*"))
+    command = [sys.executable, "-I", pack / "scripts" / "run.py", "check", "--device", "cpu"]
+    command += ["--size", "3 MB", "--folder", "."]
+    env = os.environ | {"COMFYUI_PYTHON": sys.executable}
+    report = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    assert report.count("the same bits") == 6 and "\nok      ram_budget" in report
+    assert "Not checked here: vram_budget, release, pinning, link, overlap" in report
+    assert "commit" not in report  # so it was this copy that ran, and not the checkout
+    assert not (pack / "tests").exists() and set(tmp_path.rglob("*")) == before
+
+
+def test_copies_under_any_name_share_one_library_even_if_a_stranger_has_its_name(tmp_path):
+    code = f"""
+        import runpy, sys, types
+        sys.modules["memory_mode"] = stranger = types.ModuleType("memory_mode")
+        copies = [runpy.run_path({str(CHECKOUT / "__init__.py")!r}) for _ in range(2)]
+        first, second = (copy["__getattr__"]("BudgetError") for copy in copies)
+        print(first is second, sys.modules["memory_mode"] is stranger)
+    """
+    assert python(code, tmp_path).split() == [b"True", b"True"]
