@@ -9,11 +9,13 @@ python scripts/run.py lint
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,11 +37,16 @@ NO_TORCH = (
 
 def run(*command: str | Path, folder: Path = CHECKOUT, **variables: str) -> None:
     with subprocess.Popen(command, cwd=folder, env=os.environ | variables) as process:
+        before = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         try:
             status = process.wait()
-        except KeyboardInterrupt:  # it got the signal too; let it clean up
-            process.wait()
+        except KeyboardInterrupt:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)  # Ctrl+C reached it too; let it clean up
+            process.terminate()
             raise
+        finally:
+            signal.signal(signal.SIGTERM, before)
     if status:
         sys.exit(status)
 
@@ -65,6 +72,8 @@ def set_up(extra: str = "") -> None:
     stamp = ENVIRONMENT / f"installed-{extra}-{hashlib.sha256(project).hexdigest()[:12]}"
     if stamp.exists():
         return
+    if sys.version_info < (3, 10):  # noqa: UP036 - this script may be started by any Python
+        sys.exit("This Python is too old for Memory Mode. Run this with Python 3.10 or later.")
     print(f"Installing into {ENVIRONMENT}; torch is large, so the first time is slow.", flush=True)
     has_pip = PYTHON.with_stem("pip").exists()  # a `venv` that failed leaves a Python without it
     if not has_pip and subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT]).returncode:
@@ -82,8 +91,9 @@ def python_with_torch() -> Path:
     if python is None and CHECKOUT.parent.name == "custom_nodes":
         # The desktop app keeps its packs and its Python apart from its code.
         python = hosts.python_of(CHECKOUT.parent.parent)
-    if has_requirements(python or Path(sys.executable)):
-        return python or Path(sys.executable)
+    chosen = python or Path(sys.executable)
+    if has_requirements(chosen):
+        return chosen
     if python is not None:
         sys.exit(NO_TORCH.format(python))
     set_up()

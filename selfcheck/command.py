@@ -18,7 +18,7 @@ from .privacy import scrub
 from .results import Checks, Result, Verdict, row, summary
 from .worker import run_apart
 
-_SMALLEST, _LARGEST = 3 * MB, 16 * GB
+_SMALLEST, _USUAL, _LARGEST = 3 * MB, 400 * MB, 2 * GB
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -30,11 +30,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         default=tempfile.gettempdir(),
         help="one on the disk to measure, such as your models'; by default the temporary folder",
     )
-    parser.add_argument("--size", default="400 MB", help="of the test model; by default 400 MB")
+    parser.add_argument("--size", help="of the test model; by default 400 MB, or half on a CPU")
     return parser.parse_args(arguments)
 
 
-def _model_bytes(size: str) -> int:
+def _model_bytes(size: str | None) -> int | None:
+    if size is None:
+        return None
     nbytes = parse_budget(size, "--size").nbytes
     if nbytes is None or not _SMALLEST <= nbytes <= _LARGEST:
         limits = f"{format_size(_SMALLEST)} to {format_size(_LARGEST)}"
@@ -52,19 +54,22 @@ def _scratch_in(folder: Path, nbytes: int) -> tempfile.TemporaryDirectory[str]:
     raise PolicyError(f"The folder cannot hold the test model: {cause}. Choose another --folder.")
 
 
-def _checks(device: str | None, folder: Path, model_bytes: int) -> Checks:
+def _checks(device: str | None, folder: Path, model_bytes: int | None) -> Checks:
     # Only the worker imports torch, so that even a torch that cannot load gets a report.
+    from ..backend.faces.memory import resolve_device
     from .checks import checks_of
     from .subject import Subject
 
-    return checks_of(Subject.of(device, folder, model_bytes))
+    chosen = resolve_device(device)
+    usual = _USUAL // 2 if chosen.is_cpu else _USUAL  # so that a slow CPU is done in a minute
+    return checks_of(Subject.of(chosen, folder, model_bytes or usual))
 
 
 def _report(options: argparse.Namespace) -> bool:
     """Prints each result as it comes, and says whether none failed."""
     started, verdicts = time.monotonic(), {}
     model_bytes = _model_bytes(options.size)
-    with _scratch_in(options.folder, model_bytes) as name:
+    with _scratch_in(options.folder, model_bytes or _USUAL) as name:
         folder = Path(name)
         results = run_apart(
             functools.partial(_checks, options.device, folder, model_bytes), folder / "log"

@@ -84,4 +84,5 @@ def release(subject: Subject) -> Result:
     if before is None or held is None or after is None:
         return _NO_COUNTER
     left, held = max(after - before, 0), held - before
-    return Result.of(not left, f"{format_size(left)} of {format_size(held)} stayed on the device")
+    detail = f"{format_size(left)} of {format_size(held)} stayed on the device"
+    return Result.of(left <= held // 100, detail)  # a backend may cache small tensors of its own

@@ -42,7 +42,7 @@ def summary(verdicts: Mapping[str, Verdict]) -> str:
         Verdict.NOT_APPLICABLE: "Not checked here",
     }
     passed = sum(verdict is Verdict.OK for verdict in verdicts.values())
-    lines = [f"{passed} checks passed."]
+    lines = [f"Checks passed: {passed}."]
     for wanted, title in titles.items():
         if names := [name for name, verdict in verdicts.items() if verdict is wanted]:
             lines.append(f"{title}: {', '.join(names)}.")

@@ -16,7 +16,6 @@ import torch
 
 from ..backend.errors import MemoryModeError
 from ..backend.faces.manage import Handle
-from ..backend.faces.memory import resolve_device
 from ..backend.hardware import ram
 from ..backend.hardware.device import Device
 from ..demo.measure import denoise, digest, load
@@ -42,10 +41,10 @@ class Subject:
         self._references: dict[torch.dtype, Reference] = {}
 
     @classmethod
-    def of(cls, device: str | None, folder: Path, nbytes: int) -> Subject:
+    def of(cls, device: Device, folder: Path, nbytes: int) -> Subject:
         """About `nbytes` in float32. A block has 18 squares of its width."""
         heads = round(math.sqrt(nbytes / (4 * 18 * _DEPTH)) / HEAD_CHANNELS)
-        return cls(resolve_device(device), folder, Shape(heads * HEAD_CHANNELS, _DEPTH))
+        return cls(device, folder, Shape(heads * HEAD_CHANNELS, _DEPTH))
 
     @functools.cached_property
     def _elements(self) -> int:

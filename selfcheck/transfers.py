@@ -147,6 +147,8 @@ def disk(subject: Subject) -> Result:
             seconds += time.perf_counter() - started
             if pages[:nbytes].tobytes() != plain.read(nbytes):
                 return Result.of(False, f"two reads of one file on {kind} gave different bytes")
+    if kind == "tmpfs":
+        return Result(Verdict.NOT_APPLICABLE, "the folder is in RAM. Choose another with --folder")
     if rate is None:
         return Result(
             Verdict.NOT_APPLICABLE,

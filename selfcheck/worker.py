@@ -16,13 +16,13 @@ from typing import Any
 from ..backend.errors import MemoryModeError, PolicyError
 from .results import Checks, Result, Verdict
 
-_PATIENCE_SECONDS = 120.0
+_PATIENCE_SECONDS = 120
 _STARTING = "start"
 _LAST_WORDS = 6
 
 
 def run_apart(
-    make_checks: Callable[[], Checks], log: Path, patience: float = _PATIENCE_SECONDS
+    make_checks: Callable[[], Checks], log: Path
 ) -> Generator[tuple[str, Result], None, None]:
     """Each check's name and result. `make_checks` is called in the other process."""
     context = multiprocessing.get_context("spawn")
@@ -35,9 +35,9 @@ def run_apart(
         outlet.close()
         try:
             if waiting is None:
-                waiting = _receive(answers, process, log, patience)
+                waiting = _receive(answers, process, log)
             while waiting:
-                result = _receive(answers, process, log, patience)
+                result = _receive(answers, process, log)
                 yield waiting.pop(0), result
         except _CrashError as crash:
             yield waiting.pop(0) if waiting else _STARTING, Result(Verdict.FAILED, str(crash))
@@ -52,13 +52,13 @@ class _CrashError(Exception):
     """A check ended without a result."""
 
 
-def _receive(answers: Any, process: Any, log: Path, patience: float) -> Any:
+def _receive(answers: Any, process: Any, log: Path) -> Any:
     try:
-        if not answers.poll(patience):
-            raise _CrashError(f"It gave no answer in {patience:g} s.{_last_words(log)}")
+        if not answers.poll(_PATIENCE_SECONDS):
+            raise _CrashError(f"It gave no answer in {_PATIENCE_SECONDS} s.{_last_words(log)}")
         answer = answers.recv()
     except (EOFError, OSError):
-        process.join(patience)
+        process.join(_PATIENCE_SECONDS)
         raise _CrashError(
             f"Its process died with status {process.exitcode}.{_last_words(log)}"
         ) from None

@@ -38,9 +38,11 @@ def checks(machine, gpu, tmp_path):
 
 
 def test_on_a_sound_device_every_check_passes(checks):
+    for mode in ("auto", "resident", "swap", "layer"):  # slow here; the packaging test runs all
+        del checks[f"output: {mode}"]
     results = {name: check() for name, check in checks.items()}
     assert results.pop("disk").verdict in (Verdict.OK, Verdict.NOT_APPLICABLE)
-    assert [r.verdict for r in results.values()] == 5 * [Verdict.FACT] + 12 * [Verdict.OK]
+    assert [r.verdict for r in results.values()] == 5 * [Verdict.FACT] + 8 * [Verdict.OK]
     assert results["link"].detail.startswith("19.1 MB/s")
 
 

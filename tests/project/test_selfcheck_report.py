@@ -17,7 +17,7 @@ def test_the_report_outlives_crashes_and_names_no_folder(tmp_path, monkeypatch, 
     monkeypatch.setattr(command, "_checks", troubled_checks.checks)
     assert command.main(["--folder", str(tmp_path)]) == 1
     report = " ".join(capsys.readouterr().out.split())
-    assert "2 checks passed. FAILED: raises, dies." in report
+    assert "Checks passed: 2. FAILED: raises, dies." in report
     assert "directory: 'model.safetensors' at troubled_checks.py:" in report
     assert "status 3. troubled_checks.py: last words" in report
     assert "/" not in report and list(tmp_path.iterdir()) == []
