@@ -39,7 +39,10 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure_apart(*arguments: Any) -> Measurement:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    # Importing torch once saves seconds a mode, but only on Linux is it safe to fork after that.
+    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    context.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, context) as process:
         return process.submit(measure, *arguments).result()
 
 
