@@ -33,8 +33,6 @@ def why_unavailable():
         return "no C++ compiler to build the simulated device with"
     if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
         return "no Python headers to build the simulated device with"
-    if torch.__version__ < "2.9":
-        return "the simulated device needs torch 2.9 or later"
     return None
 
 

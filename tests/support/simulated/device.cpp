@@ -11,8 +11,11 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include <cstring>
+
+#define HAS_HOST_ALLOCATOR (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 8)
 
 namespace {
 using at::Tensor;
@@ -86,17 +89,24 @@ struct DeviceMemory : c10::Allocator {
   void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
 } device_memory;
 
-struct PinnedMemory : at::HostAllocator {
-  c10::DataPtr allocate(size_t n) override {
-    void* pointer = obtain("pinned", n);
-    return {pointer, pointer, release, Device(c10::kCPU)};
-  }
-  void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
+#if HAS_HOST_ALLOCATOR
+struct HostAllocator : at::HostAllocator {
   bool record_event(void*, void*, Stream) override { return true; }
   void empty_cache() override {}
   at::HostStats get_stats() override { return {}; }
   void reset_accumulated_stats() override {}
   void reset_peak_stats() override {}
+};
+#else
+using HostAllocator = c10::Allocator;
+#endif
+
+struct PinnedMemory : HostAllocator {
+  c10::DataPtr allocate(size_t n) override {
+    void* pointer = obtain("pinned", n);
+    return {pointer, pointer, release, Device(c10::kCPU)};
+  }
+  void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
 } pinned_memory;
 
 struct Hooks : at::PrivateUse1HooksInterface {
@@ -246,12 +256,17 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
                      "scaled_dot_product_attention"})
     m.impl(name, boxed<&fallback>());
 }
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {  // torch 2.7 has no fallback for this key
+  m.impl("_has_compatible_shallow_copy_type", torch::CppFunction::makeFallthrough());
+}
 }  // namespace
 
 extern "C" void set_machine(PyObject* object) {
   static const bool registered = [] {
     c10::SetAllocator(kType, &device_memory);
+#if HAS_HOST_ALLOCATOR
     at::setHostAllocator(kType, &pinned_memory);
+#endif
     at::RegisterPrivateUse1HooksInterface(new Hooks);
     return true;
   }();
