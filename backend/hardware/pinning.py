@@ -12,11 +12,18 @@ import torch
 from . import ram
 from .device import Device
 
-_pinned: dict[int, int] = {}  # address -> bytes, over all models
+# By address, over all models. It holds the tensors: if pinned memory were freed, the driver would
+# go on copying its old pages for whatever came to lie at that address.
+_pinned: dict[int, torch.Tensor] = {}
 
 
 def pinned_bytes() -> int:
-    return sum(_pinned.copy().values())
+    return sum(tensor.nbytes for tensor in _pinned.copy().values())
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Only whole storages are pinned, since CUDA refuses to copy a range that is partly so."""
+    return 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 class Allowance:
@@ -37,35 +44,43 @@ class Pins:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._tensors: dict[int, torch.Tensor] = {}
+        self._addresses: set[int] = set()
 
     def _runtime(self) -> Any:
         """CUDA and ROCm pin exact ranges; torch's own allocator rounds up and never frees."""
         cudart = getattr(self._device.module, "cudart", None)
         return cudart() if cudart and self._device.has_streams else None
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        held = self._tensors.get(tensor.data_ptr())
-        return held is not None and held.nbytes >= tensor.nbytes
+    def can_copy_from(self, tensor: torch.Tensor) -> bool:
+        """Whether it is pinned throughout, and not by a model that may unpin it during a copy."""
+        address = tensor.data_ptr()
+        if address in _pinned:
+            return address in self._addresses and _pinned[address].nbytes >= tensor.nbytes
+        return _is_whole(tensor) and tensor.is_pinned()  # torch looks at a storage's first byte
 
     def hold_only(self, tensors: Iterable[torch.Tensor]) -> None:
-        wanted = {tensor.data_ptr(): tensor for tensor in tensors if tensor.nbytes}
-        self.release([held for address, held in self._tensors.items() if address not in wanted])
+        wanted = {tensor.data_ptr(): tensor for tensor in tensors if _is_whole(tensor)}
+        self._unpin(self._addresses - wanted.keys())
         runtime = self._runtime() if wanted else None
         if runtime is None:
             return
         room = Allowance.room_bytes()
         for address, tensor in wanted.items():
-            if address in _pinned or tensor.nbytes > room:
+            if address in _pinned or tensor.nbytes > room or tensor.is_pinned():
                 continue
             if self._check(runtime.cudaHostRegister(address, tensor.nbytes, 1)):  # 1: portable
-                self._tensors[address], _pinned[address] = tensor, tensor.nbytes
+                _pinned[address] = tensor
+                self._addresses.add(address)
                 room -= tensor.nbytes
 
     def release(self, tensors: Iterable[torch.Tensor]) -> None:
-        for address in {tensor.data_ptr() for tensor in tensors} & self._tensors.keys():
+        self._unpin({tensor.data_ptr() for tensor in tensors} & self._addresses)
+
+    def _unpin(self, addresses: set[int]) -> None:
+        for address in addresses:
             self._check(self._runtime().cudaHostUnregister(address))
-            del self._tensors[address], _pinned[address]
+            self._addresses.remove(address)
+            del _pinned[address]
 
     def _check(self, status: Any) -> bool:
         if int(status) == 0:
@@ -87,7 +102,7 @@ class Staging:
             with contextlib.suppress(RuntimeError), torch.inference_mode(False):
                 self.buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
                 self._from_torch = True
-                _pinned[self.buffer.data_ptr()] = nbytes
+                _pinned[self.buffer.data_ptr()] = self.buffer
         if not self._from_torch:
             self.buffer = ram.allocate(nbytes)
             self._pins.hold_only([self.buffer])

@@ -24,9 +24,17 @@ def link_rate(device: Device) -> float | None:
     nbytes = min(_SAMPLE_BYTES, device.free_bytes() // 4)
     if not device.has_streams or nbytes < PAGE_BYTES:
         return None
-    staging, target = Staging(device, nbytes), device.allocate(nbytes)
+    try:
+        return _time_link(device, nbytes)
+    except (torch.OutOfMemoryError, NotImplementedError):  # a hint is not worth a failed load
+        return None
+
+
+def _time_link(device: Device, nbytes: int) -> float:
+    target = device.allocate(nbytes)
     start, end = (torch.Event(device.target, enable_timing=True) for _ in range(2))
     stream = torch.accelerator.current_stream(device.target)
+    staging = Staging(device, nbytes)
     try:
         target.copy_(staging.buffer, non_blocking=True)  # the first copy also wakes the link
         start.record(stream)

@@ -108,7 +108,7 @@ class DeviceCourier:
 
     def _cut(self, delivery: Delivery, source: Source, target: torch.Tensor) -> Iterator[_Piece]:
         if isinstance(source, TensorSource) and source.tensor.dtype == target.dtype:
-            if target.numel() and (source.tensor in self._pins or source.tensor.is_pinned()):
+            if target.numel() and self._pins.can_copy_from(source.tensor):
                 yield _Piece(delivery, source, target, staged=flat(source.tensor))
                 return
         step = self._reader.chunk_bytes // max(source.layout.dtype.itemsize, target.dtype.itemsize)

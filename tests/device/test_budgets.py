@@ -1,18 +1,17 @@
 """Device memory, measured by the allocator and not by the ledger."""
 
 import copy
-import dataclasses
 
 import pytest
 import torch
 from torch import nn
 
 import memory_mode
-from memory_mode.backend.hardware.device import Device
-from memory_mode.backend.planning.plan import Topology
+from support.fixtures import no_grad  # noqa: F401
 from support.models import (
     LAYER_BYTES,
     MODES,
+    WIDTH,
     Stack,
     Unruly,
     expected,
@@ -23,12 +22,6 @@ from support.models import (
 )
 
 ACTIVATIONS = 24 * 1024
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
 
 
 @pytest.mark.parametrize("dtype", [None, torch.float32, torch.bfloat16], ids=str)
@@ -44,6 +37,16 @@ def test_the_peak_is_inside_the_budget_and_the_ledger_agrees(tmp_path, gpu, mode
     assert gpu.peak() <= 6 * LAYER_BYTES + ACTIVATIONS
     assert gpu.used() == pytest.approx(handle.stats()["held_device_bytes"], abs=1024)
     assert mode != "layer" or gpu.used() <= 2.1 * LAYER_BYTES
+
+
+def test_the_budget_allows_for_a_large_layer_before_it_arrives(gpu):
+    widths = [WIDTH] * 6 + [3 * WIDTH] + [WIDTH] * 2
+    reference = seeded(lambda: nn.Sequential(*map(nn.Linear, widths, widths[1:])))
+    want = expected(reference, gpu.device)
+    gpu.reset_peak()
+    module, _ = managed(reference, gpu.device, layers=7)
+    assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+    assert gpu.peak() <= 7 * LAYER_BYTES + ACTIVATIONS
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -154,69 +157,6 @@ def test_a_load_that_runs_out_of_memory_holds_nothing_and_can_be_repeated(gpu, m
     machine.capacity = capacity
     assert handle.stats()["held_device_bytes"] == machine.pinned == 0
     assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
-
-
-@pytest.mark.parametrize("failing", [{1}, {2}, {5, 6}, set(range(100))], ids=len)
-def test_failed_pins_cost_only_speed_and_the_count_is_true(gpu, machine, failing):
-    reference = seeded(Stack)
-    machine.failing_pins = failing
-    module, _ = managed(reference, gpu.device)
-    for _ in range(2):
-        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
-    assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned
-
-
-def test_a_device_that_cannot_pin_in_place_stages_through_torchs_pinned_memory(
-    gpu, machine, monkeypatch
-):
-    monkeypatch.delattr(torch.sim, "cudart")  # as on XPU
-    reference = seeded(Stack)
-    module, handle = managed(reference, gpu.device)
-    for _ in range(2):
-        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
-    assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned > 0
-    handle.remove()
-
-
-def test_unified_memory_without_streams_caps_the_total(tmp_path, gpu, machine, monkeypatch):
-    of = Device.of
-    like_mps = classmethod(
-        lambda _, given: dataclasses.replace(of(given), topology=Topology.UNIFIED)
-    )
-    monkeypatch.setattr(Device, "of", like_mps)
-    reference = seeded(Unruly)
-    path, budget = saved(reference, tmp_path, torch.bfloat16), 7 * LAYER_BYTES
-    want = expected(reference, gpu.device)
-    gpu.reset_peak()
-    module, handle = managed(reference, gpu.device, layers=None, ram_budget=budget, source=path)
-    for _ in range(2):
-        assert torch.equal(module(inputs(gpu.device)).cpu(), want)
-    assert gpu.peak() <= handle.stats()["peak_ram_bytes"] <= budget
-    assert handle.stats()["disk_bytes"] > 0 and machine.pinned == 0
-
-
-class Tagged(torch.Tensor):
-    """Bytes plus attributes, like a GGUF weight."""
-
-    def pin_memory(self):
-        raise RuntimeError("cannot be pinned")
-
-
-def test_a_tensor_subclass_keeps_its_class_and_attributes(gpu):
-    class Scaled(nn.Linear):
-        def forward(self, x):
-            assert type(self.weight) is Tagged
-            return super().forward(x).as_subclass(torch.Tensor) * self.weight.scale
-
-    module = seeded(lambda: nn.Sequential(*(Scaled(192, 192) for _ in range(6))))
-    want = inputs(gpu.device)
-    for index, layer in enumerate(module):
-        want = nn.functional.linear(want, layer.weight.to(gpu.device), layer.bias.to(gpu.device))
-        want = want * (index + 1)
-        layer.weight = nn.Parameter(layer.weight.as_subclass(Tagged), requires_grad=False)
-        layer.weight.scale = index + 1
-    memory_mode.manage(module, mode="layer")
-    assert torch.equal(module(inputs(gpu.device)), want)
 
 
 def test_copies_made_for_their_address_go_with_an_offload(gpu):

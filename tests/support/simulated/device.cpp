@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
@@ -268,6 +269,7 @@ extern "C" void set_machine(PyObject* object) {
     at::setHostAllocator(kType, &pinned_memory);
 #endif
     at::RegisterPrivateUse1HooksInterface(new Hooks);
+    at::globalContext().lazyInitDevice(kType);  // or `is_pinned` is false without asking us
     return true;
   }();
   (void)registered;

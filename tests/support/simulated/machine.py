@@ -163,6 +163,12 @@ class Machine:
         found = self._allocations[self._starts[index - 1]] if index else None
         return found if found and address < found.start + found.size else None
 
+    def _overlapping(self, start, end):
+        """The last allocation that shares a byte with the range."""
+        index = bisect.bisect_left(self._starts, end)
+        found = self._allocations[self._starts[index - 1]] if index else None
+        return found if found and start < found.start + found.size else None
+
     def on_fits(self, current, nbytes, _, kind):
         if kind == "device":
             return self.used + charge(kind, nbytes) <= self.capacity
@@ -209,7 +215,7 @@ class Machine:
     def host_register(self, address, nbytes, flags=0):
         """As `cudaHostRegister`."""
         self._pin_count += 1
-        if self._find(address):
+        if self._overlapping(address, address + nbytes):
             return ALREADY_REGISTERED
         if self._pin_count in self.failing_pins or not self.on_fits(0, nbytes, 0, "registered"):
             return OUT_OF_MEMORY
@@ -277,6 +283,9 @@ class Machine:
         if direction == ON_DEVICE:
             return
         _, start, end, _ = accesses[0 if direction == UPLOAD else 1]
+        pin = self._overlapping(start, end)
+        if pin and not pin.start <= start < end <= pin.start + pin.size:  # CUDA refuses the copy
+            self.races.append(("partly-pinned", label))
         is_direct = self.on_is_pinned(current, start) and not flags & CONVERTS
         seconds = (end - start) / (self.link_rate if is_direct else self.link_rate / 2)
         point.time = max(point.time, self._link_free_at[direction]) + seconds

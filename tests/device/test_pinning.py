@@ -1,0 +1,94 @@
+"""Pinned RAM: bounded, counted, and never needed for the right output."""
+
+import pytest
+import torch
+from torch import nn
+
+import memory_mode
+from memory_mode.backend.hardware.device import Device
+from memory_mode.backend.hardware.pinning import Allowance
+from memory_mode.backend.hardware.speeds import link_rate
+from support.fixtures import no_grad  # noqa: F401
+from support.models import LAYER_BYTES, WIDTH, Stack, expected, inputs, managed, seeded
+
+
+@pytest.mark.parametrize("failing", [{1}, {2}, {5, 6}, set(range(100))], ids=len)
+def test_failed_pins_cost_only_speed_and_the_count_is_true(gpu, machine, failing):
+    reference = seeded(Stack)
+    machine.failing_pins = failing
+    module, _ = managed(reference, gpu.device)
+    for _ in range(2):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned
+
+
+def test_a_device_that_cannot_pin_in_place_stages_through_torchs_pinned_memory(
+    gpu, machine, monkeypatch
+):
+    monkeypatch.delattr(torch.sim, "cudart")  # as on XPU
+    reference = seeded(Stack)
+    module, handle = managed(reference, gpu.device)
+    for _ in range(2):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned > 0
+    handle.remove()
+
+
+class Tagged(torch.Tensor):
+    """Bytes plus attributes, like a GGUF weight."""
+
+    def pin_memory(self):
+        raise RuntimeError("cannot be pinned")
+
+
+def test_a_tensor_subclass_keeps_its_class_and_attributes(gpu, request):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            assert type(self.weight) is Tagged
+            return super().forward(x).as_subclass(torch.Tensor) * self.weight.scale
+
+    module = seeded(lambda: nn.Sequential(*(Scaled(192, 192) for _ in range(6))))
+    want = inputs(gpu.device)
+    for index, layer in enumerate(module):
+        want = nn.functional.linear(want, layer.weight.to(gpu.device), layer.bias.to(gpu.device))
+        want = want * (index + 1)
+        layer.weight = nn.Parameter(layer.weight.as_subclass(Tagged), requires_grad=False)
+        layer.weight.scale = index + 1
+    memory_mode.manage(module, mode="layer")
+    assert torch.equal(module(inputs(gpu.device)), want)
+    if machine := request.config.machine:
+        assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned
+
+
+def test_pinning_stops_at_what_the_host_has_left(gpu, machine, monkeypatch):
+    taken = Allowance.room_bytes() - 9 * LAYER_BYTES
+    monkeypatch.setattr(Allowance, "pinned_by_others", lambda: taken)
+    reference = seeded(Stack)
+    module, _ = managed(reference, gpu.device, "layer")
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert 8 * LAYER_BYTES < machine.pinned <= 9 * LAYER_BYTES
+
+
+def test_weights_that_overlap_in_ram_are_never_copied_from_a_partly_pinned_range(gpu):
+    module, shared = seeded(Stack, 4), torch.randn(2 * WIDTH, WIDTH) / 14
+    for layer, start in zip(module.layers, (0, 64, 128, 192), strict=True):
+        layer.weight.data = shared[start : start + WIDTH]
+    want = expected(module, gpu.device)
+    memory_mode.manage(module, mode="layer", device=gpu.device)
+    assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+
+
+def test_a_model_may_unpin_weights_that_another_is_streaming(gpu):
+    first, second = seeded(Stack, 4), seeded(Stack, 4)
+    want = expected(first, gpu.device)
+    second.load_state_dict(first.state_dict(), assign=True)
+    handles = [memory_mode.manage(m, mode="layer", device=gpu.device) for m in (first, second)]
+    handles[0].load()
+    output = second(inputs(gpu.device), midway=handles[0].remove)
+    assert torch.equal(output.cpu(), want)
+
+
+def test_a_link_that_cannot_be_timed_leaves_nothing_pinned(gpu, machine, monkeypatch):
+    monkeypatch.setattr(Device, "free_bytes", lambda _: 1 << 20)
+    machine.capacity = machine.used
+    assert link_rate(Device.of(gpu.device)) is None and machine.pinned == 0
