@@ -113,13 +113,27 @@ class Device:
             return ram.available_bytes()
         reserved = self.reserved_bytes() or 0
         idle_cache = max(reserved - (self.allocated_bytes() or 0), 0)
-        unreserved = max(self.total_bytes() - reserved, 0)
         if self.topology is Topology.UNIFIED:
-            return min(unreserved, ram.available_bytes()) + idle_cache
+            free, allowed = ram.available_bytes(), self.total_bytes()
+        else:
+            free, total = self._drivers_figures()
+            allowed = int(total * self._allowed_share())
+        # Some Intel drivers report the same free memory whatever has been allocated.
+        return min(free, max(allowed - reserved, 0)) + idle_cache
+
+    def _drivers_figures(self) -> tuple[int, int]:
         try:
-            return int(self.module.mem_get_info(self.target)[0]) + idle_cache
+            free, total = self.module.mem_get_info(self.target)
         except (AttributeError, RuntimeError):  # some Intel drivers cannot say
-            return unreserved + idle_cache
+            free = total = self.total_bytes()
+        return int(free), int(total)
+
+    def _allowed_share(self) -> float:
+        """As set by `set_per_process_memory_fraction`. Unset, some allocators give 0 or over 1."""
+        try:
+            return min(float(self.module.get_per_process_memory_fraction(self.target)), 1) or 1
+        except (AttributeError, RuntimeError):
+            return 1
 
     def name(self) -> str:
         if self.topology is Topology.DISCRETE:

@@ -126,6 +126,8 @@ class LazyTensor(torch.Tensor):
             return isinstance(first, LazyTensor)
         if func is aten.is_pinned.default:
             return False
+        if func is aten.record_stream.default:  # declared as a write, but there is no memory
+            return None
         if isinstance(first, LazyTensor):
             answer = first._without_data(func, args, kwargs)
             if answer is not NotImplemented:
