@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +13,9 @@ from ..planning.sizes import format_size
 from .journal import because
 from .ledger import LEDGER, Holder
 from .model import ManagedModel
+from .unchanged import Unchanged
+
+__all__ = ["ActivationsError", "Unchanged", "evictable_bytes", "give_up", "redoing"]
 
 log = logging.getLogger("memory_mode")
 
@@ -65,29 +68,10 @@ def _random_state(model: ManagedModel) -> Callable[[], None]:
     return restore
 
 
-class Unchanged:
-    """Tells whether tensors were written to. Inference tensors count no writes, so are summed."""
-
-    def __init__(self, tensors: Iterable[Any]) -> None:
-        self._tensors = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        self._uncounted = [tensor for tensor in self._tensors if tensor.is_inference()]
-        self._versions = self._read_versions()
-        # One sum for all, which stays on the device: reading it would make the host wait.
-        self._sum = sum(_checksum(tensor).long() for tensor in self._uncounted)
-
-    def _read_versions(self) -> list[int]:
-        return [tensor._version for tensor in self._tensors if not tensor.is_inference()]
-
-    def __bool__(self) -> bool:
-        """Sums on the CPU, since it is asked when the device is full."""
-        total = sum(_checksum(tensor.cpu()).long() for tensor in self._uncounted)
-        return self._read_versions() == self._versions and int(total) == int(self._sum)
-
-
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """Of the bits, so that it neither overflows to infinity nor fails on NaN."""
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.dtype.itemsize, torch.int64)
-    return tensor.view(bits).sum(dtype=bits)
+def _as_torchs(error: Exception) -> Exception:
+    """MPS reports a lack of memory as a plain RuntimeError."""
+    is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
+    return torch.OutOfMemoryError(*error.args) if is_from_mps else error
 
 
 def redoing(model: ManagedModel, call: Callable[[], T], may_redo: Callable[[Exception], bool]) -> T:
@@ -97,7 +81,7 @@ def redoing(model: ManagedModel, call: Callable[[], T], may_redo: Callable[[Exce
         try:
             return call()
         except Exception as error:
-            if not may_redo(error):
+            if not may_redo(_as_torchs(error)):
                 raise
             if not evictable_bytes(model):
                 raise ActivationsError(

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import memory_mode
+from memory_mode.backend.engine.unchanged import Unchanged
 from support.models import LAYER_BYTES, Stack, inputs, managed, seeded
 
 
@@ -50,5 +51,42 @@ def test_a_call_that_may_have_changed_a_cache_is_not_redone(gpu, full):
 def test_a_call_that_changed_its_input_is_not_redone(gpu, full):
     full[0].layers[0].register_forward_pre_hook(lambda *_: (x.mul_(2), None)[1])
     with torch.inference_mode(), pytest.raises(torch.OutOfMemoryError, match="sim out of memory"):
-        x = inputs(gpu.device)
+        x = inputs(gpu.device, rows=8)
         full[0](x, 9)
+
+
+def test_the_plain_error_that_mps_raises_counts_too(gpu, full):
+    module, _, want = full
+
+    def fail_once(*_):
+        hook.remove()
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)")
+
+    hook = module.layers[3].register_forward_pre_hook(fail_once)
+    assert torch.equal(module(inputs(gpu.device), 0).cpu(), want)
+
+
+WRITES = {
+    "doubled": (lambda: torch.randn(4, 32, 32), lambda x: x.mul_(2)),
+    "negated": (lambda: torch.randn(4, 32, 32).bfloat16(), lambda x: x.neg_()),
+    "one channel halved": (lambda: torch.randn(4, 32, 32), lambda x: x[1].div_(2)),
+    "reordered": (lambda: torch.randn(2, 2048), lambda x: x.copy_(x.flip(0))),
+    "mask inverted": (lambda: torch.ones(32, 32, dtype=torch.bool), lambda x: x.logical_not_()),
+    "no dimensions": (lambda: torch.tensor(0.5).double(), lambda x: x.add_(1)),
+    "complex": (lambda: torch.randn(6, 8, dtype=torch.complex128), lambda x: x.mul_(2)),
+}
+
+
+@torch.inference_mode()
+def test_a_write_to_an_inference_tensor_is_seen(gpu):
+    for name, (build, change) in WRITES.items():
+        x = build().to(gpu.device).transpose(0, -1)
+        unchanged = Unchanged([torch.ones(3), x, torch.ones(0), torch.ones(2, device="meta"), name])
+        assert unchanged, name
+        change(x)
+        assert not unchanged, name
+
+
+@torch.inference_mode()
+def test_an_input_that_cannot_be_summed_counts_as_changed():
+    assert not Unchanged([torch.eye(2).to_sparse()])
