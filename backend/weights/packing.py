@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -77,9 +78,8 @@ class Packed(Form):
         if codes.device.type != "cpu":
             target.copy_(codes).mul_(scales)
             return
-        for rows, row_codes, row_scales in self._slices(
-            target, codes, scales
-        ):  # each stays in cache
+        # Each slice stays in the CPU's cache.
+        for rows, row_codes, row_scales in self._slices(target, codes, scales):
             if self.codes_dtype == torch.float8_e4m3fn:
                 rows.copy_(_shrunk_halves(row_codes)).mul_(row_scales * 256)
             else:
@@ -101,21 +101,47 @@ def _shrunk_halves(codes: torch.Tensor) -> torch.Tensor:
     return bits.view(torch.float16)
 
 
+def _scaled_in_the_kernel(
+    a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    return torch._scaled_mm(a, b, rows, columns, out_dtype=dtype)
+
+
+def _scaled_afterwards(
+    a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """For builds with no kernel for row scales, as on Windows. Halves would overflow unscaled."""
+    one = rows.new_ones(())
+    wide = torch.bfloat16 if dtype == torch.float16 else dtype
+    return torch._scaled_mm(a, b, one, one, out_dtype=wide).mul_(rows).mul_(columns)
+
+
 @functools.cache
-def _can_multiply(device: torch.device, codes_dtype: torch.dtype, out_dtype: torch.dtype) -> bool:
-    try:
-        codes = torch.zeros(32, 32, device=device).to(codes_dtype)
-        scales = torch.ones(32, 1, device=device)
-        torch._scaled_mm(codes, codes.t(), scales, scales.view(1, -1), out_dtype=out_dtype)
-    except (RuntimeError, TypeError, ValueError):
-        return False
-    return True
+def _product(
+    device: torch.device, codes_dtype: torch.dtype, dtype: torch.dtype
+) -> Callable[..., torch.Tensor] | None:
+    """The first way of multiplying that gives the right answer here."""
+    for way, out_dtype in itertools.product(
+        (_scaled_in_the_kernel, _scaled_afterwards), (dtype, torch.bfloat16)
+    ):
+        product = functools.partial(way, dtype=out_dtype)
+        try:
+            codes = torch.ones(32, 32, dtype=torch.float32, device=device).to(codes_dtype)
+            scales = torch.arange(1, 33, dtype=torch.float32, device=device).view(32, 1)
+            result = product(codes, codes.t(), scales, scales.view(1, 32))
+            if torch.allclose(result.float(), 32 * scales * scales.t(), rtol=0.02):
+                return product
+        except torch.OutOfMemoryError:
+            raise  # it says nothing about the device, and must not be remembered
+        except (RuntimeError, TypeError, ValueError):
+            continue
+    return None
 
 
 def multipliable_dtype(device: torch.device) -> torch.dtype | None:
-    """The fp8 that this device multiplies with row scales. AMD's MI300 has its own kind."""
+    """The fp8 that this device multiplies. AMD's MI300 has its own kind."""
     kinds = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-    return next((kind for kind in kinds if _can_multiply(device, kind, torch.bfloat16)), None)
+    return next((kind for kind in kinds if _product(device, kind, torch.bfloat16)), None)
 
 
 def fp8_linear(
@@ -127,9 +153,8 @@ def fp8_linear(
     row_scales = (rows.abs().amax(1, keepdim=True).float() / largest).clamp_(min=1e-12)
     row_codes = (rows / row_scales).clamp_(-largest, largest).to(codes.dtype).contiguous()
     column_scales = row_scales.new_ones(len(codes)) if scales is None else scales.float()
-    out_dtype = x.dtype if _can_multiply(x.device, codes.dtype, x.dtype) else torch.bfloat16
-    product = torch._scaled_mm(
-        row_codes, codes.t(), row_scales, column_scales.view(1, -1), out_dtype=out_dtype
-    )
+    multiply = _product(x.device, codes.dtype, x.dtype)
+    assert multiply is not None
+    product = multiply(row_codes, codes.t(), row_scales, column_scales.view(1, -1))
     output = product.to(x.dtype).view(*x.shape[:-1], len(codes))
     return output if bias is None else output.add_(bias.to(x.dtype))

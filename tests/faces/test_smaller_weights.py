@@ -7,6 +7,7 @@ from torch import nn
 import memory_mode
 from memory_mode.backend.weights import packing
 from memory_mode.backend.weights.sources import Layout
+from support.fixtures import no_grad  # noqa: F401
 from support.models import (
     LAYER_BYTES,
     MODES,
@@ -19,12 +20,6 @@ from support.models import (
     saved,
     seeded,
 )
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
 
 
 def error(got, want):
@@ -95,29 +90,36 @@ def multiplying_in(monkeypatch):
     """Holds `torch._scaled_mm` to the rules of a GPU that has just one kind of fp8."""
     real, calls = torch._scaled_mm, []
 
-    def install(dtype):
+    def install(dtype, scales_rows=True):
         def scaled_mm(a, b, scale_a, scale_b, out_dtype):
             if (a.dtype, b.dtype, out_dtype) != (dtype, dtype, torch.bfloat16):
                 raise RuntimeError("unsupported")
             assert a.is_contiguous() and b.stride(0) == 1 and scale_b.is_contiguous()
-            assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
+            if scales_rows:
+                assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
+            elif scale_a.dim() or scale_b.dim():
+                raise RuntimeError("unsupported")
             calls.append(len(a))
             return ((a.float() * scale_a) @ (b.float() * scale_b)).to(out_dtype)
 
         monkeypatch.setattr(torch, "_scaled_mm", real if dtype == "real" else scaled_mm)
-        packing._can_multiply.cache_clear()
+        packing._product.cache_clear()
         return calls
 
     yield install
-    packing._can_multiply.cache_clear()
+    packing._product.cache_clear()
 
 
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("kind", ["real", torch.float8_e4m3fn, torch.float8_e4m3fnuz], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "scales_rows"),
+    [("real", True), (torch.float8_e4m3fn, False), (torch.float8_e4m3fnuz, True)],
+    ids=str,
+)
 def test_fp8_matmul_scales_each_row_and_does_not_depend_on_the_mode(
-    device, multiplying_in, kind, bias
+    device, multiplying_in, kind, scales_rows, bias
 ):
-    calls = multiplying_in(kind)
+    calls = multiplying_in(kind, scales_rows)
     reference = seeded(lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias) for _ in range(3))))
     x = (inputs() * torch.tensor([[1e-3], [1], [1e4], [1e6]]))[None]
     outputs = [
@@ -136,6 +138,15 @@ def test_fp8_matmul_says_when_it_falls_back(device, multiplying_in):
     module, handle = managed(reference, device, "resident", fp8_matmul=True)
     assert torch.equal(module(inputs(device)).cpu(), expected(reference, device))
     assert "cannot multiply in fp8" in handle.stats()["reason"]
+
+
+def test_a_full_device_is_not_remembered_as_one_without_fp8(gpu, machine, multiplying_in):
+    multiplying_in(torch.float8_e4m3fn)
+    capacity, machine.capacity = machine.capacity, machine.used
+    with pytest.raises(torch.OutOfMemoryError):
+        packing.multipliable_dtype(gpu.device)
+    machine.capacity = capacity
+    assert packing.multipliable_dtype(gpu.device) == torch.float8_e4m3fn
 
 
 def lora(reference, layers, seed, names=("lora_A.weight", "lora_B.weight"), prefix=""):
