@@ -1,5 +1,6 @@
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,6 +85,8 @@ def test_the_context_nests_stays_on_its_thread_and_is_undone():
     with pytest.raises(KeyboardInterrupt), using_forge_operations(dtype=torch.float16):
         with using_forge_operations(device="meta", dtype=torch.bfloat16):
             inner = nn.Embedding(3, 3)
+        with using_forge_operations(manual_cast_enabled=True):
+            inheriting = nn.Embedding(3, 3)
         early, direct = ImportedEarly(2, 2), ForgeOperations.Conv1d(1, 1, 1)
         positional, unset = (
             nn.Linear(2, 2, True, "meta", torch.float64),
@@ -97,7 +100,7 @@ def test_the_context_nests_stays_on_its_thread_and_is_undone():
         raise KeyboardInterrupt
     assert (inner.weight.dtype, inner.weight.is_meta) == (torch.bfloat16, True)
     assert type(early) is ForgeOperations.Linear
-    assert {layer.weight.dtype for layer in (early, direct, unset)} == {torch.float16}
+    assert {layer.weight.dtype for layer in (early, direct, unset, inheriting)} == {torch.float16}
     assert (positional.weight.dtype, positional.weight.is_meta) == (torch.float64, True)
     assert type(elsewhere[0]) is nn.Linear and nn.Linear.__init__ is before
 
@@ -130,6 +133,18 @@ def test_an_unfilled_weight_is_never_used_silently(caplog):
     assert layer(torch.ones(4)).tolist() == [1] * 4
     assert torch.equal(norm(torch.arange(4.0)), nn.LayerNorm(4)(torch.arange(4.0)))
     assert "never filled" in caplog.text
+
+
+def test_moving_weights_takes_any_spelling_of_a_call_and_stays_on_its_thread(gpu):
+    linear, x, weight = nn.functional.linear, inputs(gpu.device), torch.ones(2, WIDTH)
+    want = linear(x, weight.to(gpu.device))
+    with moving_weights(), ThreadPoolExecutor(1) as elsewhere:
+        assert nn.functional.linear is linear
+        assert torch.equal(linear(x, weight), want)
+        assert torch.equal(linear(input=x, weight=weight), want)
+        assert isinstance(elsewhere.submit(linear, x, weight).exception(), RuntimeError)
+    with pytest.raises(RuntimeError, match="device"):
+        linear(x, weight)
 
 
 @torch.no_grad()

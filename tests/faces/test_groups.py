@@ -6,15 +6,10 @@ import torch
 from torch import nn
 
 from memory_mode import FullyLoadedModelGroup, LazilyLoadedModelGroup
+from support.fixtures import no_grad  # noqa: F401
 from support.models import LAYER_BYTES, Stack, Unruly, expected, inputs, seeded
 
 ONE_MODEL = pytest.approx(12 * LAYER_BYTES, rel=0.05)
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
 
 
 class Nested(Stack):
@@ -24,15 +19,16 @@ class Nested(Stack):
 
 def test_the_lazy_group_holds_one_member_and_moves_any_input(gpu):
     nested, unruly = seeded(Nested), seeded(Unruly)
-    wants = expected(seeded(Stack), gpu.device), expected(unruly, gpu.device, "decode")
+    want = expected(seeded(Stack), gpu.device)
+    wants = {method: expected(unruly, gpu.device, method) for method in ("encode", "decode")}
     gpu.reset_peak()
     group = LazilyLoadedModelGroup(gpu.device)
     group.install(nested, unruly)
     group.install(nested)
     assert gpu.used() == 0 and nested in group and group.device_for(unruly) == gpu.device
-    for _ in range(2):
-        assert torch.equal(nested({"x": [inputs()]}, extra=(inputs() * 0,)).cpu(), wants[0])
-        assert torch.equal(unruly.decode(x=inputs()).cpu(), wants[1])
+    for method in wants:
+        assert torch.equal(nested({"x": [inputs()]}, extra=(inputs() * 0,)).cpu(), want)
+        assert torch.equal(getattr(unruly, method)(x=inputs()).cpu(), wants[method])
     assert gpu.peak() < 13 * LAYER_BYTES
     group.offload_current()
     assert gpu.used() == 0

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import memory_mode
+from support.fixtures import no_grad  # noqa: F401
 from support.models import (
     LAYER_BYTES,
     MODES,
@@ -29,12 +30,6 @@ from support.models import (
     saved,
     seeded,
 )
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture
@@ -273,6 +268,14 @@ def test_a_dropped_module_goes_at_once_and_a_dropped_handle_changes_nothing(stac
         assert alive() is None and memory_mode.stats()["models"] == []
     finally:
         gc.enable()
+
+
+def test_a_call_runs_the_layer_itself_and_never_a_copy(stack):
+    module, _ = managed(stack[0], "cpu", "layer", source=stack[1])
+    called = []
+    module.layers[3].register_forward_hook(lambda layer, *_: called.append(layer))
+    module(inputs())
+    assert called == [module.layers[3]]
 
 
 def test_two_threads_may_share_a_model(stack):

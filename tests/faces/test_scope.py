@@ -10,6 +10,8 @@ from torch import nn
 
 import memory_mode
 from memory_mode import automatic_memory_management
+from memory_mode.backend.engine.ledger import LEDGER
+from support.fixtures import no_grad  # noqa: F401
 from support.models import LAYER_BYTES, Stack, Unruly, expected, inputs, managed, seeded
 
 ORIGINALS = dict(vars(nn.Module))
@@ -17,8 +19,7 @@ ORIGINALS = dict(vars(nn.Module))
 
 @pytest.fixture(autouse=True)
 def nothing_stays_patched():
-    with torch.no_grad():
-        yield
+    yield
     assert all(vars(nn.Module)[name] is value for name, value in ORIGINALS.items())
 
 
@@ -91,11 +92,20 @@ def test_it_holds_modules_weakly_and_survives_odd_ones(gpu):
 
     with automatic_memory_management(0) as scope:
         Stack().to(gpu.device)
-        on_meta = nn.Linear(2, 2, device="meta")
+        partly_meta = nn.Sequential(nn.Linear(2, 2, device="meta"), nn.Linear(8, 8).to(gpu.device))
         with pytest.raises(ValueError):
             Broken()
     gc.collect()
-    assert scope.modules == [on_meta] and memory_mode.stats()["models"] == []
+    assert set(scope.modules) == set(partly_meta.modules()) and gpu.used() == 0
+    assert [entry["name"] for entry in memory_mode.stats()["models"]] == ["Sequential"]
+
+
+def test_the_hosts_own_model_is_left_alone_even_inside_another(gpu, monkeypatch):
+    monkeypatch.setattr(LEDGER, "is_the_hosts", lambda module: isinstance(module, Stack))
+    with automatic_memory_management(0):
+        wrapper = nn.Sequential(Stack(1), nn.Linear(128, 128)).to(gpu.device)
+    assert gpu.used() == pytest.approx(LAYER_BYTES, abs=1024)
+    assert {type(p) for p in wrapper[0].parameters()} == {nn.Parameter}
 
 
 def test_what_is_managed_or_on_the_cpu_is_left_alone(gpu):

@@ -6,18 +6,13 @@ import pytest
 import torch
 
 import memory_mode
+from support.fixtures import no_grad  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
 diffusers = pytest.importorskip("diffusers")
 huggingface_hub = pytest.importorskip("huggingface_hub")
 
 pytestmark = pytest.mark.xdist_group("third party")
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture(scope="module")
