@@ -8,6 +8,8 @@ Each of these waits has one method here, and a test that fails without it.
 4. A copy into fresh memory waits for the stream that allocated it, since the allocator may
    have recycled that memory from work that is still queued: `adopt_allocations`.
 5. The host waits for all copies before it frees or unpins what they use: `drain`.
+6. A model that changes its compute stream waits for the last one, since buffers that only
+   compute touches have no other fence: `Compute.follow`.
 """
 
 from __future__ import annotations
@@ -22,13 +24,30 @@ from .device import Device
 Mark = torch.Event | None
 
 
+class Compute:
+    """The caller's streams, made to act as one. ComfyUI's video tracker, for one, uses two."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._has_streams = device.target, device.has_streams
+        self._last: torch.Stream | None = None
+
+    def current(self) -> torch.Stream:
+        self.follow()
+        return self._last or torch.accelerator.current_stream(self._device)
+
+    def follow(self) -> None:
+        if self._has_streams:
+            stream = torch.accelerator.current_stream(self._device)
+            if self._last is not None and self._last.stream_id != stream.stream_id:
+                stream.wait_stream(self._last)
+            self._last = stream
+
+
 class CopyStream:
     def __init__(self, device: Device) -> None:
+        self.compute = Compute(device)
         self._device = device.target
         self._stream = torch.Stream(self._device) if device.has_streams else None
-
-    def _compute(self) -> torch.Stream:
-        return torch.accelerator.current_stream(self._device)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         if self._stream is None:
@@ -45,13 +64,13 @@ class CopyStream:
     def lend_to_compute(self, tensor: torch.Tensor) -> None:
         """For a fetched tensor whose last use nobody will mark."""
         if self._stream is not None:
-            tensor.record_stream(self._compute())
+            tensor.record_stream(self.compute.current())
 
     def mark_copies(self) -> Mark:
         return None if self._stream is None else self._stream.record_event()
 
     def mark_compute(self) -> Mark:
-        return None if self._stream is None else self._compute().record_event()
+        return None if self._stream is None else self.compute.current().record_event()
 
     @staticmethod
     def has_passed(mark: Mark) -> bool:
@@ -59,7 +78,7 @@ class CopyStream:
 
     def compute_waits_for(self, mark: Mark) -> None:
         if mark is not None:
-            self._compute().wait_event(mark)
+            self.compute.current().wait_event(mark)
 
     def copies_wait_for(self, mark: Mark) -> None:
         if self._stream is not None and mark is not None:
@@ -71,7 +90,7 @@ class CopyStream:
 
     def adopt_allocations(self) -> None:
         if self._stream is not None:
-            self._stream.wait_stream(self._compute())
+            self._stream.wait_stream(self.compute.current())
 
     def drain(self) -> None:
         if self._stream is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..hardware.device import Device
+from ..hardware.streams import Compute
 from ..weights.forms import PLAIN
 from ..weights.packing import Packed
 from ..weights.sources import aligned
@@ -14,10 +15,10 @@ from .meter import Meter
 
 
 class Unpacker:
-    """Only compute touches the buffer, so it needs no waits."""
+    """Only compute touches the buffer, so it needs no fences."""
 
     def __init__(self, device: Device, nbytes: int, meter: Meter) -> None:
-        self._device, self._meter = device, meter
+        self._device, self._meter, self._compute = device, meter, Compute(device)
         self._arena = Arena(nbytes, device.allocate(nbytes) if device.has_plain_pointers else None)
         meter.hold("unpacked", device=nbytes)
 
@@ -25,6 +26,7 @@ class Unpacker:
         form = ready.form
         if not isinstance(form, Packed):
             return ready
+        self._compute.follow()
         for returned in [block for block in self._arena.blocks if block.is_returned]:
             self._arena.give_back(returned)
         nbytes = aligned(form.unpacked.nbytes)

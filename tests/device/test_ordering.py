@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from memory_mode.backend.hardware.streams import CopyStream
+from memory_mode.backend.hardware.streams import Compute, CopyStream
 from support.models import LAYER_BYTES, WIDTH, Stack, inputs, managed, saved, seeded
 
 WAITS = {
@@ -36,6 +36,31 @@ def test_with_every_wait_there_is_no_race(machine, gpu, tmp_path):
 def test_without_one_wait_there_is_a_race(machine, gpu, tmp_path, monkeypatch, wait, race):
     monkeypatch.setattr(CopyStream, wait, lambda *arguments: None)
     assert race in races_in_a_run(machine, gpu.device, tmp_path)
+
+
+@pytest.mark.parametrize("storage", ["native", "int8"])
+@torch.no_grad()
+def test_layers_may_run_on_two_streams_at_once(machine, gpu, tmp_path, monkeypatch, storage):
+    """They share the buffer that a weight is cast or decoded into."""
+    reference = seeded(Stack, 4)
+    path = saved(reference, tmp_path, torch.bfloat16)
+    mode = "layer" if storage == "native" else "resident"
+    module, handle = managed(reference, gpu.device, mode, None, source=path, storage=storage)
+    x, streams = inputs(gpu.device), [torch.Stream(gpu.device) for _ in range(2)]
+    handle.load()
+
+    def races():
+        machine.synchronize()
+        for index, layer in enumerate(module.layers):
+            with streams[index % 2]:
+                layer(x)
+        machine.synchronize()
+        found, machine.races = machine.races, []
+        return found
+
+    assert not races()
+    monkeypatch.setattr(Compute, "follow", lambda self: setattr(self, "_last", None))
+    assert races()
 
 
 @torch.no_grad()
