@@ -10,8 +10,8 @@ import torch
 from ..weights.sources import flat
 
 # Doubling 512 floats, or negating two, leaves the wrapping sum of their bits as it was. Dealt
-# into a prime number of columns, some column gets an odd number of them, and shows it.
-_COLUMNS = 1021
+# into a prime number of columns that does not divide them, some column gets an odd number.
+_PRIMES = (127, 113, 109, 107, 103)  # a row then fits the smallest block of a GPU allocator
 _BITS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -45,12 +45,13 @@ def _column_sums(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     sums: dict[torch.device, torch.Tensor] = {}
     for tensor in tensors:
         if tensor.device not in sums:
-            sums[tensor.device] = torch.zeros(_COLUMNS, dtype=torch.int64, device=tensor.device)
+            sums[tensor.device] = torch.zeros(_PRIMES[0], dtype=torch.int32, device=tensor.device)
         dense = flat(tensor.detach().resolve_conj().resolve_neg().contiguous())
         bits = dense.view(_BITS.get(tensor.dtype.itemsize, torch.int32))
-        whole, rest = divmod(len(bits), _COLUMNS)
+        columns = next((prime for prime in _PRIMES if len(bits) % prime), _PRIMES[0])
+        whole, rest = divmod(len(bits), columns)
         if whole:  # a wider sum would first copy the tensor into that dtype
-            rows = bits[: len(bits) - rest].view(whole, _COLUMNS)
-            sums[tensor.device] += rows.sum(0, dtype=bits.dtype)
+            rows = bits[: len(bits) - rest].view(whole, columns)
+            sums[tensor.device][:columns].add_(rows.sum(0, dtype=bits.dtype))
         sums[tensor.device][:rest].add_(bits[len(bits) - rest :])
     return list(sums.values())

@@ -68,7 +68,7 @@ def test_the_plain_error_that_mps_raises_counts_too(gpu, full):
 
 WRITES = {
     "doubled": (lambda: torch.randn(4, 32, 32), lambda x: x.mul_(2)),
-    "negated": (lambda: torch.randn(4, 32, 32).bfloat16(), lambda x: x.neg_()),
+    "negated": (lambda: torch.randn(4, 127, 32).bfloat16(), lambda x: x.neg_()),
     "one channel halved": (lambda: torch.randn(4, 32, 32), lambda x: x[1].div_(2)),
     "reordered": (lambda: torch.randn(2, 2048), lambda x: x.copy_(x.flip(0))),
     "mask inverted": (lambda: torch.ones(32, 32, dtype=torch.bool), lambda x: x.logical_not_()),
