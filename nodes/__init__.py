@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..backend.errors import UnsupportedError
+
 
 def extension() -> Any:
     # Imported late, so that tools which walk the package need no ComfyUI.
+    import torch
+
     from .adapter import private
 
+    if torch.__version__ < "2.7":
+        raise UnsupportedError(
+            f"Memory Mode needs torch 2.7 or later, and this is {torch.__version__}. "
+            "Update torch; DirectML, which needs an older one, is not supported."
+        )
     private.check_host(private.NEEDED_TO_START)
     from .pack import MemoryModeExtension
 

@@ -32,6 +32,12 @@ def pytest_configure(config):
         config.machine, config.device = simulated.install(), torch.device("sim", 0)
 
 
+def pytest_collection_finish(session):
+    """Tests collect garbage often, and need not search the imported libraries each time."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_terminal_summary(terminalreporter, config):
     versions = ", ".join(host.version for host in HOSTS)
     host = f"ComfyUI {versions}" if HOSTS else "SKIPPED: no ComfyUI found (set COMFYUI_PATH)"

@@ -20,7 +20,7 @@ class Running:
     def __init__(self, lock: threading.RLock) -> None:
         self._lock = lock
         self.depth = 0
-        self.last_used = time.monotonic()
+        self.last_used = time.perf_counter()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -29,7 +29,7 @@ class Running:
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self.depth -= 1
-            self.last_used = time.monotonic()
+            self.last_used = time.perf_counter()
 
 
 class Movements:
@@ -41,7 +41,7 @@ class Movements:
 
     @contextmanager
     def arrival(self, name: str) -> Iterator[None]:
-        meter, started = self._meter, time.monotonic()
+        meter, started = self._meter, time.perf_counter()
         on_device, in_ram, read = meter.device_bytes, meter.ram_bytes, meter.disk_read_bytes
         yield
         kind = "reread" if 0 < read < meter.disk_read_bytes else "load"
@@ -50,7 +50,7 @@ class Movements:
 
     @contextmanager
     def departure(self, name: str) -> Iterator[None]:
-        meter, started = self._meter, time.monotonic()
+        meter, started = self._meter, time.perf_counter()
         on_device, in_ram = meter.device_bytes, meter.ram_bytes
         yield
         on_device, in_ram = on_device - meter.device_bytes, in_ram - meter.ram_bytes
@@ -62,4 +62,4 @@ class Movements:
 
     def _record(self, kind: str, name: str, nbytes: int, started: float, cause: str) -> None:
         if nbytes > 0:
-            EVENTS.append(Event(kind, self._id, name, nbytes, time.monotonic() - started, cause))
+            EVENTS.append(Event(kind, self._id, name, nbytes, time.perf_counter() - started, cause))

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ..errors import UnsupportedError
 from ..hardware.device import Device
 from ..planning.policy import Policy, Storage
 from ..weights.forms import PLAIN
-from ..weights.packing import Packed, is_worth_packing, multipliable_dtype
+from ..weights.packing import Packed, can_decode, is_worth_packing, multipliable_dtype
 from ..weights.weight import Weight
 
 _FP8_MULTIPLE = 16  # the kernels need both dimensions to be one
@@ -35,6 +36,11 @@ class Options:
     def of(cls, policy: Policy, device: Device) -> Options:
         product = multipliable_dtype(device.target) if policy.fp8_matmul else None
         codes = {Storage.FP8: product or torch.float8_e4m3fn, Storage.INT8: torch.int8}
+        if policy.storage is Storage.FP8 and not can_decode(device.target, codes[Storage.FP8]):
+            raise UnsupportedError(
+                f"Storage 'fp8' needs a device that has fp8, and {device.target} has none. "
+                "Choose storage 'int8'."
+            )
         falls_back = policy.fp8_matmul and product is None
         note = f"{device.target} cannot multiply in fp8, so fp8_matmul is off" if falls_back else ""
         return cls(codes.get(policy.storage), product, note)

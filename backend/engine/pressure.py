@@ -13,9 +13,6 @@ from ..planning.sizes import format_size
 from .journal import because
 from .ledger import LEDGER, Holder
 from .model import ManagedModel
-from .unchanged import Unchanged
-
-__all__ = ["ActivationsError", "Unchanged", "evictable_bytes", "give_up", "redoing"]
 
 log = logging.getLogger("memory_mode")
 

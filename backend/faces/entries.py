@@ -14,7 +14,8 @@ from ..engine.interception import Interception, interceptions_of
 from ..engine.journal import because
 from ..engine.ledger import LEDGER
 from ..engine.model import ManagedModel
-from ..engine.pressure import Unchanged, redoing
+from ..engine.pressure import redoing
+from ..engine.unchanged import Unchanged
 from ..hardware.device import Device
 from ..planning.policy import AfterUse, Policy
 

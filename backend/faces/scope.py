@@ -88,7 +88,7 @@ def _managing(
     target, scope = resolve_device(device), Scope()
     with because("a memory scope began"):
         free_memory(memory_required, target.target)
-    entered = time.monotonic()
+    entered = time.perf_counter()
     try:
         with _PATCH.active(scope):
             yield scope
@@ -98,7 +98,7 @@ def _managing(
 
 
 def _clean_up(scope: Scope, device: Device, entered: float, node_id: str | None) -> None:
-    started = time.monotonic()
+    started = time.perf_counter()
     recorded = {id(module) for module in scope.modules}
     moved = [
         model.evict(UNLIMITED)
@@ -117,7 +117,7 @@ def _clean_up(scope: Scope, device: Device, entered: float, node_id: str | None)
         len(moved),
         format_size(sum(moved)),
         device.target,
-        time.monotonic() - started,
+        time.perf_counter() - started,
     )
 
 

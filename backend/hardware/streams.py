@@ -18,6 +18,7 @@ import contextlib
 
 import torch
 
+from ..errors import UnsupportedError
 from .device import Device
 
 # None stands for work that has already finished, as all work has on a device without streams.
@@ -30,6 +31,7 @@ class Compute:
     def __init__(self, device: Device) -> None:
         self._device, self._has_streams = device.target, device.has_streams
         self._last: torch.Stream | None = None
+        self._is_capturing = getattr(device.module, "is_current_stream_capturing", bool)
 
     def current(self) -> torch.Stream:
         self.follow()
@@ -37,6 +39,11 @@ class Compute:
 
     def follow(self) -> None:
         if self._has_streams:
+            if self._is_capturing():
+                raise UnsupportedError(
+                    "A CUDA graph cannot follow weights that move. Turn graphs off, or choose "
+                    "mode 'resident' and storage 'native'."
+                )
             stream = torch.accelerator.current_stream(self._device)
             if self._last is not None and self._last.stream_id != stream.stream_id:
                 stream.wait_stream(self._last)

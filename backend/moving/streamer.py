@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ..hardware.device import Device
+from ..planning.plan import Topology
 from ..planning.sizes import format_size
 from ..weights.sources import Layout, Part, aligned
 from ..weights.units import Unit
@@ -35,8 +36,9 @@ class Supply:
 
 
 def travel_layout(part: Part, device: Device) -> Layout:
-    """A CPU casts as it reads, on a spare core. A GPU casts on arrival, and spares the link."""
-    return part.packed.as_dtype(part.layout.dtype) if device.is_cpu else part.packed
+    """A GPU casts on arrival, to spare its link. Without one the readers cast: MPS lacks fp8."""
+    has_link = device.topology is Topology.DISCRETE
+    return part.packed if has_link else part.packed.as_dtype(part.layout.dtype)
 
 
 def needs_scratch(part: Part, device: Device) -> bool:
@@ -98,6 +100,7 @@ class Streamer:
 
     def fetch(self, unit: Unit) -> list[Ready]:
         """The unit's weights. They stay valid while they live: see Note [Leases]."""
+        self._stream.compute.follow()
         repeats = unit is self._order.recent[1]
         if repeats:
             self._repeating.add(unit)

@@ -34,7 +34,7 @@ def _counters() -> dict[str, list[Any]]:
 class Run:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.start, self._start_tick = time.time(), time.monotonic()
+        self.start, self._start_tick = time.time(), time.perf_counter()
         self.nodes: deque[NodeRun] = deque(maxlen=NODE_RUNS_KEPT)
         self._at_start = self._at_last_node = _counters()
         self._waited_during: dict[str, float] = {}

@@ -33,7 +33,7 @@ class Watcher:
         self._application, self._settings_path = application, settings_path
         self._prompts = 0
         self._pending: list[FreeRequest] = []
-        self._last_busy = time.monotonic()
+        self._last_busy = time.perf_counter()
         self._released_after: float | None = None  # the activity that the last idle release ended
         self._is_freeing = False
         self._lock = threading.Lock()  # for short changes to the fields above
@@ -126,7 +126,7 @@ class Watcher:
             self.run.add(node_run)
 
     def prompt_ended(self) -> None:
-        self.run, self._last_busy = None, time.monotonic()
+        self.run, self._last_busy = None, time.perf_counter()
         self._free_pending()
 
     def report(self) -> str:
@@ -152,11 +152,11 @@ class Watcher:
         """Only from the prompt's thread, or between prompts."""
         with self._freeing:
             self.history.note_host_moves()  # earlier moves must not get this cause
-            started, self._is_freeing = time.monotonic(), True
+            started, self._is_freeing = time.perf_counter(), True
             try:
                 with because(request.cause):
                     freed = free(request, self._application)
-                    self.history.note_host_moves(time.monotonic() - started)
+                    self.history.note_host_moves(time.perf_counter() - started)
             finally:
                 self._is_freeing = False
             self.history.observe()
@@ -178,7 +178,7 @@ class Watcher:
         if not minutes or LEDGER.compute_device().is_cpu:
             return
         last_busy = max([self._last_busy, *(model.last_used for model in LEDGER.ours())])
-        if last_busy == self._released_after or time.monotonic() - last_busy < minutes * 60:
+        if last_busy == self._released_after or time.perf_counter() - last_busy < minutes * 60:
             return
         with self._application.between_prompts() as is_idle:
             if is_idle:

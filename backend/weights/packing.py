@@ -101,6 +101,16 @@ def _shrunk_halves(codes: torch.Tensor) -> torch.Tensor:
     return bits.view(torch.float16)
 
 
+def can_decode(device: torch.device, codes_dtype: torch.dtype) -> bool:
+    try:
+        torch.zeros(1, dtype=torch.uint8, device=device).view(codes_dtype).float()
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
 def _scaled_in_the_kernel(
     a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:

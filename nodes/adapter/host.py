@@ -65,7 +65,7 @@ class ComfyHost:
         entries = [(loaded, loaded.model) for loaded in loaded_models()]
         entries = [(loaded, patcher) for loaded, patcher in entries if patcher is not None]
         sampling = any(getattr(patcher.model, "current_patcher", None) for _, patcher in entries)
-        now, seen = time.monotonic(), {}
+        now, seen = time.perf_counter(), {}
         holders: list[HostModel] = []
         for age, (loaded, patcher) in enumerate(entries):
             session = session_of(patcher.model)

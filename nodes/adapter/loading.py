@@ -23,15 +23,15 @@ from ...backend.weights.forms import take_apart
 from ...backend.weights.misfits import why_not_pickled
 from . import private
 from .operations import host_operations, is_quantised, join_layers, match_stock_choice
+from .patcher import CPU
 
-_CPU = torch.device("cpu")
 _WEIGHT_DTYPE_OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
     "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
     "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
     "fp8_e5m2": {"dtype": torch.float8_e5m2},
 }
-_IN_RAM = {"initial_device": _CPU, "offload_device": _CPU}
+_IN_RAM = {"initial_device": CPU, "offload_device": CPU}
 
 
 def title_of(stock_id: str) -> str:
@@ -43,7 +43,7 @@ def open_for_deferring(paths: Sequence[str], on_cpu: bool) -> list[Checkpoint] |
     """None calls for the stock loader. A damaged file is refused by name either way."""
     private.check_host()
     files = [open_checkpoint(path) for path in paths if is_safetensors(path)]
-    on_cpu = on_cpu or comfy.model_management.get_torch_device() == _CPU
+    on_cpu = on_cpu or comfy.model_management.get_torch_device() == CPU
     left_to_dynamic_vram = comfy.memory_management.aimdo_enabled and not on_cpu
     return files if len(files) == len(paths) and not left_to_dynamic_vram else None
 
@@ -114,7 +114,7 @@ def load_diffusion_model(file: Checkpoint, weight_dtype: str) -> Any:
 
     def build(operations: dict[str, Any]) -> Any:
         tensors, metadata = _state_dict(file)
-        options = {**_WEIGHT_DTYPE_OPTIONS[weight_dtype], "offload_device": _CPU, **operations}
+        options = {**_WEIGHT_DTYPE_OPTIONS[weight_dtype], "offload_device": CPU, **operations}
         with deferring():
             return comfy.sd.load_diffusion_model_state_dict(tensors, options, metadata=metadata)
 
@@ -135,7 +135,7 @@ def load_checkpoint(file: Checkpoint) -> tuple[Any, Any, Any]:
             return comfy.sd.load_state_dict_guess_config(
                 tensors,
                 embedding_directory=folder_paths.get_folder_paths("embeddings"),
-                model_options={"offload_device": _CPU, **operations},
+                model_options={"offload_device": CPU, **operations},
                 te_model_options={**_IN_RAM, **_our_operations([file])},
                 metadata=metadata,
             )
@@ -163,7 +163,7 @@ def _checkpoint_patcher(file: Checkpoint, index: int) -> Any:
 
 def load_clip(files: Sequence[Checkpoint], type_name: str, on_cpu: bool) -> Any:
     types = comfy.sd.CLIPType
-    options = {**_IN_RAM, **_our_operations(files), **({"load_device": _CPU} if on_cpu else {})}
+    options = {**_IN_RAM, **_our_operations(files), **({"load_device": CPU} if on_cpu else {})}
     with deferring():
         state_dicts = [
             comfy.utils.convert_old_quants(tensors, model_prefix="", metadata=metadata)[0]

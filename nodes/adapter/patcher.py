@@ -13,7 +13,9 @@ from ...backend.engine.journal import because
 from ...backend.engine.limits import UNLIMITED
 from ...backend.engine.pressure import evictable_bytes
 from ...backend.errors import UnsupportedError
+from ...backend.planning.policy import Mode
 from .attachment import Attachment, attachment_of
+from .room import is_novram
 from .session import Session, open_session, session_of
 
 if TYPE_CHECKING:
@@ -94,12 +96,13 @@ class ModedPatcher(_Host):
             callback(self, self.load_device, offered_bytes, force_patch_weights, is_whole)
         self.apply_hooks(self.forced_hooks, force_apply=True)
 
-    @staticmethod
-    def _device_room(session: Session, offered_bytes: float) -> int:
+    def _device_room(self, session: Session, offered_bytes: float) -> int:
         """The host's offer, unless it offers everything without looking."""
         model = session.model
         free = model.device.free_bytes() + model.held_bytes
-        if offered_bytes <= free:
+        # Under --novram it offers nothing, and these modes cannot run in less than their size.
+        must_fit = self.attachment.policy.mode in (Mode.RESIDENT, Mode.SWAP) and is_novram()
+        if offered_bytes <= free and not must_fit:
             return int(offered_bytes)
         return free - int(comfy.model_management.minimum_inference_memory())
 

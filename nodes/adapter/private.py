@@ -48,6 +48,7 @@ NEEDED_FOR_MODELS = {
     ),
     "comfy.model_management": (
         "LoadedModel",
+        "VRAMState.NO_VRAM",
         "current_loaded_models",
         "extra_reserved_memory",
         "free_memory",
@@ -57,6 +58,7 @@ NEEDED_FOR_MODELS = {
         "lora_compute_dtype",
         "minimum_inference_memory",
         "throw_exception_if_processing_interrupted",
+        "vram_state",
     ),
     "comfy.memory_management": ("aimdo_enabled",),
     "comfy.ops": ("pick_operations",),

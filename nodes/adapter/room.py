@@ -14,9 +14,15 @@ from comfy.patcher_extension import WrappersMP
 
 from ...backend.engine.journal import because
 from ...backend.engine.model import ManagedModel
-from ...backend.engine.pressure import Unchanged, give_up, redoing
+from ...backend.engine.pressure import give_up, redoing
+from ...backend.engine.unchanged import Unchanged
 from .activations import StepTraces, with_margin
 from .attachment import Attachment
+
+
+def is_novram() -> bool:
+    management = comfy.model_management
+    return bool(management.vram_state == management.VRAMState.NO_VRAM)
 
 
 def _unspent(value: Any) -> Any:
@@ -41,7 +47,7 @@ class RoomGuard:
         self, model: ManagedModel, attachment: Attachment, method: str, traces: StepTraces
     ) -> None:
         self._model, self._method, self._traces = model, method, traces
-        self._may_grow = True
+        self._may_grow = not is_novram()
         self._attachment = weakref.ref(attachment)  # a VAE's estimates hold the VAE
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -51,7 +51,7 @@ def test_layers_may_run_on_two_streams_at_once(machine, gpu, tmp_path, monkeypat
 
     def races():
         machine.synchronize()
-        for index, layer in enumerate(module.layers):
+        for index, layer in enumerate(module.layers[i] for i in (0, 0, 1, 2, 2, 3)):
             with streams[index % 2]:
                 layer(x)
         machine.synchronize()

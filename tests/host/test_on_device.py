@@ -210,3 +210,15 @@ def test_a_stock_model_that_the_host_unloaded_between_prompts_can_be_taken_over(
     want = sampled(sim, sampler=ONE_STEP)
     sim.unload(forget=False)
     assert sampled(sim, "flux", {"mode": "disk", "vram_budget": "3 MB"}, ONE_STEP) == want
+
+
+def test_under_novram_resident_still_loads_and_auto_stays_small(sim):
+    want = sampled(sim, sampler=ONE_STEP)
+    scenario(sim, "toggle_novram")
+    try:
+        for mode, is_whole in (("resident", True), ("auto", False)):
+            assert sampled(sim, "flux", {"mode": mode}, ONE_STEP) == want
+            entry = sim.entry("flux")
+            assert (entry["device_bytes"] == entry["total_bytes"]) == is_whole
+    finally:
+        scenario(sim, "toggle_novram")

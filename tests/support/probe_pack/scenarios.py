@@ -141,3 +141,9 @@ def run_out_late(machine):
         raise torch.OutOfMemoryError("planted")
 
     hook = unet.out.register_forward_pre_hook(run_out)
+
+
+def toggle_novram(machine):
+    management, states = comfy.model_management, comfy.model_management.VRAMState
+    was_on = management.vram_state is states.NO_VRAM
+    management.vram_state = states.NORMAL_VRAM if was_on else states.NO_VRAM
