@@ -64,7 +64,9 @@ def test_an_adapter_trains_as_in_plain_torch_and_survives_offloads(tmp_path, dev
     want = train(reference.to(device), device)
     assert all(map(torch.equal, got, want))
     peak = stats["peak_ram_bytes" if device.type == "cpu" else "peak_device_bytes"]
-    assert mode == "resident" or peak <= 5 * LAYER_BYTES
+    # The first step takes the trained weights out of the file, and the next call makes room.
+    trained = sum(p.nbytes for p in module.parameters() if p.requires_grad)
+    assert mode == "resident" or peak <= 5 * LAYER_BYTES + trained * (device.type == "cpu")
     handle.remove()
     assert torch.equal(module.up[0].weight, reference.up[0].weight.cpu())
 

@@ -17,7 +17,7 @@ def host_names_in(path):
         if isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Attribute):
-            yield ast.unparse(node)
+            yield ast.unparse(node).partition("(")[0]
 
 
 def test_every_name_that_we_take_from_the_host_is_checked_first():

@@ -22,9 +22,6 @@ from memory_mode.selfcheck.subject import Subject
 def briefly(monkeypatch):
     monkeypatch.setattr("memory_mode.demo.measure.STEPS", 1)
     monkeypatch.setattr("memory_mode.selfcheck.transfers._TIMED_STEPS", 1)
-    gc.freeze()  # the checks collect often, which is slow among other tests' objects
-    yield
-    gc.unfreeze()
 
 
 def checks_on(device, folder):
@@ -87,7 +84,7 @@ def test_memory_that_the_ledger_does_not_know_of_is_found(checks, monkeypatch):
 def test_faults_of_pinning_and_overlap_are_found(checks, machine, monkeypatch):
     held = []
     with monkeypatch.context() as patch:
-        patch.setattr(Pins, "release", lambda self, tensors: held.append(self))
+        patch.setattr(Pins, "_unpin", lambda self, addresses: held.append(self))
         assert checks["pinning"]().verdict is Verdict.FAILED
     for pins in held:
         pins.hold_only([])

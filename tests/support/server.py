@@ -142,10 +142,9 @@ class Server:
     def wait(self, prompt_id):
         """The outputs by node id."""
         deadline = time.monotonic() + 300
-        while not (history := self.get(f"/history/{prompt_id}")):
+        while not (history := self.call("finished", prompt_id=prompt_id)):
             is_alive = "(prompt_worker):" not in self.log()  # as Python reports a thread's death
             assert is_alive and time.monotonic() < deadline, self.log()[-3000:]
-            time.sleep(0.02)
         for kind, details in history[prompt_id]["status"]["messages"]:
             if kind in ("execution_error", "execution_interrupted"):
                 raise PromptError(details)

@@ -6,6 +6,7 @@ import gc
 import hashlib
 import importlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -19,6 +20,9 @@ import nodes
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
 from . import leaky, scenarios
+
+gc.freeze()  # the host collects at every unload, and need not search its own code each time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 
 DEVICE = os.environ["PROBE_DEVICE"]
 machine = None
@@ -155,6 +159,17 @@ comfy.model_management.soft_empty_cache = noting_cleanup
 @PromptServer.instance.routes.post("/probe/cleanups")
 async def get_cleanups(request):
     return web.json_response(cleanups)
+
+
+@PromptServer.instance.routes.post("/probe/finished")
+async def finished(request):
+    """Answers when the prompt has ended, or after a second. Polling over HTTP would slow it."""
+    prompt_id, queue = (await request.json())["prompt_id"], PromptServer.instance.prompt_queue
+    for _ in range(100):
+        if prompt_id in queue.history:
+            break
+        await asyncio.sleep(0.01)
+    return web.json_response(queue.get_history(prompt_id))
 
 
 @PromptServer.instance.routes.post("/probe/machine")
