@@ -18,6 +18,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the device tests on the simulated device even if there is a real GPU",
     )
+    parser.addoption("--thorough", action="store_true", help="also run the slow variants of tests")
     parser.addoption("--actions", type=int, help="the length of each test of random use")
     parser.addoption("--prompts", type=int, default=20, help="the length of the test of long use")
     parser.addoption("--seed", type=int, default=0, help="where the tests of random use start")
@@ -30,6 +31,13 @@ def pytest_configure(config):
         config.device = torch.device(torch.accelerator.current_accelerator().type, 0)
     elif simulated.why_unavailable() is None:
         config.machine, config.device = simulated.install(), torch.device("sim", 0)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 def pytest_collection_finish(session):

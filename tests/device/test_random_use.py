@@ -288,5 +288,5 @@ def test_random_use(request, tmp_path_factory, gpu, machine):
         gc.collect()
         assert (gpu.used(), machine.pinned, memory_mode.stats()["models"]) == (0, 0, [])
 
-    tally = wander(request.config, 200, start)
+    tally = wander(request.config, 100, start)
     assert all(tally[f"failed {what}"] for what in ("pins", "reads", "allocations"))

@@ -75,6 +75,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "host" in item.fixturenames:
             parameters = getattr(getattr(item, "callspec", None), "params", {})
-            is_other_version = parameters.get("each_host") not in (None, *HOSTS[:1])
-            on_device = {"sim", "dynamic"} & {*item.fixturenames, parameters.get("server")}
-            item.add_marker(pytest.mark.xdist_group("b" if is_other_version or on_device else "a"))
+            is_older = parameters.get("each_host") not in (None, *HOSTS[:1])
+            on_device = "sim" in {*item.fixturenames, parameters.get("server")}
+            group = "older" if is_older else "sim" if on_device else "cpu"
+            item.add_marker(pytest.mark.xdist_group(group))
+            if is_older and item.get_closest_marker("thorough_on_older_hosts"):
+                item.add_marker(pytest.mark.thorough)

@@ -3,6 +3,7 @@
 import pytest
 
 from memory_mode.backend.planning.sizes import MB
+from support.fixtures import thorough
 from support.server import Graph
 from support.workflows import coded, encoded, model_chain, sample, sampled, scenario
 
@@ -19,7 +20,7 @@ def test_plain_auto_leaves_the_model_with_the_host(dynamic, on_demand):
     assert (entry["mode"], entry["effective_mode"]) == ("auto", "host")
 
 
-@pytest.mark.parametrize("name", ["flux", "flux_fp8"])
+@pytest.mark.parametrize("name", ["flux", thorough("flux_fp8")])
 def test_any_other_policy_takes_effect_and_equals_a_full_load(dynamic, cpu, name):
     want, by_host = sampled(cpu, name, before=1.0), sampled(dynamic, name, before=1.0)
     for mode, on_demand in (("stream", False), ("disk", False), ("auto", True)):

@@ -3,6 +3,7 @@
 import pytest
 
 from memory_mode.backend.planning.sizes import MB
+from support.fixtures import thorough
 from support.server import Graph, PromptError
 from support.workflows import (
     MODES,
@@ -25,7 +26,7 @@ def measured(server, run, **machine):
     return run(), server.call("machine")
 
 
-@pytest.mark.parametrize("lora", [None, 1.0])
+@pytest.mark.parametrize("lora", [thorough(None), 1.0])
 def test_a_model_four_times_the_device_runs_inside_its_budget(sim, lora):
     def run(policy=None, on_demand=False):
         return sampled(sim, "flux_deep", policy, on_demand=on_demand, before=lora)
@@ -47,7 +48,7 @@ def test_a_model_four_times_the_device_runs_inside_its_budget(sim, lora):
         assert figures["pinned"] == sim.stats()["ram"]["pinned_bytes"]
 
 
-@pytest.mark.parametrize("name", ["flux_fp8", "wan", "sd15"])
+@pytest.mark.parametrize("name", [thorough("flux_fp8"), "wan", "sd15"])
 def test_every_mode_equals_stock(sim, name):
     want = sampled(sim, name, before=1.0, sampler=ONE_STEP)
     for index, mode in enumerate(MODES):

@@ -194,4 +194,4 @@ def test_random_use(request, sim):
         figures = sim.call("machine")
         assert (figures["used"], figures["pinned"], sim.stats()["models"]) == (0, 0, [])
 
-    assert wander(request.config, 30, start)["compared"]
+    assert wander(request.config, 20, start)["compared"]

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from support.fixtures import thorough
 from support.server import Graph, output
 from support.workflows import (
     MODES,
@@ -26,7 +27,10 @@ def policy(mode, budget):
     return {"mode": mode} if mode in ("resident", "swap") else {"mode": mode, "ram_budget": budget}
 
 
-@pytest.mark.parametrize("name", BUDGETS)
+OTHERS = [pytest.param(n, marks=pytest.mark.thorough_on_older_hosts) for n in ("wan", "sd15")]
+
+
+@pytest.mark.parametrize("name", ["flux", thorough("flux_fp8"), *OTHERS])
 def test_diffusion_models_in_a_shuffled_order(each_cpu, name):
     want = {strength: sampled(each_cpu, name, before=strength) for strength in (None, 1.0, 0.4)}
     assert len(set(want.values())) == 3
@@ -44,10 +48,12 @@ def test_diffusion_models_in_a_shuffled_order(each_cpu, name):
         assert got == want[strength], (mode, on_demand, where)
 
 
-def test_a_text_encoder(each_cpu):
+@pytest.mark.thorough_on_older_hosts
+@pytest.mark.parametrize("modes", [("stream", "disk"), thorough(MODES)], ids=["two", "all"])
+def test_a_text_encoder(each_cpu, modes):
     want = {s: encoded(each_cpu, "clip_l", lora_strength=s) for s in (None, 1.0)}
     assert want[None] != want[1.0]
-    for index, mode in enumerate(MODES):
+    for index, mode in enumerate(modes):
         for strength in want:
             on_demand = (index + bool(strength)) % 3 > 0
             got = encoded(each_cpu, "clip_l", policy(mode, "120 MB"), on_demand, strength)
@@ -58,6 +64,7 @@ def test_a_text_encoder_with_raw_norm_weights(cpu):
     assert encoded(cpu, "t5_base", {"mode": "layer"}, on_demand=True) == encoded(cpu, "t5_base")
 
 
+@pytest.mark.thorough_on_older_hosts
 def test_a_vae(each_cpu):
     want = coded(each_cpu, "taesd4")
     for mode in MODES:
@@ -192,11 +199,12 @@ WORKFLOWS = [controlled, merged, merged_after_use, bypassed, resized, reshifted]
 
 
 @pytest.mark.parametrize("build", WORKFLOWS)
+@pytest.mark.thorough_on_older_hosts
 def test_other_nodes_on_the_cpu(each_cpu, build):
     assert len(set(with_and_without(each_cpu, build))) == 1
 
 
-@pytest.mark.parametrize("build", WORKFLOWS)
+@pytest.mark.parametrize("build", [*WORKFLOWS[:2], *map(thorough, WORKFLOWS[2:])])
 def test_other_nodes_on_the_device(sim, build):
     assert len(set(with_and_without(sim, build))) == 1
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from memory_mode.backend.planning.sizes import GB, MB, parse_budget
+from support.fixtures import thorough
 from support.server import Graph, output
 from support.workflows import inputs, lora, model_chain, sample, sampled, scenario
 
@@ -34,7 +35,7 @@ def test_lossy_options_ignore_the_mode_and_leave_the_source_exact(each_cpu, opti
 
 
 @pytest.mark.parametrize("server", ["cpu", "sim"])
-@pytest.mark.parametrize("name", ["flux", "sd15"])
+@pytest.mark.parametrize("name", [thorough("flux"), "sd15"])
 def test_stacked_runtime_loras_match_merged_within_rounding(request, host, server, name):
     server = request.getfixturevalue(server)
     strengths = {"before": 0.6, "after": 0.5}
@@ -85,8 +86,8 @@ def planned(server, name, shape, policy, **chain):
     ("name", "shape", "budget"),
     [
         ("flux", "1 16 32 32", "4 MB"),
-        ("wan", "1 16 2 32 32", "2 MB"),
-        ("sd15", "1 4 16 16", "20 MB"),
+        thorough("wan", "1 16 2 32 32", "2 MB"),
+        thorough("sd15", "1 4 16 16", "20 MB"),
     ],
 )
 def test_predicted_peaks_and_transfers_are_within_a_tenth_of_the_measured(sim, name, shape, budget):
@@ -122,7 +123,7 @@ def test_auto_gives_weights_the_room_that_the_hosts_guess_would_waste(sim):
     assert sim.entry("flux_deep")["held_device_bytes"] > 27 * MB
 
 
-@pytest.mark.parametrize("name", ["flux", "wan"])
+@pytest.mark.parametrize("name", ["flux", thorough("wan")])
 def test_full_size_models_get_sound_plans_on_common_cards(cpu, name):
     result = scenario(cpu, f"full_size_{name}")
     print(result)

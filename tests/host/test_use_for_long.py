@@ -44,10 +44,7 @@ def test_nothing_grows_from_prompt_to_prompt(request, sim):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs preadv and SIGINT")
-@pytest.mark.parametrize("server", ["dynamic"])
-def test_the_server_ends_in_the_middle_of_a_load_without_reading_the_rest(
-    servers, host, buildable, server
-):
+def test_the_server_ends_in_the_middle_of_a_load_without_reading_the_rest(servers, host, buildable):
     server = servers(host, "sim-dynamic")
     server.unload()
     server.call("plant", name="slow_reads", nth=10)

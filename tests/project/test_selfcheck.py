@@ -1,7 +1,6 @@
 """Each check passes on the engine as it is, and fails on a fault of the kind that it looks for."""
 
 import dataclasses
-import gc
 
 import pytest
 import torch

@@ -157,6 +157,7 @@ def test_a_hidden_panel_does_not_poll(frontend):
     assert stays_quiet()
 
 
+@pytest.mark.thorough
 def test_settings_are_checked_and_outlive_a_restart_as_does_the_panel(frontend, sim):
     panel = frontend.panel
     reserve = panel.get_by_label("VRAM for other programs")
