@@ -27,7 +27,7 @@ runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))  # make
 from memory_mode.scripts import hosts  # noqa: E402
 
 CHECKOUT = hosts.CHECKOUT
-ENVIRONMENT = CHECKOUT / ".venv"
+ENVIRONMENT = (CHECKOUT / ".venv").resolve()
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 NO_TORCH = (
     "ComfyUI's Python was not found: {} lacks torch or another of its packages. "
@@ -69,7 +69,8 @@ def has_requirements(python: Path) -> bool:
 def set_up(extra: str = "") -> None:
     """Installs into `.venv`, once for each version of pyproject.toml."""
     project = (CHECKOUT / "pyproject.toml").read_bytes() + bytes(CHECKOUT)
-    stamp = ENVIRONMENT / f"installed-{extra}-{hashlib.sha256(project).hexdigest()[:12]}"
+    version = hashlib.sha256(project).hexdigest()[:12]
+    stamp = ENVIRONMENT / f"installed-{extra}-{version}"
     if stamp.exists():
         return
     if sys.version_info < (3, 10):  # noqa: UP036 - this script may be started by any Python
@@ -79,6 +80,9 @@ def set_up(extra: str = "") -> None:
     if not has_pip and subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT]).returncode:
         sys.exit("This Python cannot make a virtual environment. Use one with the venv module.")
     run(PYTHON, "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]" if extra else ".")
+    for other in ENVIRONMENT.glob("installed-*"):
+        if not other.name.endswith(version):  # it may have served another checkout
+            other.unlink()
     stamp.touch()
 
 
