@@ -90,3 +90,20 @@ def test_a_write_to_an_inference_tensor_is_seen(gpu):
 @torch.inference_mode()
 def test_an_input_that_cannot_be_summed_counts_as_changed():
     assert not Unchanged([torch.eye(2).to_sparse()])
+
+
+@torch.no_grad()
+def test_one_call_that_ran_out_does_not_bar_a_resident_model(gpu, machine):
+    machine.capacity = 18 * LAYER_BYTES
+    module, handle = managed(seeded(Hungry), gpu.device, "resident")
+    module(inputs(gpu.device), 10)
+    module(inputs(gpu.device), 0)
+    assert handle.stats()["device_bytes"] == handle.stats()["total_bytes"]
+
+
+def test_a_smaller_call_takes_back_the_room_that_a_large_one_needed(gpu, full):
+    module, handle, _ = full
+    module(inputs(gpu.device, rows=8), 14)
+    squeezed = handle.stats()["device_bytes"]
+    module(inputs(gpu.device, rows=4), 0)
+    assert handle.stats()["device_bytes"] > squeezed + 6 * LAYER_BYTES

@@ -29,33 +29,27 @@ def failing_reads(machine, nth):
 
 
 @contextmanager
+def _refusing(machine, on_device, is_refused):
+    real, numbers, failures = machine.on_fits, itertools.count(1), []
+
+    def fits(current, nbytes, unused, kind):
+        if (kind == "device") == on_device and is_refused(next(numbers)):
+            failures.append(None)
+            return False
+        return real(current, nbytes, unused, kind)
+
+    with mock.patch.object(machine, "on_fits", fits):
+        yield failures
+
+
 def failing_allocation(machine, nth):
     """That one allocation on the device runs out of memory."""
-    real, numbers, failures = machine.on_fits, itertools.count(1), []
-
-    def fits(current, nbytes, unused, kind):
-        if kind == "device" and next(numbers) == nth:
-            failures.append(None)
-            return False
-        return real(current, nbytes, unused, kind)
-
-    with mock.patch.object(machine, "on_fits", fits):
-        yield failures
+    return _refusing(machine, True, lambda number: number == nth)
 
 
-@contextmanager
 def failing_pins(machine, nth):
     """One pin in every `nth` is refused."""
-    real, numbers, failures = machine.on_fits, itertools.count(1), []
-
-    def fits(current, nbytes, unused, kind):
-        if kind != "device" and next(numbers) % nth == 0:
-            failures.append(None)
-            return False
-        return real(current, nbytes, unused, kind)
-
-    with mock.patch.object(machine, "on_fits", fits):
-        yield failures
+    return _refusing(machine, False, lambda number: number % nth == 0)
 
 
 @contextmanager
