@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import nn
 
-from ..errors import UnsupportedError
+from ..errors import CheckpointError, UnsupportedError
 from ..hardware.device import Device
 from ..planning.plan import UnitSize
 from ..weights.lazy import as_parameter
@@ -24,6 +24,13 @@ from .wiring import bind, rebind, unwire_calls, wire
 def keeps_statistics(module: nn.Module | None) -> bool:
     """Such a norm's kernel writes to its buffers, and torch counts none of those writes."""
     return bool(getattr(module, "track_running_stats", False))
+
+
+def _equals_its_source(weight: Weight, ready: Ready) -> bool:
+    try:
+        return torch.equal(ready.plains[0].cpu(), weight.contents.parts[0].read())
+    except CheckpointError:  # letting go of memory must not depend on the file
+        return False
 
 
 class Custody:
@@ -189,7 +196,7 @@ class Custody:
     def _save_edits(self, unit: Unit) -> None:
         for weight, ready in zip(unit.weights, self.residence.kept.get(unit, ()), strict=False):
             if weight.is_buffer and keeps_statistics(weight.bindings[0].module()):
-                if not torch.equal(ready.plains[0].cpu(), weight.contents.parts[0].read()):
+                if not _equals_its_source(weight, ready):
                     self._edited.setdefault(weight, ready)
         edited = [weight for weight in unit.weights if weight in self._edited]
         for weight in edited:

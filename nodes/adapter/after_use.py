@@ -15,6 +15,7 @@ from ...backend.hardware.device import Device
 from ...backend.planning.policy import AfterUse
 from .attachment import Origin, attachment_of
 from .following import Listener
+from .host import hold_until_unloaded
 from .host_models import free_from, loaded_models
 from .session import session_of
 
@@ -72,6 +73,7 @@ class Keeper(Listener):
                 for model in _our_host_models():
                     if model.policy.after_use is AfterUse.KEEP:
                         model.offload(to_ram=False)
+            hold_until_unloaded(self, list(self._kept.values()))
             self._kept.clear()
         return 0
 

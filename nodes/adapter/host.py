@@ -23,10 +23,10 @@ class _Proxy(comfy.model_patcher.ModelPatcher):
 
     def __init__(self, holder: Holder) -> None:
         super().__init__(torch.nn.Module(), holder.device.target, CPU)
-        self._holder = weakref.ref(holder)
+        self.holder = weakref.ref(holder)
 
     def loaded_size(self) -> int:
-        holder = self._holder()
+        holder = self.holder()
         return 0 if holder is None else holder.evictable_bytes
 
     def model_size(self) -> int:
@@ -36,12 +36,23 @@ class _Proxy(comfy.model_patcher.ModelPatcher):
         return 0  # it comes back by itself when it is used
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, **kwargs: Any) -> int:
-        holder = self._holder()
+        holder = self.holder()
         return 0 if holder is None else holder.evict(int(min(memory_to_free, UNLIMITED)) + 1)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
         if unpatch_weights:
             self.partially_unload(device_to, UNLIMITED)
+
+
+def hold_until_unloaded(holder: Holder, models: list[Any]) -> None:
+    """For models that `holder` lets go while the host is unloading it.
+
+    A model's death changes the host's list, which the host is walking by index: the error would
+    end its prompt thread. The holder's own entry lives until that walk is over.
+    """
+    for loaded in loaded_models():
+        if isinstance(loaded.model, _Proxy) and loaded.model.holder() is holder:
+            loaded.memory_mode_last_held = models
 
 
 class ComfyHost:

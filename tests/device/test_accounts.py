@@ -7,7 +7,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import memory_mode
 from support import faults
 from support.fixtures import no_grad  # noqa: F401
-from support.models import LAYER_BYTES, WIDTH, Stack, inputs, managed, saved, seeded
+from support.models import LAYER_BYTES, WIDTH, Stack, Unruly, inputs, managed, saved, seeded
 
 
 def differences(count):
@@ -75,3 +75,12 @@ def test_a_merged_weight_that_outlasts_its_call_is_counted(gpu, from_file):
     last = max(i for i, block in enumerate(handle.stats()["blocks"]) if block["disk_bytes"])
     module(inputs(gpu.device), [last, last])
     assert gpu.used() == handle.stats()["held_device_bytes"]
+
+
+def test_a_model_leaves_the_device_although_its_file_cannot_be_read(tmp_path, gpu, machine):
+    reference = seeded(Unruly)
+    module, handle = managed(reference, gpu.device, "resident", source=saved(reference, tmp_path))
+    want = module(inputs(gpu.device)).cpu()
+    with faults.failing_reads(machine, 1):
+        handle.offload("release")
+    assert gpu.used() == 0 and torch.equal(module(inputs(gpu.device)).cpu(), want)

@@ -75,3 +75,13 @@ def test_under_dynamic_vram_the_model_stays_the_hosts(dynamic, after_use):
     assert (dynamic.call("machine")["used"] == 0) == (after_use != "keep")
     modes = [entry["effective_mode"] for entry in dynamic.stats()["models"]]
     assert modes == ([] if after_use == "release" else ["host"])
+
+
+def test_unloading_models_that_only_we_still_hold_leaves_the_hosts_list_whole(sim):
+    for name in ("flux", "wan", "flux_other"):
+        sampled(sim, name, KEEP, {"steps": 1}, on_demand=True)
+    scenario(sim, "drop_node_cache")
+    before = len(sim.log())
+    sim.unload(forget=False)
+    assert "Traceback" not in sim.log()[before:]
+    assert sim.stats()["models"] == [] and sim.call("machine")["used"] == 0
