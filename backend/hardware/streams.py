@@ -57,11 +57,9 @@ class CopyStream:
         self._stream = torch.Stream(self._device) if device.has_streams else None
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        if self._stream is None:
-            target.copy_(source)
-            return
-        with self._stream:
-            target.copy_(source, non_blocking=True)
+        # An earlier call, in inference mode, may have chosen the target.
+        with self._stream or contextlib.nullcontext(), torch.inference_mode():
+            target.copy_(source, non_blocking=self._stream is not None)
 
     def fetch(self, source: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
         """A new copy, in this stream's own pool: it need not wait for compute to start."""

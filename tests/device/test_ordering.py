@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from memory_mode.backend.hardware.streams import Compute, CopyStream
-from support.models import LAYER_BYTES, WIDTH, Stack, inputs, managed, saved, seeded
+from support.models import LAYER_BYTES, WIDTH, Stack, expected, inputs, managed, saved, seeded
 
 WAITS = {
     "compute_waits_for": "read-after-write",
@@ -74,3 +74,12 @@ def test_copies_overlap_compute_across_steps(machine, gpu):
         module(x).cpu()
         ends.append(machine.now())
     assert ends[2] - ends[1] == pytest.approx(24 * layer_seconds, rel=0.02)
+
+
+def test_a_copy_planned_in_inference_mode_may_start_outside_it(gpu, tmp_path):
+    reference = seeded(Stack)
+    module, _ = managed(reference, gpu.device, "disk", 9, source=saved(reference, tmp_path))
+    want = expected(reference, gpu.device)
+    for context in 6 * [torch.inference_mode, torch.no_grad]:
+        with context():
+            assert torch.equal(module(inputs(gpu.device)).cpu(), want)
