@@ -1,8 +1,11 @@
 """Each wait of Note [Ordering] is needed: without it, the simulated device reports a race."""
 
+import time
+
 import pytest
 import torch
 
+from memory_mode.backend.hardware.files import ReadOnlyFile
 from memory_mode.backend.hardware.streams import Compute, CopyStream
 from support.models import LAYER_BYTES, WIDTH, Stack, expected, inputs, managed, saved, seeded
 
@@ -76,10 +79,13 @@ def test_copies_overlap_compute_across_steps(machine, gpu):
     assert ends[2] - ends[1] == pytest.approx(24 * layer_seconds, rel=0.02)
 
 
-def test_a_copy_planned_in_inference_mode_may_start_outside_it(gpu, tmp_path):
+def test_a_copy_planned_in_inference_mode_may_start_outside_it(gpu, tmp_path, monkeypatch):
+    read = ReadOnlyFile._fill  # slow, so that the next call's first reads outlast this call
+    monkeypatch.setattr(ReadOnlyFile, "_fill", lambda *given: time.sleep(0.02) or read(*given))
+    monkeypatch.setattr(ReadOnlyFile, "read_direct", lambda *_: None)
     reference = seeded(Stack)
     module, _ = managed(reference, gpu.device, "disk", 9, source=saved(reference, tmp_path))
     want = expected(reference, gpu.device)
-    for context in 6 * [torch.inference_mode, torch.no_grad]:
+    for context in 2 * [torch.inference_mode, torch.no_grad]:
         with context():
             assert torch.equal(module(inputs(gpu.device)).cpu(), want)
