@@ -50,6 +50,24 @@ class Decision:
         fits = custody.device.is_cpu or now.device_bytes <= room
         return fits and all(abs(gain) <= slack for gain in gains)
 
+    def kept_while_merging(self, custody: Custody) -> list[Unit]:
+        """A unit that will wait in RAM is merged on the device, in room lent by the kept ones."""
+        plan, units, sizes = self.placement.plan, custody.units, custody.sizes
+        copies, held = custody.residence.cached, custody.residence.kept
+        merged = {unit for unit, supply in copies.items() if supply.merged}
+        waiting = (
+            i for i in plan.cached - plan.kept if sizes[i].patched and units[i] not in merged
+        )
+        missing = max((sizes[i].slot for i in waiting), default=0)
+        missing -= sum(sizes[i].kept for i in plan.kept if units[i] not in held)
+        kept = []
+        for index in sorted(plan.kept, reverse=True):
+            if missing > 0 and units[index] in held and not sizes[index].fixed:
+                missing -= sizes[index].kept
+            else:
+                kept.append(units[index])
+        return kept
+
     def copies_to_load_from(self, custody: Custody) -> list[Unit]:
         """RAM copies that the plan does not hold, but that spare its load a read of the file."""
         plan, cached = self.placement.plan, custody.residence.cached

@@ -203,7 +203,9 @@ class ManagedModel:
 
     def _trim_to(self, decision: Decision, passing: Sequence[Unit] = ()) -> None:
         self.decision, self.is_loaded = decision, False
-        self._trim(decision.placement.kept, [*decision.placement.cached, *passing])
+        self._trim(
+            decision.kept_while_merging(self.custody), [*decision.placement.cached, *passing]
+        )
 
     def _trim(self, kept: Collection[Unit], cached: Collection[Unit]) -> None:
         with self._movements.departure(self.label.name):

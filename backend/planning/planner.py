@@ -232,10 +232,7 @@ class _Planner:
 
         held: set[int] = set()
         if not self._keeps_nothing():
-            # A unit that will wait in RAM comes to the device to be merged, beside the kept ones.
-            patched = (self.units[i].slot for i in self.movable if self.units[i].patched)
-            merging = lent and lent + max(patched, default=0)
-            held = _choose(self._keep_order(), self._holding_cost, room - max(ring, merging))
+            held = _choose(self._keep_order(), self._holding_cost, room - max(ring, lent))
             # What whole units cannot fill still serves as lookahead.
             ring = min(room - sum(map(self._holding_cost, held)), everything)
         ring -= ring % _ALLOCATION_STEP  # an allocator would round it up, past the budget
