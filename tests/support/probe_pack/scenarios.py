@@ -25,7 +25,8 @@ def process_figures(machine, kept_alive=None):
         "pinned": machine and machine.pinned,
         "threads": sum("memory_mode" in thread.name for thread in threading.enumerate()),
         "all_threads": process.num_threads(),
-        "files": len(process.open_files()),
+        # The watcher may be in the middle of reading a counter.
+        "files": sum(not f.path.startswith(("/proc/", "/sys/")) for f in process.open_files()),
         "live_tensors": sum(issubclass(type(item), torch.Tensor) for item in gc.get_objects()),
     }
 
