@@ -251,7 +251,7 @@ def _lineage_ended(session_ref: weakref.ref[Session], lineage_id: int) -> None:
 def _no_file_message(attachment: Attachment) -> str:
     name, loader = attachment.label.name, attachment.label.leaner_loader
     if not attachment.paths:
-        cause = f"the loader of {name} did not say which file it came from"
+        cause = f"{name} was not loaded from a single file, or its loader did not say which"
     else:
         cause = f"{name} is not a safetensors file that holds the model's weights as they are"
     remedy = f'Load a safetensors file with "{loader}"' if loader else "Use a safetensors file"

@@ -74,6 +74,27 @@ def test_a_pickle_runs_from_ram_and_disk_asks_for_safetensors(cpu, flux):
         run(cpu, "pickled.ckpt", "disk")
 
 
+@pytest.mark.parametrize("loader", ["VAELoader", "MemoryModeVAELoader"])
+def test_disk_says_why_a_vae_in_two_files_cannot_use_it(cpu, weights, loader):
+    whole = weights("vae/taesd4")
+    for part in ("encoder", "decoder"):
+        prefix = f"taesd_{part}."
+        half = {k.removeprefix(prefix): v for k, v in whole.items() if k.startswith(prefix)}
+        place(cpu, f"taesd_{part}.safetensors", save(half), "vae_approx")
+
+    def decoded(mode):
+        graph = Graph()
+        vae = graph.add(loader, vae_name="taesd")
+        if mode:
+            vae = graph.add("MemoryModeVAE", vae=vae, mode=mode)
+        latent = output(inputs(graph, "1 4 4 4"), 2)
+        return cpu.digests(graph, graph.add("VAEDecode", vae=vae, samples=latent))
+
+    with pytest.raises(PromptError, match=r"not loaded from a single file.*choose mode 'stream'"):
+        decoded("disk")
+    assert decoded("stream") == decoded(None)
+
+
 def test_a_checkpoint_with_only_a_stub_of_a_text_encoder_loads(cpu, weights):
     unet = {f"model.diffusion_model.{k}": t for k, t in weights("diffusion_models/sd15").items()}
     stub = {"cond_stage_model.transformer.text_model.embeddings.position_ids": torch.ones(1, 77)}

@@ -3,7 +3,10 @@
 import ast
 
 import pytest
+import torch
 
+from memory_mode import UnsupportedError
+from memory_mode.nodes import extension
 from memory_mode.nodes.adapter import private
 from support.hosts import CHECKOUT
 from support.server import PromptError
@@ -27,6 +30,12 @@ def test_every_name_that_we_take_from_the_host_is_checked_first():
     used = {f"{name}." for name in used if name.partition(".")[0] in HOST_PACKAGES}
     unchecked = [n for n in used if not any(n.startswith(c) or c.startswith(n) for c in checked)]
     assert len(used) > 40 and unchecked == []
+
+
+def test_an_old_torch_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0+cu124"))
+    with pytest.raises(UnsupportedError, match=r"torch 2\.7 or later, and this is 2\.6\.0"):
+        extension()
 
 
 def test_a_missing_name_is_one_message_on_our_node_and_stock_still_runs(cpu, host):
