@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save
 
 from support.files import bits, overwrite_keeping_times, packed, pickled, replace, shorten
 from support.server import Graph, PromptError, output, tiny_models
-from support.workflows import inputs, sample
+from support.workflows import coded, inputs, sample
 
 DTYPES = {"F16": torch.half, "F32": torch.float, "F64": torch.double, "BF16": torch.bfloat16}
 not_on_windows = pytest.mark.skipif(os.name == "nt", reason="Windows guards an open file itself")
@@ -74,25 +74,17 @@ def test_a_pickle_runs_from_ram_and_disk_asks_for_safetensors(cpu, flux):
         run(cpu, "pickled.ckpt", "disk")
 
 
-@pytest.mark.parametrize("loader", ["VAELoader", "MemoryModeVAELoader"])
-def test_disk_says_why_a_vae_in_two_files_cannot_use_it(cpu, weights, loader):
+@pytest.mark.parametrize("on_demand", [False, True])
+def test_disk_says_why_a_vae_in_two_files_cannot_use_it(cpu, weights, on_demand):
     whole = weights("vae/taesd4")
     for part in ("encoder", "decoder"):
         prefix = f"taesd_{part}."
         half = {k.removeprefix(prefix): v for k, v in whole.items() if k.startswith(prefix)}
         place(cpu, f"taesd_{part}.safetensors", save(half), "vae_approx")
-
-    def decoded(mode):
-        graph = Graph()
-        vae = graph.add(loader, vae_name="taesd")
-        if mode:
-            vae = graph.add("MemoryModeVAE", vae=vae, mode=mode)
-        latent = output(inputs(graph, "1 4 4 4"), 2)
-        return cpu.digests(graph, graph.add("VAEDecode", vae=vae, samples=latent))
-
     with pytest.raises(PromptError, match=r"not loaded from a single file.*choose mode 'stream'"):
-        decoded("disk")
-    assert decoded("stream") == decoded(None)
+        coded(cpu, "taesd", {"mode": "disk"}, on_demand, suffix="")
+    want = coded(cpu, "taesd", None, on_demand, suffix="")
+    assert coded(cpu, "taesd", {"mode": "stream"}, on_demand, suffix="") == want
 
 
 def test_a_checkpoint_with_only_a_stub_of_a_text_encoder_loads(cpu, weights):

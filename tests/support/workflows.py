@@ -75,16 +75,16 @@ def encoded(server, name, policy=None, on_demand=False, lora_strength=None, text
     return server.digests(graph, graph.add("CLIPTextEncode", clip=clip, text=text))[0]
 
 
-def vae(graph, name, policy=None, on_demand=False):
+def vae(graph, name, policy=None, on_demand=False, suffix=".safetensors"):
     loader = "MemoryModeVAELoader" if on_demand else "VAELoader"
-    loaded = graph.add(loader, vae_name=f"{name}.safetensors")
+    loaded = graph.add(loader, vae_name=name + suffix)
     return graph.add("MemoryModeVAE", vae=loaded, **policy) if policy else loaded
 
 
-def coded(server, name, policy=None, on_demand=False, shape="1 4 4 4"):
+def coded(server, name, policy=None, on_demand=False, shape="1 4 4 4", suffix=".safetensors"):
     """The digests of a decode and an encode."""
     graph = Graph()
-    model, given = vae(graph, name, policy, on_demand), inputs(graph, shape)
+    model, given = vae(graph, name, policy, on_demand, suffix), inputs(graph, shape)
     image = graph.add("VAEDecode", vae=model, samples=output(given, 2))
     latent = graph.add("VAEEncode", vae=model, pixels=output(given, 3))
     return server.digests(graph, image, latent)
