@@ -40,7 +40,6 @@ class Attachment:
     default_dtype: torch.dtype = torch.float32  # of a layer that was built without one
     dynamic_class: type | None = None  # set if the model came from Dynamic VRAM
     lineage: Lineage = field(default_factory=Lineage)
-    device_bytes: int | None = None  # the most that the policy would put on the device
 
 
 def attachment_of(patcher: Any) -> Attachment | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from ...backend.engine.journal import because
 from ...backend.engine.limits import UNLIMITED
 from ...backend.engine.pressure import evictable_bytes
-from ...backend.errors import UnsupportedError
+from ...backend.errors import MemoryModeError, UnsupportedError
 from ...backend.planning.policy import Mode
 from .attachment import Attachment, attachment_of
 from .room import is_novram
@@ -29,6 +30,7 @@ HOST_CAUSE = "ComfyUI needed room for another model or for activations"
 
 class ModedPatcher(_Host):
     stock_class: type
+    planned: tuple[Any, int] | None = None  # a patches_uuid, and the device bytes that it needs
 
     @property
     def attachment(self) -> Attachment:
@@ -46,7 +48,7 @@ class ModedPatcher(_Host):
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
         twin = super().clone(*args, **kwargs)
-        twin.size = self.size
+        twin.size, twin.planned = self.size, self.planned
         if not isinstance(twin, ModedPatcher):  # some patchers clone into their own class
             make_moded(twin)
         return twin
@@ -57,10 +59,15 @@ class ModedPatcher(_Host):
     def model_size(self) -> int:
         """What a load will put on the device. The host evicts neighbours to make that much room."""
         size = self.stock_size()
-        attachment = attachment_of(self)
-        if attachment is None or attachment.device_bytes is None or self.load_device == CPU:
+        attachment, session = attachment_of(self), session_of(self.model)
+        if attachment is None or self.planned is None or self.load_device == CPU:
             return size
-        return max(attachment.device_bytes, self.loaded_size() if self._attached_session() else 0)
+        if session is not None and self.planned[0] != self.patches_uuid:
+            # A LoRA added since needs room to be merged. The load reports what cannot work.
+            self.planned = self.patches_uuid, self.planned[1]
+            with contextlib.suppress(MemoryModeError):
+                self.planned = self.patches_uuid, session.device_bytes_for(self, attachment)
+        return max(self.planned[1], self.loaded_size() if self._attached_session() else 0)
 
     def get_free_memory(self, device: torch.device) -> int:
         session = self._attached_session()

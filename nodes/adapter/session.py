@@ -124,6 +124,10 @@ class Session:
         elif lineage_id == self._owner:
             self.detach()
 
+    def device_bytes_for(self, patcher: Any, attachment: Attachment) -> int:
+        rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
+        return self.model.check(attachment.policy, rules).device_bytes
+
     def preview(self, patcher: Any, attachment: Attachment) -> Plan:
         """Checks the policy before any work. A loaded model is left as it is."""
         rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)

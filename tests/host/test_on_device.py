@@ -223,3 +223,12 @@ def test_under_novram_resident_still_loads_and_auto_stays_small(sim):
             assert (entry["device_bytes"] == entry["total_bytes"]) == is_whole
     finally:
         scenario(sim, "toggle_novram")
+
+
+@pytest.mark.parametrize("mode", ["resident", "swap"])
+def test_the_host_makes_room_to_merge_a_lora_that_comes_after_our_node(sim, mode):
+    want, _ = measured(sim, lambda: sampled(sim, "flux_fp8", sampler=ONE_STEP, before=0.5))
+    sim.unload()
+    sim.call("machine", capacity=14 * MB)
+    sampled(sim, "flux", {"mode": "disk", "after_use": "keep"}, ONE_STEP, on_demand=True)
+    assert sampled(sim, "flux_fp8", {"mode": mode}, ONE_STEP, on_demand=True, after=0.5) == want
