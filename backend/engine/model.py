@@ -155,6 +155,7 @@ class ManagedModel:
                 self._trim_to(decision, decision.copies_to_load_from(self.custody))
             if is_new_policy:
                 self.meter.reset_peaks()
+            self.meter.reset_outdated_peaks(limits)
             self._fill(progress)
             LEDGER.announce(self)
             line = decision_line(self.stats(), self.label)

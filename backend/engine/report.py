@@ -127,11 +127,10 @@ def model_stats(
     )
     if decided is not None:
         limits, plan = decided
-        entry.update(
-            effective_mode=plan.mode.value, reason=plan.reason, ram_budget_bytes=limits.ram.nbytes
-        )
+        entry.update(effective_mode=plan.mode.value, reason=plan.reason)
+        entry["ram_budget_bytes"] = limits.ram.came_to(plan.ram_bytes)
         if not device.is_cpu:
-            entry["vram_budget_bytes"] = limits.vram.nbytes
+            entry["vram_budget_bytes"] = limits.vram.came_to(plan.device_bytes)
     return entry
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..planning.plan import Topology
+from ..planning.plan import Limits, Topology
 
 
 class Meter:
@@ -40,3 +40,10 @@ class Meter:
 
     def reset_peaks(self) -> None:
         self.peak_device_bytes, self.peak_ram_bytes = self.device_bytes, self.ram_bytes
+
+    def reset_outdated_peaks(self, limits: Limits) -> None:
+        """A peak from before an `auto` budget fell below it would read as a breach."""
+        if not limits.vram.explicit and self.peak_device_bytes > limits.vram.free:
+            self.peak_device_bytes = self.device_bytes
+        if not limits.ram.explicit and self.peak_ram_bytes > limits.ram.free:
+            self.peak_ram_bytes = self.ram_bytes

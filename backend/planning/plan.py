@@ -57,6 +57,10 @@ class Limit:
         """A budget is a cap, and does not make memory appear."""
         return min(self.nbytes, self.free)
 
+    def came_to(self, planned_bytes: int) -> int:
+        """With too little free, `auto` still takes the least that works."""
+        return self.nbytes if self.explicit else max(self.free, planned_bytes)
+
 
 @dataclass(frozen=True)
 class Limits:

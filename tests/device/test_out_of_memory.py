@@ -107,3 +107,16 @@ def test_a_smaller_call_takes_back_the_room_that_a_large_one_needed(gpu, full):
     squeezed = handle.stats()["device_bytes"]
     module(inputs(gpu.device, rows=4), 0)
     assert handle.stats()["device_bytes"] > squeezed + 6 * LAYER_BYTES
+
+
+@torch.no_grad()
+def test_an_auto_budget_that_falls_still_covers_the_figures_beside_it(gpu, machine):
+    module, handle = managed(seeded(Stack, 16), gpu.device, "auto", None)
+    module(inputs(gpu.device))
+    handle.offload("ram")
+    machine.capacity = 40 * LAYER_BYTES
+    _taken = torch.empty(36 * LAYER_BYTES, dtype=torch.uint8, device=gpu.device)
+    module(inputs(gpu.device))
+    stats = handle.stats()
+    assert 0 < stats["held_device_bytes"] <= stats["peak_device_bytes"]
+    assert stats["peak_device_bytes"] <= stats["vram_budget_bytes"] <= 4 * LAYER_BYTES
