@@ -130,7 +130,13 @@ class ModedPatcher(_Host):
                 unpatch_weights = False  # the module is already as it came
             elif (dynamic := self._dynamic_ancestor()) is not None:
                 dynamic.unpatch_model(device_to, unpatch_weights=True)
+            elif self._is_unloaded():
+                device_to = None  # the host cannot move its quantised weights to where they are
         super().unpatch_model(device_to, unpatch_weights=unpatch_weights)
+
+    def _is_unloaded(self) -> bool:
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        return self.model.device == CPU and all(tensor.device == CPU for tensor in tensors)
 
     def _dynamic_ancestor(self) -> Any:
         """Only a dynamic patcher can free what Dynamic VRAM holds for the module."""
