@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..errors import CheckpointError
 from ..hardware.device import Device
 from ..planning.plan import Topology
 from ..planning.sizes import format_size
@@ -110,6 +111,18 @@ class Streamer:
         self._reclaim()
         if not repeats:
             self._order.observe(unit)
+        try:
+            transfer = self._receive(unit, repeats)
+        except CheckpointError:  # the read may have failed long ago, on a drive that is back
+            transfer = self._receive(unit, repeats)
+        assert transfer.block is not None
+        readies = self._unpack(unit, transfer.block.lease())
+        self._current = unit, readies
+        if derived_bytes := self._manifests[unit].derived_bytes:
+            self._meter.hold("derived", device=derived_bytes)
+        return readies
+
+    def _receive(self, unit: Unit, repeats: bool) -> _Transfer:
         transfer = self._claim(unit, repeats)
         try:
             self._look_ahead()
@@ -120,12 +133,7 @@ class Streamer:
             self._ahead.appendleft(transfer)
             self._drop(len(self._ahead))
             raise
-        assert transfer.block is not None
-        readies = self._unpack(unit, transfer.block.lease())
-        self._current = unit, readies
-        if derived_bytes := self._manifests[unit].derived_bytes:
-            self._meter.hold("derived", device=derived_bytes)
-        return readies
+        return transfer
 
     def done_with(self, unit: Unit) -> None:
         """Frees the unit's slot now, unless the unit tends to be called again at once."""

@@ -1,5 +1,8 @@
 """Memory that is easy to lose count of: after a failure, an edit, or a change of LoRA."""
 
+import contextlib
+import time
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -84,3 +87,13 @@ def test_a_model_leaves_the_device_although_its_file_cannot_be_read(tmp_path, gp
     with faults.failing_reads(machine, 1):
         handle.offload("release")
     assert gpu.used() == 0 and torch.equal(module(inputs(gpu.device)).cpu(), want)
+
+
+@pytest.mark.parametrize("nth", range(1, 30, 4))
+def test_a_read_that_failed_ahead_does_not_fail_the_next_call(gpu, machine, from_file, nth):
+    module, _ = from_file("disk", 6)
+    want = module(inputs(gpu.device)).cpu()
+    with faults.failing_reads(machine, nth), contextlib.suppress(memory_mode.CheckpointError):
+        module(inputs(gpu.device))
+        time.sleep(0.05)  # for the reads ahead of the next call
+    assert torch.equal(module(inputs(gpu.device)).cpu(), want)
