@@ -167,7 +167,8 @@ class Server:
     def unload(self, forget=True):
         """The "Unload models" button, and with `forget`, "Free model and node cache"."""
         before = self.call("cleanups")["count"]
-        self.request("/free", {"unload_models": True, "free_memory": forget})
+        # free_memory unloads too. Given both flags, the host may clean up between the two.
+        self.request("/free", {"free_memory" if forget else "unload_models": True})
         deadline = time.monotonic() + 60
         while self.call("cleanups")["count"] == before:
             assert time.monotonic() < deadline, self.log()[-3000:]
