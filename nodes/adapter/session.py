@@ -49,6 +49,16 @@ class _Backup(NamedTuple):
     inplace_update: bool = False
 
 
+def _replayable(weight: Any) -> Any:
+    """In inference mode, torch makes no parameter of a quantised weight that was built outside."""
+    is_wrapper = hasattr(weight, "__tensor_flatten__")
+    if not is_wrapper or weight.is_inference() or not torch.is_inference_mode_enabled():
+        return weight
+    names, context = weight.__tensor_flatten__()
+    inner = {name: getattr(weight, name) for name in names}
+    return weight.__tensor_unflatten__(inner, context, weight.size(), weight.stride())
+
+
 def session_of(module: torch.nn.Module) -> Session | None:
     session = vars(module).get(_ATTRIBUTE)
     return session if isinstance(session, Session) else None
@@ -229,6 +239,8 @@ class Session:
         """See Note [Takeover]. The host is reading the table, and empties it itself."""
         with because("a branch without a Memory Mode node used the same model"):
             self._let_go()
+        for key, entry in self._backup.items():
+            self._backup[key] = entry._replace(weight=_replayable(entry.weight))
 
     def close(self) -> None:
         self.detach()

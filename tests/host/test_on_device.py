@@ -234,7 +234,8 @@ def test_the_host_makes_room_to_merge_a_lora_that_comes_after_our_node(sim, mode
     assert sampled(sim, "flux_fp8", {"mode": mode}, ONE_STEP, on_demand=True, after=0.5) == want
 
 
-def test_a_scaled_fp8_model_that_the_host_has_unloaded_can_be_taken_over(sim):
+def test_a_scaled_fp8_model_that_the_host_has_unloaded_changes_hands(sim):
     want, _ = measured(sim, lambda: sampled(sim, "flux_fp8", sampler=ONE_STEP))
     sim.unload(forget=False)
     assert sampled(sim, "flux_fp8", {"mode": "resident"}, ONE_STEP) == want
+    assert sampled(sim, "flux_fp8", sampler=ONE_STEP) == want
