@@ -166,10 +166,5 @@ class Server:
 
     def unload(self, forget=True):
         """The "Unload models" button, and with `forget`, "Free model and node cache"."""
-        before = self.call("cleanups")["count"]
-        # free_memory unloads too. Given both flags, the host may clean up between the two.
-        self.request("/free", {"free_memory" if forget else "unload_models": True})
-        deadline = time.monotonic() + 60
-        while self.call("cleanups")["count"] == before:
-            assert time.monotonic() < deadline, self.log()[-3000:]
-            time.sleep(0.01)
+        self.request("/free", {"unload_models": True, "free_memory": forget})
+        self.call("idle")

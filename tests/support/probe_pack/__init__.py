@@ -135,30 +135,23 @@ class ProbeScenario(Probe):
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), leaky.ProbeLeak)}
 
-cleanups = {"count": 0, "unloaded": False}
-unload_all_models = comfy.model_management.unload_all_models
-soft_empty_cache = comfy.model_management.soft_empty_cache
+
+async def until_idle():
+    """The host tells nobody when it has handled /free, but then waits for its queue again."""
+    queue = PromptServer.instance.prompt_queue
+    while True:
+        with queue.mutex:
+            if queue.flags:
+                queue.not_empty.notify()  # it misses a flag that is set while it cleans up
+            elif queue.not_empty._waiters:
+                return queue
+        await asyncio.sleep(0.002)
 
 
-def noting_unload():
-    unload_all_models()
-    cleanups["unloaded"] = True
-
-
-def noting_cleanup(*args, **kwargs):
-    """The host ends its handling of /free with this call, and tells nobody."""
-    soft_empty_cache(*args, **kwargs)
-    if cleanups["unloaded"]:
-        cleanups.update(count=cleanups["count"] + 1, unloaded=False)
-
-
-comfy.model_management.unload_all_models = noting_unload
-comfy.model_management.soft_empty_cache = noting_cleanup
-
-
-@PromptServer.instance.routes.post("/probe/cleanups")
-async def get_cleanups(request):
-    return web.json_response(cleanups)
+@PromptServer.instance.routes.post("/probe/idle")
+async def idle(request):
+    await until_idle()
+    return web.json_response({})
 
 
 @PromptServer.instance.routes.post("/probe/finished")
@@ -204,9 +197,7 @@ async def recount(request):
     """Our stats and the device's own figures, at one moment when the host is idle."""
     import memory_mode
 
-    collects, queue = (await request.json()).get("collect"), PromptServer.instance.prompt_queue
-    while not queue.not_empty._waiters:
-        await asyncio.sleep(0.002)
+    collects, queue = (await request.json()).get("collect"), await until_idle()
     with queue.mutex:
         if collects:
             gc.collect()
