@@ -235,7 +235,9 @@ def test_the_host_makes_room_to_merge_a_lora_that_comes_after_our_node(sim, mode
 
 
 def test_a_scaled_fp8_model_that_the_host_has_unloaded_changes_hands(sim):
-    want, _ = measured(sim, lambda: sampled(sim, "flux_fp8", sampler=ONE_STEP))
+    want = [sampled(sim, "flux_fp8", sampler=ONE_STEP, before=lora) for lora in (1.0, None)]
     sim.unload(forget=False)
-    assert sampled(sim, "flux_fp8", {"mode": "resident"}, ONE_STEP) == want
-    assert sampled(sim, "flux_fp8", sampler=ONE_STEP) == want
+    graph = Graph()
+    ours = sample(graph, model_chain(graph, "flux_fp8", {"mode": "resident"}), **ONE_STEP)
+    stock = graph.add("ProbeAfter", value=model_chain(graph, "flux_fp8", before=1.0), after=ours)
+    assert sim.digests(graph, sample(graph, stock, **ONE_STEP), ours) == want
