@@ -235,9 +235,8 @@ def test_the_host_makes_room_to_merge_a_lora_that_comes_after_our_node(sim, mode
 
 
 def test_a_scaled_fp8_model_that_the_host_has_unloaded_changes_hands(sim):
-    want = [sampled(sim, "flux_fp8", sampler=ONE_STEP, before=lora) for lora in (1.0, None)]
+    with_lora = sampled(sim, "flux_fp8", sampler=ONE_STEP, before=1.0)
+    plain = sampled(sim, "flux_fp8", sampler=ONE_STEP)
     sim.unload(forget=False)
-    graph = Graph()
-    ours = sample(graph, model_chain(graph, "flux_fp8", {"mode": "resident"}), **ONE_STEP)
-    stock = graph.add("ProbeAfter", value=model_chain(graph, "flux_fp8", before=1.0), after=ours)
-    assert sim.digests(graph, sample(graph, stock, **ONE_STEP), ours) == want
+    ours, stock_with_lora = ("flux_fp8", {"mode": "resident"}), ("flux_fp8", None, False, 1.0)
+    assert both(sim, ours, stock_with_lora) == [plain, with_lora]
