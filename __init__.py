@@ -13,6 +13,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .backend.api.casting import ForgeOperations, shift_manual_cast, using_forge_operations
+    from .backend.api.functional import moving_weights
+    from .backend.api.groups import FullyLoadedModelGroup, LazilyLoadedModelGroup
+    from .backend.api.manage import Handle, manage
+    from .backend.api.manual_cast import cleanup_cache, main_stream_worker, weights_manual_cast
+    from .backend.api.memory import free_memory, get_torch_device, soft_empty_cache
+    from .backend.api.scope import automatic_memory_management
+    from .backend.api.shim import ModelShim
+    from .backend.api.snapshot import stats
     from .backend.errors import (
         BudgetError,
         CheckpointError,
@@ -20,15 +29,6 @@ if TYPE_CHECKING:
         PolicyError,
         UnsupportedError,
     )
-    from .backend.faces.casting import ForgeOperations, shift_manual_cast, using_forge_operations
-    from .backend.faces.functional import moving_weights
-    from .backend.faces.groups import FullyLoadedModelGroup, LazilyLoadedModelGroup
-    from .backend.faces.manage import Handle, manage
-    from .backend.faces.manual_cast import cleanup_cache, main_stream_worker, weights_manual_cast
-    from .backend.faces.memory import free_memory, get_torch_device, soft_empty_cache
-    from .backend.faces.scope import automatic_memory_management
-    from .backend.faces.shim import ModelShim
-    from .backend.faces.snapshot import stats
 
 _NAME = "memory_mode"
 _HOMES = {
@@ -39,15 +39,15 @@ _HOMES = {
         "PolicyError",
         "UnsupportedError",
     ),
-    "backend.faces.casting": ("ForgeOperations", "shift_manual_cast", "using_forge_operations"),
-    "backend.faces.functional": ("moving_weights",),
-    "backend.faces.groups": ("FullyLoadedModelGroup", "LazilyLoadedModelGroup"),
-    "backend.faces.manual_cast": ("cleanup_cache", "main_stream_worker", "weights_manual_cast"),
-    "backend.faces.scope": ("automatic_memory_management",),
-    "backend.faces.shim": ("ModelShim",),
-    "backend.faces.manage": ("Handle", "manage"),
-    "backend.faces.memory": ("free_memory", "get_torch_device", "soft_empty_cache"),
-    "backend.faces.snapshot": ("stats",),
+    "backend.api.casting": ("ForgeOperations", "shift_manual_cast", "using_forge_operations"),
+    "backend.api.functional": ("moving_weights",),
+    "backend.api.groups": ("FullyLoadedModelGroup", "LazilyLoadedModelGroup"),
+    "backend.api.manual_cast": ("cleanup_cache", "main_stream_worker", "weights_manual_cast"),
+    "backend.api.scope": ("automatic_memory_management",),
+    "backend.api.shim": ("ModelShim",),
+    "backend.api.manage": ("Handle", "manage"),
+    "backend.api.memory": ("free_memory", "get_torch_device", "soft_empty_cache"),
+    "backend.api.snapshot": ("stats",),
 }
 
 __all__ = [

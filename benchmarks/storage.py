@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import memory_mode
-from memory_mode.backend.weights.packing import Packed
+from memory_mode.backend.weights.quantizing import Quantized
 from memory_mode.backend.weights.sources import Layout
 
 MODEL = "google/flan-t5-base"
@@ -38,7 +38,7 @@ def output_errors():
 
 def decoding_speed():
     weight = torch.randn(3072, 4096)
-    form = Packed(torch.float8_e4m3fn, Layout.of(weight))
+    form = Quantized(torch.float8_e4m3fn, Layout.of(weight))
     codes, scales = form.pack(weight)
     ways = {
         "`Tensor.to`": lambda: codes.to(torch.float32),

@@ -12,9 +12,9 @@ import psutil
 import torch
 
 import memory_mode
-from memory_mode.backend.watching.accounts import Node
-from memory_mode.backend.watching.application import Application
-from memory_mode.backend.watching.watcher import Watcher
+from memory_mode.backend.monitor.accounts import Node
+from memory_mode.backend.monitor.application import Application
+from memory_mode.backend.monitor.watcher import Watcher
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from aiohttp import web
 
+from ..backend.api.manage import manage
+from ..backend.api.memory import resolve_device
+from ..backend.api.routes import add_routes
 from ..backend.errors import MemoryModeError
-from ..backend.faces.manage import manage
-from ..backend.faces.memory import resolve_device
-from ..backend.faces.routes import add_routes
 from ..backend.hardware.device import Device
 from ..backend.planning.policy import Mode
 from ..backend.planning.sizes import format_size

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from ..backend.faces.manage import Handle, manage
+from ..backend.api.manage import Handle, manage
 from ..backend.hardware.device import Device
 from ..backend.planning.policy import Mode
 from .peaks import Peaks

@@ -11,11 +11,11 @@ from comfy_execution.utils import get_executing_context
 
 import nodes as stock
 
-from ..backend.weights.checkpoint import Checkpoint
-from .adapter import loading
-from .adapter.after_use import KEEPER
-from .adapter.apply import adopt_loaded
-from .adapter.attachment import Origin
+from ..backend.weights.formats.safetensors import Checkpoint
+from .adapter.loading import loaders
+from .adapter.patching.after_use import KEEPER
+from .adapter.patching.apply import adopt_loaded
+from .adapter.patching.attachment import LoaderOutput
 from .policy_nodes import CATEGORY
 
 _TOOLTIPS = {
@@ -48,7 +48,7 @@ class _Loader(io.ComfyNode):
         ]
         return io.Schema(
             node_id=cls.node_id,
-            display_name=loading.title_of(cls.stock_id),
+            display_name=loaders.title_of(cls.stock_id),
             category=CATEGORY,
             description="As the stock loader, but weights stay in the file until they are needed, "
             "so no full copy is held in RAM. Add a Memory Mode node to set a budget.",
@@ -77,22 +77,24 @@ class _Loader(io.ComfyNode):
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         files, request = cls.fingerprint_inputs(**inputs), f"{cls.node_id} {sorted(inputs.items())}"
         outputs = range(len(getattr(stock, cls.stock_id).RETURN_TYPES))
-        origins = [Origin(f"{request} {index}", files) for index in outputs]
+        origins = [LoaderOutput(f"{request} {index}", files) for index in outputs]
         values = [KEEPER.find(origin) for origin in origins]
         if not all(values):
             values = cls._build(inputs, origins, values)
         return io.NodeOutput(*values)
 
     @classmethod
-    def _build(cls, inputs: dict[str, Any], origins: list[Origin], kept: list[Any]) -> list[Any]:
+    def _build(
+        cls, inputs: dict[str, Any], origins: list[LoaderOutput], kept: list[Any]
+    ) -> list[Any]:
         found = cls._paths(inputs)
         paths = [path for path in found if path]
         on_cpu = inputs.get("device") == "cpu"
-        files = loading.open_for_deferring(paths, on_cpu) if len(paths) == len(found) else None
+        files = loaders.open_for_deferring(paths, on_cpu) if len(paths) == len(found) else None
         if files:
             values = cls.load(files, inputs)
         else:
-            values = loading.load_with_stock(cls.stock_id, paths, inputs)
+            values = loaders.load_with_stock(cls.stock_id, paths, inputs)
         # Not a hidden input, which would enter the cache key and reload for each new workflow.
         node_id = getattr(get_executing_context(), "node_id", None)
         return [
@@ -114,7 +116,7 @@ class MemoryModeCheckpointLoader(_Loader):
 
     @classmethod
     def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return loading.load_checkpoint(files[0])
+        return loaders.load_checkpoint(files[0])
 
 
 class MemoryModeUNETLoader(_Loader):
@@ -122,7 +124,7 @@ class MemoryModeUNETLoader(_Loader):
 
     @classmethod
     def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loading.load_diffusion_model(files[0], inputs["weight_dtype"]),)
+        return (loaders.load_diffusion_model(files[0], inputs["weight_dtype"]),)
 
 
 class MemoryModeCLIPLoader(_Loader):
@@ -130,7 +132,7 @@ class MemoryModeCLIPLoader(_Loader):
 
     @classmethod
     def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loading.load_clip(files, inputs["type"], inputs.get("device") == "cpu"),)
+        return (loaders.load_clip(files, inputs["type"], inputs.get("device") == "cpu"),)
 
 
 class MemoryModeDualCLIPLoader(MemoryModeCLIPLoader):
@@ -148,7 +150,7 @@ class MemoryModeVAELoader(_Loader):
 
     @classmethod
     def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loading.load_vae(files[0]),)
+        return (loaders.load_vae(files[0]),)
 
 
 LOADER_NODES = [

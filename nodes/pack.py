@@ -6,13 +6,13 @@ from comfy.cli_args import args
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from server import PromptServer
 
-from ..backend.engine.ledger import LEDGER
-from ..backend.faces.routes import add_routes
+from ..backend.api.routes import add_routes
 from ..backend.hardware.pinning import Allowance
-from .adapter.after_use import KEEPER
+from ..backend.manager.manager import MANAGER
 from .adapter.following import Follower
 from .adapter.host import ComfyHost
-from .adapter.watching import Watching, the_watcher
+from .adapter.monitoring.watching import Watching, the_watcher
+from .adapter.patching.after_use import KEEPER
 from .loader_nodes import LOADER_NODES
 from .panel_nodes import CACHED_FREES, PANEL_NODES
 from .plan_node import MemoryModePlan
@@ -22,11 +22,11 @@ from .scope_node import SCOPES, MemoryModeScope
 
 class MemoryModeExtension(ComfyExtension):
     async def on_load(self) -> None:
-        if LEDGER.host is not None:  # the pack is installed twice
+        if MANAGER.host is not None:  # the pack is installed twice
             return
-        LEDGER.host = ComfyHost()
+        MANAGER.host = ComfyHost()
         Allowance.is_enabled = not args.disable_pinned_memory
-        Allowance.pinned_by_others = LEDGER.host.pinned_bytes
+        Allowance.pinned_by_others = MANAGER.host.pinned_bytes
         # Watching comes first, so that a node's account includes what the others do for it.
         listeners = [Watching(the_watcher()), CACHED_FREES, KEEPER, SCOPES]
         await ComfyAPI().caching.register_provider(Follower(listeners))

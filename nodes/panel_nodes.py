@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from comfy_api.latest import io, ui
 
-from ..backend.engine.ledger import LEDGER
 from ..backend.errors import UnsupportedError
-from ..backend.watching.freeing import DESTINATIONS
-from .adapter.watching import the_watcher
-from .adapter.watching_frees import NODE_CLASS, CachedFrees
+from ..backend.manager.manager import MANAGER
+from ..backend.monitor.freeing import DESTINATIONS
+from .adapter.monitoring.watching import the_watcher
+from .adapter.monitoring.watching_frees import NODE_CLASS, CachedFrees
 from .policy_nodes import CATEGORY
 
 CACHED_FREES = CachedFrees()
@@ -24,7 +24,7 @@ def _model_id(name: str, given: Any) -> str:
             f"The {name} input is empty, or is not a model that ComfyUI manages. "
             "Connect a standard loader, or disconnect every model input to free all models."
         )
-    return LEDGER.id_of(module)
+    return MANAGER.id_of(module)
 
 
 class MemoryModeFree(io.ComfyNode):

@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from .adapter.forecasting import plan_text
+from .adapter.monitoring.forecasting import plan_text
 from .policy_nodes import CATEGORY
 
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from comfy_api.latest import io, ui
 
 from ..backend.planning.policy import AfterUse, LoraMode, Mode, Policy, Storage
-from .adapter.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
-from .adapter.place import Place
+from .adapter.patching.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
+from .adapter.patching.place import Place
 
 CATEGORY = "memory"
 

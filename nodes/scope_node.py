@@ -10,10 +10,10 @@ from comfy_execution.graph_utils import is_link
 
 import nodes as stock
 
+from ..backend.api.casting import using_forge_operations
+from ..backend.api.memory import required_bytes, resolve_device
+from ..backend.api.scope import automatic_memory_management
 from ..backend.errors import PolicyError
-from ..backend.faces.casting import using_forge_operations
-from ..backend.faces.memory import required_bytes, resolve_device
-from ..backend.faces.scope import automatic_memory_management
 from .adapter.following import Listener
 from .policy_nodes import CATEGORY
 

@@ -56,7 +56,7 @@ def _scratch_in(folder: Path, nbytes: int) -> tempfile.TemporaryDirectory[str]:
 
 def _checks(device: str | None, folder: Path, model_bytes: int | None) -> Checks:
     # Only the worker imports torch, so that even a torch that cannot load gets a report.
-    from ..backend.faces.memory import resolve_device
+    from ..backend.api.memory import resolve_device
     from .checks import checks_of
     from .subject import Subject
 

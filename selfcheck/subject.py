@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from ..backend.api.manage import Handle
 from ..backend.errors import MemoryModeError
-from ..backend.faces.manage import Handle
 from ..backend.hardware import ram
 from ..backend.hardware.device import Device
 from ..demo.measure import denoise, digest, load

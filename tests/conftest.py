@@ -1,11 +1,16 @@
 import gc
 import os
+import runpy
 import types
+from pathlib import Path
 
 import pytest
 import torch
 
-from memory_mode.backend.engine.ledger import LEDGER
+# Makes this checkout importable as `memory_mode`, whether or not it is installed.
+runpy.run_path(str(Path(__file__).parents[1] / "__init__.py"))
+
+from memory_mode.backend.manager.manager import MANAGER
 from support import simulated
 from support.hosts import find_hosts
 
@@ -72,7 +77,7 @@ def pytest_runtest_makereport(item, call):
 @pytest.fixture(autouse=True)
 def no_models_left_over():
     """A model that an earlier test left in a reference cycle would show in this one's stats."""
-    if LEDGER.ours():
+    if MANAGER.ours():
         gc.collect()
 
 

@@ -13,31 +13,31 @@ from .adapters import Adapters
 from .deferred import file_part
 from .forms import PLAIN, Form, take_apart
 from .lazy import LazyTensor
-from .packing import Packed
+from .quantizing import Quantized
 from .sources import Layout, Part, TensorSource, is_dense
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class WeightSource:
     form: Form
     parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, key: str, *, borrowed: bool = False) -> Contents:
+    def of(cls, tensor: torch.Tensor, key: str, *, borrowed: bool = False) -> WeightSource:
         """Shares the data of `tensor`, and reads none that is still in a file."""
         form, plains = take_apart(tensor, key)
         return cls(form, tuple(file_part(plain) or _part_of(plain, borrowed) for plain in plains))
 
-    def as_dtype(self, dtype: torch.dtype | None) -> Contents:
+    def as_dtype(self, dtype: torch.dtype | None) -> WeightSource:
         """Only plain floating-point weights are cast, as in `Module.to`."""
         part = self.parts[0]
         if dtype is None or self.form is not PLAIN or not part.layout.dtype.is_floating_point:
             return self
-        return Contents(PLAIN, (replace(part, layout=part.layout.as_dtype(dtype)),))
+        return WeightSource(PLAIN, (replace(part, layout=part.layout.as_dtype(dtype)),))
 
     @property
-    def fastest(self) -> Contents:
-        return Contents(self.form, tuple(part.fastest for part in self.parts))
+    def fastest(self) -> WeightSource:
+        return WeightSource(self.form, tuple(part.fastest for part in self.parts))
 
     @property
     def is_in_ram(self) -> bool:
@@ -46,22 +46,22 @@ class Contents:
     def tensor_sources(self) -> list[TensorSource]:
         return [part.source for part in self.parts if isinstance(part.source, TensorSource)]
 
-    def brought_home(self) -> Contents:
+    def brought_home(self) -> WeightSource:
         """With its tensors in RAM, if they were on a device."""
         if all(source.tensor.device.type == "cpu" for source in self.tensor_sources()):
             return self
         parts = (
             Part(TensorSource(_download(part.source.read())), part.layout) for part in self.parts
         )
-        return Contents(self.form, tuple(parts))
+        return WeightSource(self.form, tuple(parts))
 
-    def read(self, device: torch.device, private: bool = True) -> Ready:
+    def read(self, device: torch.device, private: bool = True) -> DeviceWeight:
         """Without the mover. Unless `private`, the result may be the source itself."""
         plains = [
             part.read().to(device, copy=private and part.fastest.is_usable_in_place)
             for part in self.parts
         ]
-        return Ready(self.form, plains)
+        return DeviceWeight(self.form, plains)
 
 
 def _part_of(plain: torch.Tensor, borrowed: bool) -> Part:
@@ -78,14 +78,14 @@ def _download(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Ready:
+class DeviceWeight:
     """A weight on the compute device, as its layer gets it."""
 
     form: Form
     plains: list[torch.Tensor]
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, key: str) -> Ready:
+    def of(cls, tensor: torch.Tensor, key: str) -> DeviceWeight:
         form, plains = take_apart(tensor, key)
         dense = (plain if is_dense(plain) else plain.contiguous() for plain in plains)
         return cls(form, [_as_normal_tensor(plain) for plain in dense])
@@ -93,9 +93,9 @@ class Ready:
     def tensor(self) -> torch.Tensor:
         return self.form.assemble(self.plains)
 
-    def download(self) -> Contents:
+    def download(self) -> WeightSource:
         copies = map(_download, self.plains)
-        return Contents(self.form, tuple(Part(TensorSource(c), Layout.of(c)) for c in copies))
+        return WeightSource(self.form, tuple(Part(TensorSource(c), Layout.of(c)) for c in copies))
 
 
 def _as_normal_tensor(plain: torch.Tensor) -> torch.Tensor:
@@ -113,7 +113,7 @@ class Patch:
     work_bytes: int = field(compare=False)  # its temporaries, the result included
     shape: tuple[int, ...] | None = field(default=None, compare=False)  # if it resizes the weight
 
-    def apply(self, ready: Ready, key: str) -> Ready:
+    def apply(self, ready: DeviceWeight, key: str) -> DeviceWeight:
         device_type = ready.plains[0].device.type
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
@@ -121,7 +121,7 @@ class Patch:
             if torch.amp.is_autocast_available(device_type):
                 if torch.is_autocast_enabled(device_type):
                     stack.enter_context(torch.autocast(device_type, enabled=False))
-            return Ready.of(self.function(ready.tensor()), key)
+            return DeviceWeight.of(self.function(ready.tensor()), key)
 
 
 class Binding:
@@ -149,14 +149,14 @@ class Binding:
 
 @dataclass(eq=False)
 class Weight:
-    contents: Contents
+    contents: WeightSource
     bindings: list[Binding]
     home: torch.device  # where the module had it
     declared_dtype: torch.dtype
     original: torch.Tensor | None = None  # the lender's tensor, which goes back in its place
     patch: Patch | None = None
     absorbed: Patch | None = None  # in `contents` already, since the patched copy was written to
-    packing: Packed | None = None  # applied after the patch
+    quantized: Quantized | None = None  # applied after the patch
     multiplies_in_fp8: bool = False
     adapters: Adapters | None = None
     is_adapter: bool = False  # one of ours, and not the module's
@@ -178,27 +178,27 @@ class Weight:
 
     def held_layouts(self) -> list[Layout]:
         """Of its copies on the device, and of merged ones in RAM."""
-        return self.layouts() if self.packing is None else self.packing.layouts()
+        return self.layouts() if self.quantized is None else self.quantized.layouts()
 
     @property
     def is_derived(self) -> bool:
         """Whether its copies take more than a cast to make."""
-        return self.patch is not None or self.packing is not None
+        return self.patch is not None or self.quantized is not None
 
     @property
     def needs_its_call(self) -> bool:
         """Whether its layer's call must pass through us even while it is on the device."""
-        return self.packing is not None or self.multiplies_in_fp8 or self.adapters is not None
+        return self.quantized is not None or self.multiplies_in_fp8 or self.adapters is not None
 
     @property
     def work_bytes(self) -> int:
         work = self.patch.work_bytes if self.patch else 0
-        return work + (self.packing.work_bytes if self.packing else 0)
+        return work + (self.quantized.work_bytes if self.quantized else 0)
 
-    def derived(self, ready: Ready) -> Ready:
+    def derived(self, ready: DeviceWeight) -> DeviceWeight:
         if self.patch is not None:
             ready = self.patch.apply(ready, self.key)
-        if self.packing is not None:
+        if self.quantized is not None:
             with torch.no_grad():
-                ready = Ready(self.packing, self.packing.pack(ready.plains[0]))
+                ready = DeviceWeight(self.quantized, self.quantized.pack(ready.plains[0]))
         return ready

@@ -10,12 +10,12 @@ import comfy.model_management
 import comfy.model_patcher
 import torch
 
-from ...backend.engine.ledger import LEDGER, Holder
-from ...backend.engine.limits import UNLIMITED
-from .attachment import has_patcher
+from ...backend.manager.limits import UNLIMITED
+from ...backend.manager.manager import MANAGER, Holder
 from .host_models import HostModel, UnloadedModel, loaded_models
-from .patcher import CPU, ModedPatcher
-from .session import session_of
+from .patching.attachment import has_patcher
+from .patching.patcher import CPU, ManagedPatcher
+from .patching.session import session_of
 
 
 class _Proxy(comfy.model_patcher.ModelPatcher):
@@ -80,7 +80,7 @@ class ComfyHost:
         holders: list[HostModel] = []
         for age, (loaded, patcher) in enumerate(entries):
             session = session_of(patcher.model)
-            if isinstance(patcher, ModedPatcher | _Proxy) or (session and session.is_attached):
+            if isinstance(patcher, ManagedPatcher | _Proxy) or (session and session.is_attached):
                 continue
             load = loaded.model_finalizer
             seen[load] = self._first_seen.get(load, now - age * 1e-6)
@@ -92,7 +92,7 @@ class ComfyHost:
 
     def _unloaded(self, loaded: list[HostModel]) -> list[UnloadedModel]:
         """Any thread may ask, so the table is replaced and never changed."""
-        ours = {id(model.module) for model in LEDGER.ours()}
+        ours = {id(model.module) for model in MANAGER.ours()}
         known = {
             key: model
             for key, model in self._once_loaded.items()

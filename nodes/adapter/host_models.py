@@ -9,12 +9,12 @@ import comfy.model_management
 import comfy.model_patcher
 import torch
 
-from ...backend.engine.ledger import LEDGER
-from ...backend.engine.limits import UNLIMITED
-from ...backend.engine.report import model_entry
 from ...backend.hardware.device import Device
-from ...backend.watching.application import HostedModel
-from .attachment import attachment_of, name_of, source_paths
+from ...backend.manager.limits import UNLIMITED
+from ...backend.manager.manager import MANAGER
+from ...backend.monitor.application import HostedModel
+from ...backend.runtime.report import model_entry
+from .patching.attachment import attachment_of, name_of, source_paths
 
 HOST_REASON = "Dynamic VRAM manages it; give a budget or another mode to take over"
 
@@ -76,7 +76,7 @@ class HostModel(HostedModel):
         total = int(patcher.size)  # the host measured it to load it
         on_device = min(self._device_bytes(), total)
         entry = model_entry(
-            id=LEDGER.id_of(self.module),
+            id=MANAGER.id_of(self.module),
             name=name_of(patcher, source_paths(patcher)),
             kind=self._kind(),
             owner="comfyui",

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import memory_mode
-from memory_mode.backend.engine.unchanged import Unchanged
+from memory_mode.backend.runtime.unchanged import Unchanged
 from support.models import LAYER_BYTES, Stack, inputs, managed, seeded
 
 

@@ -49,7 +49,7 @@ def test_every_node_has_tooltips_and_a_help_page(cpu):
 
 
 def test_other_packs_import_the_one_copy_of_the_library(cpu):
-    ledgers = ["memory_mode.backend.engine.ledger"]
+    ledgers = ["memory_mode.backend.manager.manager"]
     assert scenario(cpu, "imports") == {"ledgers": ledgers, "device": "cpu"}
 
 

@@ -7,7 +7,7 @@ import os
 import safetensors
 import torch
 
-from memory_mode.backend.weights.checkpoint import open_checkpoint
+from memory_mode.backend.weights.formats.safetensors import open_checkpoint
 
 DTYPE_BITS = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 8),

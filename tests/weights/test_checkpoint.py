@@ -8,8 +8,8 @@ from torch import nn
 
 import memory_mode
 from memory_mode import CheckpointError
-from memory_mode.backend.weights.checkpoint import open_checkpoint, open_sources
-from memory_mode.backend.weights.misfits import why_not_pickled
+from memory_mode.backend.weights.formats.file_errors import why_not_pickled
+from memory_mode.backend.weights.formats.safetensors import open_checkpoint, open_sources
 from support.files import DTYPE_BITS, by_safetensors, by_us, entry, packed, pickled, raw
 from support.models import Stack, inputs, seeded
 

@@ -4,8 +4,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from memory_mode.backend.hardware.files import ReadOnlyFile
-from memory_mode.backend.weights.checkpoint import open_checkpoint
 from memory_mode.backend.weights.deferred import deferring, file_part, lazy_tensor, settle
+from memory_mode.backend.weights.formats.safetensors import open_checkpoint
 from memory_mode.backend.weights.locate import Locator
 
 STORED = torch.randn(12, 8, generator=torch.Generator().manual_seed(0))

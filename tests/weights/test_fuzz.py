@@ -10,11 +10,11 @@ from torch import nn
 
 import memory_mode
 from memory_mode import CheckpointError, PolicyError
-from memory_mode.backend.faces import shim_format
+from memory_mode.backend.api import shim_format
 from memory_mode.backend.hardware.container import Container
+from memory_mode.backend.monitor.settings import Settings, load_settings
 from memory_mode.backend.planning.sizes import GB, format_size, parse_budget
-from memory_mode.backend.watching.settings import Settings, load_settings
-from memory_mode.backend.weights.checkpoint import open_sources
+from memory_mode.backend.weights.formats.safetensors import open_sources
 from support.files import by_safetensors, by_us, packed, raw
 from support.fuzzing import TIMES, mutations
 

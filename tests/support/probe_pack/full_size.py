@@ -32,21 +32,23 @@ WAN = {
 
 
 def plans(config, latent_shape):
-    from memory_mode.backend.engine.costs import unit_size
-    from memory_mode.backend.engine.inventory import Inventory, Rules
     from memory_mode.backend.hardware.device import Device
     from memory_mode.backend.planning.forecast import forecast
     from memory_mode.backend.planning.plan import Limit, Limits, Topology
     from memory_mode.backend.planning.planner import make_plan
     from memory_mode.backend.planning.policy import Mode
     from memory_mode.backend.planning.sizes import GB, MB
+    from memory_mode.backend.runtime.costs import unit_size
+    from memory_mode.backend.runtime.inventory import Inventory, Rules
     from memory_mode.backend.weights.forms import PLAIN
     from memory_mode.backend.weights.sources import FileSource, Layout, Part
-    from memory_mode.backend.weights.weight import Contents
-    from memory_mode.nodes.adapter.activations import bytes_before_sampling, with_margin
+    from memory_mode.backend.weights.weight import WeightSource
+    from memory_mode.nodes.adapter.patching.activations import bytes_before_sampling, with_margin
 
     def in_a_file(bindings, tensor):
-        return Contents(PLAIN, (Part(FileSource(None, 0, Layout.of(tensor)), Layout.of(tensor)),))
+        return WeightSource(
+            PLAIN, (Part(FileSource(None, 0, Layout.of(tensor)), Layout.of(tensor)),)
+        )
 
     config.set_inference_dtype(torch.bfloat16, None)
     model = config.get_model({}, device=torch.device("meta"))

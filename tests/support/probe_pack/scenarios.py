@@ -34,7 +34,7 @@ def process_figures(machine, kept_alive=None):
 def imports(machine):
     import memory_mode
 
-    ledgers = [name for name in sys.modules if name.endswith("engine.ledger")]
+    ledgers = [name for name in sys.modules if name.endswith("manager.manager")]
     return {"ledgers": ledgers, "device": str(memory_mode.get_torch_device())}
 
 
@@ -95,7 +95,7 @@ def leak_report(machine):
 
 def layer_report(machine, value):
     """Whether a layer is one of ours, and how many casts of ours one call of it makes."""
-    from memory_mode.backend.faces import layers
+    from memory_mode.backend.api import layers
 
     model = getattr(value, "patcher", value).model
     layer = [m for m in model.modules() if hasattr(m, "in_features") or hasattr(m, "stride")][9]

@@ -1,0 +1,212 @@
+"""Puts any module under a policy."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import CheckpointError, MemoryModeError, PolicyError, UnsupportedError
+from ..hardware.device import Device, DeviceLike
+from ..manager.events import because
+from ..manager.manager import MANAGER
+from ..planning.policy import Mode, Policy
+from ..runtime.inventory import Rules
+from ..runtime.model import ManagedModel
+from ..runtime.report import Label
+from ..weights.adapters import Merger
+from ..weights.formats.safetensors import PathLike, open_sources
+from ..weights.forms import PLAIN
+from ..weights.locate import holds_same
+from ..weights.sources import FileSource, Layout, Part, is_dense
+from ..weights.units import ModuleClasses
+from ..weights.weight import Binding, WeightSource
+from .entries import admit, release, release_scoped, take_over, transfer
+from .loras import LoraSet, read_lora
+from .memory import resolve_device
+
+log = logging.getLogger("memory_mode")
+
+
+class Handle:
+    """Controls one managed module. The module stays managed if the handle is dropped."""
+
+    def __init__(self, module: nn.Module, model: ManagedModel) -> None:
+        self.module = module
+        self._model: ManagedModel | None = model
+        self._loras = LoraSet()
+
+    @property
+    def model(self) -> ManagedModel:
+        """The engine's side of it. Not part of the public interface."""
+        if self._model is None:
+            raise MemoryModeError("This handle was removed. Call manage() again for a new one.")
+        return self._model
+
+    def load(self) -> None:
+        """Brings the weights to where the policy wants them. The first use does so too."""
+        self.model.load()
+
+    def offload(self, to: str = "ram") -> int:
+        """Leaves the device, and with "release" RAM too. Returns the device bytes freed."""
+        if to not in ("ram", "release"):
+            raise PolicyError(f"A model cannot be offloaded to {to!r}. Choose 'ram' or 'release'.")
+        model = self.model
+        with because("offload was called"):
+            freed = model.offload(to_ram=to == "ram")
+        model.device.empty_cache()
+        return freed
+
+    def stats(self) -> dict[str, Any]:
+        return self.model.stats()
+
+    def add_lora(
+        self, name: str, weights: Mapping[str, torch.Tensor] | PathLike, strength: float = 1.0
+    ) -> None:
+        """Adds an adapter beside the weights, replacing any of that name."""
+        changes = read_lora(self.module, weights, strength)
+        self._set_loras(replace(self._loras, by_name={**self._loras.by_name, name: changes}))
+
+    def remove_lora(self, name: str) -> None:
+        if name not in self._loras.by_name:
+            raise PolicyError(f"There is no LoRA {name!r}. There are: {list(self._loras.by_name)}.")
+        others = {other: changes for other, changes in self._loras.by_name.items() if other != name}
+        self._set_loras(replace(self._loras, by_name=others))
+
+    @property
+    def lora_merger(self) -> Merger | None:
+        """`merger(output, stacked_adapter_outputs)` takes the place of their plain sum."""
+        return self._loras.merger
+
+    @lora_merger.setter
+    def lora_merger(self, merger: Merger | None) -> None:
+        self._set_loras(replace(self._loras, merger=merger))
+
+    def _set_loras(self, loras: LoraSet) -> None:
+        model = self.model
+        before = model.custody.inventory.rules
+        adapters, patches = loras.split(self.module, model.custody.units)
+        try:
+            model.configure(model.policy, replace(before, adapters=adapters, patches=patches))
+            model.check(model.policy)
+            self._loras = loras
+        except BaseException:
+            model.configure(model.policy, before)
+            raise
+        finally:
+            model.wire()
+
+    def move_to(self, device: Device) -> None:
+        self._model = transfer(self.module, self.model, device)
+
+    def remove(self) -> None:
+        """Leaves an ordinary module, on the device and in the dtypes that it came with."""
+        if self._model is not None:
+            release(self.module, self._model)
+            self._model = None
+
+
+def manage(
+    module: nn.Module,
+    *,
+    mode: str = "auto",
+    vram_budget: str | int | None = "auto",
+    ram_budget: str | int | None = "auto",
+    device: DeviceLike | None = None,
+    source: PathLike | Sequence[PathLike] | None = None,
+    compute_dtype: torch.dtype | None = None,
+    keep_whole: ModuleClasses | type[nn.Module] | str = (),
+    name: str | None = None,
+    storage: str = "native",
+    fp8_matmul: bool = False,
+    lora: str = "merged",
+    after_use: str = "auto",
+) -> Handle:
+    """Puts `module` under a policy, in place. Nothing moves until its first use or `load()`."""
+    policy = Policy.parse(mode, vram_budget, ram_budget, storage, fp8_matmul, lora, after_use)
+    if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
+        raise PolicyError(f"compute_dtype {compute_dtype!r} is not a floating-point torch dtype.")
+    check_manageable(module)
+    target = resolve_device(device)
+    tensors = {} if source is None else open_sources(source)
+    if policy.mode is Mode.DISK and source is None:
+        raise PolicyError(
+            "Mode 'disk' needs the file that the weights wait in. "
+            "Give its safetensors file as source, or choose mode 'stream'."
+        )
+    describer = _Describer(tensors, compute_dtype)
+    whole = (keep_whole,) if isinstance(keep_whole, type | str) else tuple(keep_whole)
+    file_name = next((found.file.name for found in tensors.values()), None)
+    label = Label(name or file_name or type(module).__name__)
+    model = ManagedModel(module, target, label, Rules(keep_whole=whole, describe=describer))
+    admit(model, policy, lambda: describer.finish(source is not None))
+    take_over(module, model)
+    return Handle(module, model)
+
+
+def check_manageable(module: nn.Module) -> None:
+    if not isinstance(module, nn.Module):
+        raise PolicyError(
+            f"manage() takes a torch.nn.Module, not a {type(module).__name__}. "
+            "For a pipeline, manage each of its modules."
+        )
+    if any(hasattr(inner, "_orig_mod") or inner._compiled_call_impl for inner in module.modules()):
+        raise UnsupportedError(
+            "Compilation (torch.compile) cannot follow weights that move. "
+            "Manage the module that was not compiled."
+        )
+    release_scoped(module)
+    if MANAGER.managed_modules().intersection(module.modules()):
+        raise PolicyError(
+            f"This {type(module).__name__}, or a part of it, is already managed. "
+            "Call remove() on its handle first."
+        )
+
+
+class _Describer:
+    """Takes each weight from the source files if they have it, and from the module if not."""
+
+    def __init__(self, tensors: Mapping[str, FileSource], dtype: torch.dtype | None) -> None:
+        self._tensors, self._dtype = tensors, dtype
+        self._found = 0
+        self._differing: list[str] = []
+
+    def __call__(self, bindings: list[Binding], tensor: torch.Tensor) -> WeightSource:
+        key = bindings[0].key
+        contents = WeightSource.of(tensor, key)
+        source = next((self._tensors[b.key] for b in bindings if b.key in self._tensors), None)
+        if source is not None and contents.form is PLAIN:
+            self._compare(key, tensor, source)
+            layout = Layout.of(tensor if is_dense(tensor) else tensor.contiguous())
+            contents = WeightSource(PLAIN, (Part(source, layout),))
+        return contents.as_dtype(self._dtype)
+
+    def _compare(self, key: str, tensor: torch.Tensor, source: FileSource) -> None:
+        if source.layout.shape != tuple(tensor.shape):
+            raise CheckpointError(
+                f"{source.file.name} has {key!r} as {source.layout.shape}, but the module has it "
+                f"as {tuple(tensor.shape)}. Give the checkpoint of this model."
+            )
+        self._found += 1
+        if not tensor.is_meta and tensor.is_contiguous():
+            if not holds_same(source, tensor.detach(), sample=True):
+                self._differing.append(key)
+
+    def finish(self, has_source: bool) -> None:
+        """From here on, a tensor that the caller puts in the module is taken as it is."""
+        self._tensors, self._dtype = {}, None
+        if has_source and not self._found:
+            raise CheckpointError(
+                "The source has none of the module's state_dict keys. "
+                "Give the checkpoint of this model, or the submodule whose keys it has."
+            )
+        if self._differing:
+            log.warning(
+                "Memory Mode: the source's values replace the module's in %d weights, such as %s.",
+                len(self._differing),
+                self._differing[0],
+            )

@@ -1,0 +1,48 @@
+"""Process-wide memory functions."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ..errors import PolicyError
+from ..hardware.device import Device, DeviceLike
+from ..manager.events import because
+from ..manager.limits import UNLIMITED
+from ..manager.manager import MANAGER
+from ..planning.sizes import parse_budget
+
+
+def get_torch_device() -> torch.device:
+    """ComfyUI's device inside ComfyUI; otherwise the best one that torch has."""
+    return MANAGER.compute_device().target
+
+
+def resolve_device(device: DeviceLike | None) -> Device:
+    return MANAGER.compute_device() if device is None else Device.of(device)
+
+
+def required_bytes(size: float | str, device: Device, name: str) -> int:
+    if isinstance(size, float) and not math.isnan(size):
+        size = int(min(size, UNLIMITED))
+    nbytes = parse_budget(size, name).resolve(device.total_bytes())
+    if nbytes is None:
+        raise PolicyError(f"{name} needs a size, such as 3 GB; {size!r} is not one.")
+    return nbytes
+
+
+def free_memory(memory_required: float | str, device: DeviceLike | None = None) -> int:
+    """Evicts idle models, least recently used first, until that many bytes are free.
+
+    Returns the bytes freed.
+    """
+    target = resolve_device(device)
+    with because("free_memory was called"):
+        return MANAGER.free(required_bytes(memory_required, target, "memory_required"), target)
+
+
+def soft_empty_cache() -> None:
+    """Returns the memory that torch keeps cached but unused to the driver."""
+    for device in {MANAGER.compute_device(), *(model.device for model in MANAGER.ours())}:
+        device.empty_cache()

@@ -1,0 +1,96 @@
+"""Where the memory is now: every device, RAM and every model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from ..hardware import ram
+from ..hardware.device import Device, default_device
+from ..hardware.pinning import pinned_bytes
+from ..manager.manager import MANAGER
+from ..monitor.application import paged_bytes
+
+T = TypeVar("T")
+
+SCHEMA = 1
+DEVICE_FIGURES = (
+    *("name", "total_bytes", "free_bytes"),
+    *("allocated_bytes", "reserved_bytes", "peak_allocated_bytes", "process_bytes"),
+)
+
+
+def _if_known(query: Callable[[], T]) -> T | None:
+    try:
+        return query()
+    except (RuntimeError, OSError, AttributeError, psutil.Error):
+        return None
+
+
+def all_devices() -> list[Device]:
+    """The compute device first."""
+    devices = [MANAGER.compute_device(), *(model.device for model in MANAGER.ours())]
+    best = default_device()
+    if best.type != "cpu":
+        count = torch.accelerator.device_count()
+        devices += [Device.of(torch.device(best.type, index)) for index in range(count)]
+    return list(dict.fromkeys(devices))
+
+
+def unmeasured(device: Device) -> dict[str, Any]:
+    return {"id": str(device.target), "type": device.target.type, **dict.fromkeys(DEVICE_FIGURES)}
+
+
+def _device_entry(device: Device, in_use: bool) -> dict[str, Any]:
+    entry = unmeasured(device)
+    entry.update(
+        name=_if_known(device.name),
+        total_bytes=_if_known(device.total_bytes),
+        allocated_bytes=device.allocated_bytes(),
+        reserved_bytes=device.reserved_bytes(),
+        peak_allocated_bytes=device.counter("max_memory_allocated"),
+    )
+    if entry["reserved_bytes"] is not None:
+        entry["process_bytes"] = entry["reserved_bytes"] + paged_bytes(device)
+    # Asking an unused GPU for its free memory would create a context on it, of some 400 MB.
+    if in_use or entry["reserved_bytes"]:
+        entry["free_bytes"] = _if_known(device.free_bytes)
+    return entry
+
+
+def device_entries() -> list[dict[str, Any]]:
+    """May be slow: a busy driver makes its callers wait."""
+    return [_device_entry(device, index == 0) for index, device in enumerate(all_devices())]
+
+
+def ram_entry() -> dict[str, Any]:
+    return {
+        "total_bytes": _if_known(ram.total_bytes),
+        "available_bytes": _if_known(ram.available_bytes),
+        "process_bytes": _if_known(lambda: psutil.Process().memory_info().rss),
+        "pinned_bytes": pinned_bytes() + (MANAGER.host.pinned_bytes() if MANAGER.host else 0),
+        "swap_used_bytes": _if_known(lambda: psutil.swap_memory().used),
+    }
+
+
+def model_entries() -> list[dict[str, Any]]:
+    # The host's entries come last and win: it has taken over a module that is in both lists.
+    entries = {entry["id"]: entry for entry in (holder.stats() for holder in MANAGER.holders())}
+    return list(entries.values())
+
+
+def snapshot(devices: list[dict[str, Any]], pending_free: bool = False) -> dict[str, Any]:
+    return {
+        "schema": SCHEMA,
+        "pending_free": pending_free,
+        "devices": devices,
+        "ram": ram_entry(),
+        "models": model_entries(),
+    }
+
+
+def stats() -> dict[str, Any]:
+    return snapshot(device_entries())

@@ -1,0 +1,1 @@
+"""Decides who gets how much memory and who leaves, and records why."""

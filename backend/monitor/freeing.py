@@ -1,0 +1,118 @@
+"""Takes models off the device, or out of RAM too, and measures what came back."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from ..errors import PolicyError
+from ..hardware import ram
+from ..hardware.device import Device
+from ..manager.limits import UNLIMITED
+from ..manager.manager import MANAGER, Holder
+from ..planning.sizes import format_size
+from ..runtime.model import ManagedModel
+from .application import Application, HostedModel, paged_bytes
+
+DESTINATIONS = ("ram", "release")
+
+
+@dataclass(frozen=True)
+class FreeRequest:
+    to: str = "ram"
+    model_ids: frozenset[str] | None = None  # None: every model
+    cause: str = ""
+
+    def __post_init__(self) -> None:
+        if self.to not in DESTINATIONS:
+            raise PolicyError(
+                f"'to' is {self.to!r}. Give 'ram' to leave the device, "
+                "or 'release' to leave RAM too."
+            )
+
+
+@dataclass(frozen=True)
+class Freed:
+    freed_device_bytes: int
+    freed_ram_bytes: int
+    remaining_device_bytes: int  # what this process still holds there, models or not
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        on_device, in_ram = format_size(self.freed_device_bytes), format_size(self.freed_ram_bytes)
+        return " ".join([f"Freed {on_device} on the device and {in_ram} of RAM.", *self.notes])
+
+
+def _device_bytes(devices: Collection[Device]) -> int:
+    """What torch has reserved is what other programs cannot have."""
+    real = (device for device in devices if not device.is_cpu)
+    return sum((device.reserved_bytes() or 0) + paged_bytes(device) for device in real)
+
+
+def _chosen(request: FreeRequest) -> list[tuple[Holder, dict[str, Any]]]:
+    entries = ((holder, holder.stats()) for holder in MANAGER.holders())
+    ids = request.model_ids
+    return [(holder, entry) for holder, entry in entries if ids is None or entry["id"] in ids]
+
+
+def _is_running(holder: Holder) -> bool:
+    return isinstance(holder, ManagedModel) and holder.is_running
+
+
+def _move(request: FreeRequest) -> bool:
+    """Whether any model had something to give up."""
+    to_ram, has_moved = request.to == "ram", False
+    for holder, entry in _chosen(request):
+        # Offloading a model that holds nothing would read it from its file into RAM.
+        holds = entry["held_device_bytes"] or (not to_ram and entry["held_ram_bytes"])
+        is_paged = isinstance(holder, HostedModel) and holder.is_paged  # it counts only some
+        if (holds or is_paged) and not _is_running(holder):
+            has_moved = True
+            offload = getattr(holder, "offload", None)
+            if offload is not None:
+                offload(to_ram=to_ram)
+            else:
+                holder.evict(UNLIMITED)
+    return has_moved
+
+
+def _notes(request: FreeRequest) -> tuple[str, ...]:
+    """Why memory that was asked for did not come back."""
+    chosen = _chosen(request)
+    notes = [f"{entry['name']} is running, so it stays." for h, entry in chosen if _is_running(h)]
+    if request.to == "ram":
+        if chosen and all(holder.device.is_cpu for holder, _ in chosen):
+            notes.append("A CPU computes in RAM, so only 'release' frees memory.")
+        return tuple(notes)
+    copies = sum(
+        (entry["held_ram_bytes"] if entry["owner"] == "comfyui" else entry["host_copy_bytes"]) or 0
+        for _, entry in chosen
+    )
+    if copies:
+        notes.append(
+            f"Stock loaders still hold {format_size(copies)} in ComfyUI's node cache; "
+            'the "(on demand)" loaders hold none.'
+        )
+    return tuple(notes)
+
+
+def free(request: FreeRequest, application: Application) -> Freed:
+    """The caller makes sure that no node is using the application's models."""
+    process = psutil.Process()
+    devices = {MANAGER.compute_device(), *(holder.device for holder in MANAGER.holders())}
+    on_device, in_ram = _device_bytes(devices), process.memory_info().rss
+    has_moved = _move(request)
+    if request.model_ids is None:
+        application.drop_buffers()
+    if has_moved:  # a collection takes a good part of a second in ComfyUI
+        gc.collect()
+    for device in devices:
+        device.empty_cache()
+    ram.trim_heap()
+    remaining = _device_bytes(devices)
+    freed_ram = max(in_ram - process.memory_info().rss, 0)
+    return Freed(max(on_device - remaining, 0), freed_ram, remaining, _notes(request))

@@ -1,0 +1,62 @@
+"""A prompt's account as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..manager.events import Event
+from ..planning.sizes import MB, format_size
+from .accounts import Node, NodeRun
+from .advice import advise
+from .run import ModelUse, Run
+from .wording import event_sentence, format_change, format_seconds, full_name, outcome
+
+_MOST_LINES = 20  # in each part
+_NOTICEABLE_BYTES = MB
+
+
+def report(run: Run, events: Sequence[tuple[Event, Node | None]]) -> str:
+    nodes, models = list(run.nodes), run.models()
+    advice = advise(nodes, models, [event for event, _ in events])
+    head = [f"Bottleneck: {advice.bottleneck}", f"Suggestion: {advice.suggestion}"]
+    by_interest = sorted(nodes, key=lambda node: (not _left_behind(node), -node.seconds))
+    parts = {
+        "Models": [_model_line(use) for use in models],
+        "Moves": [event_sentence(event, node) for event, node in events],
+        "Nodes": [_node_line(node) for node in by_interest],
+    }
+    return "\n\n".join(["\n".join(head), *(_part(*part) for part in parts.items() if part[1])])
+
+
+def _part(title: str, lines: list[str]) -> str:
+    more = [f"and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
+    return "\n- ".join([title, *lines[:_MOST_LINES], *more])
+
+
+def _model_line(use: ModelUse) -> str:
+    deeds = (
+        use.disk_read_bytes and f"read {format_size(use.disk_read_bytes)}",
+        use.transferred_bytes and f"sent {format_size(use.transferred_bytes)} to the device",
+        use.wait_seconds and f"waited {format_seconds(use.wait_seconds)}",
+    )
+    done = ", ".join(deed for deed in deeds if deed)
+    line = f"{full_name(use.entry)}: {outcome(use.entry)}"
+    return f"{line} It {done}." if done else line
+
+
+def _left_behind(node: NodeRun) -> list[str]:
+    """What stayed after it, other than weights: its outputs, a cache, or a leak."""
+    places = (
+        ((node.left_device_bytes or 0) - (node.weights_device_bytes or 0), "on the device"),
+        (node.left_ram_bytes - max(node.weights_ram_bytes, 0), "in RAM"),
+    )
+    return [f"{format_change(n)} {place}" for n, place in places if n >= _NOTICEABLE_BYTES]
+
+
+def _node_line(node: NodeRun) -> str:
+    peaks = [f"{format_size(node.peak_ram_bytes)} in RAM"]
+    if node.peak_device_bytes is not None:
+        peaks.insert(0, f"{format_size(node.peak_device_bytes)} on the device")
+    line = f"{node.node}: {format_seconds(node.seconds)}, peak {' and '.join(peaks)}"
+    left = _left_behind(node)
+    return f"{line}; left {' and '.join(left)} besides weights." if left else f"{line}."

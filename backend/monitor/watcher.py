@@ -1,0 +1,187 @@
+"""Follows prompts, samples memory on one thread, and frees it when that is safe."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from pathlib import Path
+
+from ..errors import PolicyError
+from ..manager.events import because
+from ..manager.manager import MANAGER
+from .accounts import Node
+from .application import Application
+from .freeing import Freed, FreeRequest, free
+from .history import History
+from .report import report
+from .run import Run
+from .settings import Settings, load_settings, save_settings
+
+log = logging.getLogger("memory_mode")
+
+# A long node repeats its peak with each step, so it needs fewer looks than a short one.
+_YOUNG_NODE_SECONDS = 1.0
+_PAUSE_SECONDS = {"young node": 0.05, "prompt": 0.25, "idle": 1.0}
+
+
+class Watcher:
+    def __init__(self, application: Application, settings_path: Path | None = None) -> None:
+        self.history = History()
+        self.settings = Settings()
+        self.run: Run | None = None  # the prompt that is running
+        self._application, self._settings_path = application, settings_path
+        self._prompts = 0
+        self._pending: list[FreeRequest] = []
+        self._last_busy = time.perf_counter()
+        self._released_after: float | None = None  # the activity that the last idle release ended
+        self._is_freeing = False
+        self._lock = threading.Lock()  # for short changes to the fields above
+        self._freeing = threading.RLock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        if settings_path is not None:
+            self.settings = load_settings(settings_path)
+        self._is_reserve_due = self.settings.reserved_vram != Settings().reserved_vram
+
+    def start(self) -> None:
+        """The thread starts when there is first something to watch."""
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._watch, name="memory_mode", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        with self._lock:
+            thread, self._thread = self._thread, None
+        self._wake.set()
+        if thread is not None:
+            thread.join()
+
+    def _watch(self) -> None:
+        has_failed = False
+        while self._thread is threading.current_thread():
+            try:
+                self.look()
+            except Exception:
+                if not has_failed:  # once, not at every look
+                    log.exception("Memory Mode could not sample the memory.")
+                has_failed = True
+            self._wake.wait(self._pause_seconds())
+            self._wake.clear()
+
+    def _pause_seconds(self) -> float:
+        running = self.history.running
+        if self.run is None:
+            return _PAUSE_SECONDS["idle"]
+        is_young = running is None or time.time() - running.start < _YOUNG_NODE_SECONDS
+        return _PAUSE_SECONDS["young node" if is_young else "prompt"]
+
+    def look(self) -> None:
+        """One round of the thread's work."""
+        self.history.observe(with_moves=not self._is_freeing)
+        if self.run is None:
+            if self._pending:
+                with self._application.between_prompts() as is_idle:
+                    if is_idle:
+                        self._free_pending()
+            self._release_if_idle()
+
+    def change_settings(self, changes: dict[str, object]) -> None:
+        with self._lock:
+            settings = self.settings.changed(changes)
+            reserved = settings.reserved_bytes(MANAGER.compute_device())
+            if self._settings_path is not None:
+                save_settings(settings, self._settings_path)
+            self.settings, MANAGER.reserved_device_bytes = settings, reserved
+        self.start()
+
+    def apply_saved_reserve(self) -> None:
+        """Once, and not while packs load: one of them may yet choose another device."""
+        with self._lock:
+            if self._is_reserve_due:
+                self._is_reserve_due = False
+                try:
+                    reserved = self.settings.reserved_bytes(MANAGER.compute_device())
+                except PolicyError as error:  # saved for a larger device
+                    log.warning("Memory Mode ignores a saved setting: %s", error)
+                else:
+                    MANAGER.reserved_device_bytes = reserved
+
+    def prompt_started(self) -> None:
+        self.apply_saved_reserve()
+        self._free_pending()
+        self._prompts += 1
+        self.history.begin_prompt()
+        self.run = Run(self._prompts)
+        self.start()
+        self._wake.set()
+
+    def node_started(self, node: Node) -> None:
+        self.history.begin_node(node, self._prompts)
+
+    def node_stopped(self, finished: bool) -> None:
+        node_run = self.history.end_node(finished)
+        if node_run is not None and self.run is not None:
+            self.run.add(node_run)
+
+    def prompt_ended(self) -> None:
+        self.run, self._last_busy = None, time.perf_counter()
+        self._free_pending()
+
+    def report(self) -> str:
+        run = self.run or Run(self._prompts)
+        return report(run, self.history.events_since(run.start))
+
+    @property
+    def pending_free(self) -> bool:
+        return bool(self._pending)
+
+    def request_free(self, request: FreeRequest) -> Freed | None:
+        """From any thread. None if a prompt is running: it is then done before the next."""
+        with self._application.between_prompts() as is_idle:
+            if is_idle:
+                return self.free_now(request)
+            with self._lock:
+                if request not in self._pending:
+                    self._pending.append(request)
+        self.start()
+        return None
+
+    def free_now(self, request: FreeRequest) -> Freed:
+        """Only from the prompt's thread, or between prompts."""
+        with self._freeing:
+            self.history.note_host_moves()  # earlier moves must not get this cause
+            started, self._is_freeing = time.perf_counter(), True
+            try:
+                with because(request.cause):
+                    freed = free(request, self._application)
+                    self.history.note_host_moves(time.perf_counter() - started)
+            finally:
+                self._is_freeing = False
+            self.history.observe()
+            return freed
+
+    def _free_pending(self) -> None:
+        with self._freeing:
+            while self._pending:
+                try:
+                    log.info("Memory Mode: %s", self.free_now(self._pending[0]))
+                except Exception:
+                    log.exception("Memory Mode could not free the memory that was asked for.")
+                finally:
+                    with self._lock:
+                        del self._pending[0]
+
+    def _release_if_idle(self) -> None:
+        minutes = self.settings.idle_release_minutes
+        if not minutes or MANAGER.compute_device().is_cpu:
+            return
+        last_busy = max([self._last_busy, *(model.last_used for model in MANAGER.ours())])
+        if last_busy == self._released_after or time.perf_counter() - last_busy < minutes * 60:
+            return
+        with self._application.between_prompts() as is_idle:
+            if is_idle:
+                self._released_after = last_busy
+                cause = f"nothing had run for {minutes:g} min"
+                log.info("Memory Mode: %s. %s", cause, self.free_now(FreeRequest(cause=cause)))

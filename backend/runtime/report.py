@@ -1,0 +1,155 @@
+"""One model's entry in the stats, and the log line that says the same in words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..hardware import ram
+from ..hardware.device import Device
+from ..planning.plan import Limits, Plan
+from ..planning.policy import Policy
+from ..planning.sizes import format_size
+from ..transfer.meter import Meter
+from ..weights.units import Unit
+from ..weights.weight import Weight
+from .costs import ready_bytes
+from .custody import Custody
+
+_TIERS = ("device_bytes", "ram_bytes", "disk_bytes")
+_MOST_BLOCKS = 128
+
+MODEL_FIELDS = (
+    *("id", "name", "kind", "owner", "node_id", "device", "mode", "effective_mode", "reason"),
+    *("vram_budget_bytes", "ram_budget_bytes"),
+    *("total_bytes", "device_bytes", "ram_bytes", "disk_bytes"),
+    *("held_device_bytes", "held_ram_bytes", "host_copy_bytes"),
+    *("peak_device_bytes", "peak_ram_bytes"),
+    *("transferred_bytes", "disk_read_bytes", "wait_seconds"),
+    "blocks",
+)
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    kind: str = "module"
+    owner: str = "memory_mode"
+    node_id: str | None = None
+    leaner_loader: str | None = None  # one that would hold no copy of its own
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """Each weight at the fastest tier that holds it, in the dtype that its layer gets."""
+
+    device: int = 0
+    ram: int = 0
+    disk: int = 0
+    host_copy: int = 0
+    blocks: tuple[dict[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, custody: Custody) -> Tiers:
+        blocks: dict[str, dict[str, Any]] = {}
+        borrowed: dict[int, int] = {}
+        for unit in custody.units:
+            name = _block_name(unit.name)
+            block = blocks.setdefault(name, {"name": name, **dict.fromkeys(_TIERS, 0)})
+            for weight in unit.weights:
+                block[_tier_of(weight, unit, custody)] += ready_bytes(weight)
+                for source in weight.contents.fastest.tensor_sources():
+                    if source.borrowed:
+                        borrowed[source.tensor.data_ptr()] = source.tensor.nbytes
+        device, in_ram, disk = (sum(block[tier] for block in blocks.values()) for tier in _TIERS)
+        return cls(device, in_ram, disk, sum(borrowed.values()), _coarsened(list(blocks.values())))
+
+
+def _tier_of(weight: Weight, unit: Unit, custody: Custody) -> str:
+    residence = custody.residence
+    if unit in residence.kept:
+        return "ram_bytes" if custody.device.is_cpu else "device_bytes"
+    return "ram_bytes" if unit in residence.cached or weight.contents.is_in_ram else "disk_bytes"
+
+
+def _block_name(unit_name: str) -> str:
+    """Up to the first number, as in `double_blocks.3`; with no number, the first two names."""
+    names = unit_name.rpartition(" ")[2].split(".")
+    return ".".join(names[: next((i for i, name in enumerate(names) if name.isdigit()), 1) + 1])
+
+
+def _coarsened(blocks: list[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
+    step = -(-len(blocks) // _MOST_BLOCKS) or 1
+    runs = (blocks[start : start + step] for start in range(0, len(blocks), step))
+    return tuple(
+        {"name": run[0]["name"], **{tier: sum(block[tier] for block in run) for tier in _TIERS}}
+        for run in runs
+    )
+
+
+def model_entry(**figures: Any) -> dict[str, Any]:
+    """Every field of the schema; one that is not given is unknown."""
+    return dict.fromkeys(MODEL_FIELDS) | figures
+
+
+def model_stats(
+    model_id: str,
+    label: Label,
+    device: Device,
+    policy: Policy,
+    decided: tuple[Limits, Plan] | None,
+    tiers: Tiers,
+    meter: Meter,
+) -> dict[str, Any]:
+    entry = model_entry(
+        id=model_id,
+        name=label.name,
+        kind=label.kind,
+        owner=label.owner,
+        node_id=label.node_id,
+        device=str(device.target),
+        mode=policy.mode.value,
+        vram_budget_bytes=policy.vram_budget.nbytes,
+        ram_budget_bytes=policy.ram_budget.resolve(ram.total_bytes()),
+        total_bytes=tiers.device + tiers.ram + tiers.disk,
+        device_bytes=tiers.device,
+        ram_bytes=tiers.ram,
+        disk_bytes=tiers.disk,
+        held_device_bytes=meter.device_bytes,
+        held_ram_bytes=meter.ram_bytes,
+        host_copy_bytes=tiers.host_copy,
+        peak_device_bytes=meter.peak_device_bytes,
+        peak_ram_bytes=meter.peak_ram_bytes,
+        transferred_bytes=meter.transferred_bytes,
+        disk_read_bytes=meter.disk_read_bytes,
+        blocks=[dict(block) for block in tiers.blocks],
+        wait_seconds=round(meter.wait_seconds, 6),
+    )
+    if decided is not None:
+        limits, plan = decided
+        entry.update(effective_mode=plan.mode.value, reason=plan.reason)
+        entry["ram_budget_bytes"] = limits.ram.came_to(plan.ram_bytes)
+        if not device.is_cpu:
+            entry["vram_budget_bytes"] = limits.vram.came_to(plan.device_bytes)
+    return entry
+
+
+def decision_line(entry: dict[str, Any], label: Label) -> str:
+    places = (
+        (entry["device_bytes"], f"on {entry['device']}"),
+        (entry["ram_bytes"], "in RAM"),
+        (entry["disk_bytes"], "in the file"),
+    )
+    where = ", ".join(f"{format_size(nbytes)} {place}" for nbytes, place in places if nbytes)
+    line = (
+        f"Memory Mode: {entry['name']} runs as {entry['effective_mode']} "
+        f"({entry['reason']}): {where or 'no weights'}."
+    )
+    return f"{line} {host_copy_note(entry['host_copy_bytes'], label)}".rstrip()
+
+
+def host_copy_note(nbytes: int, label: Label) -> str:
+    if not nbytes:
+        return ""
+    note = f"Its loader holds {format_size(nbytes)} in RAM, outside the budget"
+    return f'{note}; "{label.leaner_loader}" avoids that.' if label.leaner_loader else f"{note}."

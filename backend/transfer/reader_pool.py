@@ -1,0 +1,91 @@
+"""A few threads that never keep the process from ending.
+
+Python waits for a `ThreadPoolExecutor`'s work at exit, which here may be the rest of a model on
+a slow drive, and from then on refuses work to threads that are still running.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import queue
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+import torch
+
+_PATIENCE_SECONDS = 2.0
+
+_crews: weakref.WeakSet[ReaderPool] = weakref.WeakSet()
+_is_exiting = threading.Event()
+
+
+def _use_one_core() -> None:
+    """Keeps this thread's copies from starting a team of threads that would fight the model's.
+
+    `torch.set_num_threads` would change the default for the whole process.
+    """
+    torch.get_num_threads()  # torch sets the count at a thread's first use; get that over with
+    library = "libiomp5md" if sys.platform == "win32" else torch._C.__file__
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(library).omp_set_num_threads(1)
+
+
+class ReaderPool:
+    def __init__(self, name: str) -> None:
+        self._name, self._is_closed = name, False
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        _crews.add(self)
+        _dismiss_at_exit()
+
+    @property
+    def is_on_duty(self) -> bool:
+        """A job returns at its next step once this is false."""
+        return not (self._is_closed or _is_exiting.is_set())
+
+    def start(self, job: Callable[[], None], running: int) -> bool:
+        """Runs `job` beside that many others, and says whether a thread was to be had."""
+        if not self.is_on_duty:
+            return False
+        if len(self._threads) <= running:
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                return False
+            self._threads.append(thread)
+        self._jobs.put(job)
+        return True
+
+    def _serve(self) -> None:
+        _use_one_core()
+        while (job := self._jobs.get()) is not None:
+            job()
+            del job  # an idle thread must keep nothing alive
+
+    def close(self) -> None:
+        """Does not wait: a finaliser may call it from one of the threads."""
+        self._is_closed = True
+        for _ in self._threads:
+            self._jobs.put(None)
+
+
+@functools.cache
+def _dismiss_at_exit() -> None:
+    atexit.register(_dismiss)
+
+
+def _dismiss() -> None:
+    """A thread that is still inside torch when Python ends would abort the process."""
+    _is_exiting.set()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for crew in list(_crews):
+        crew.close()
+        for thread in crew._threads:
+            thread.join(max(deadline - time.monotonic(), 0))

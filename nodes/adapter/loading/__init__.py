@@ -1,0 +1,1 @@
+"""Builds ComfyUI models without reading their weights."""

@@ -1,0 +1,1 @@
+"""Reports on ComfyUI prompts, and forecasts them."""

@@ -1,0 +1,144 @@
+"""The memory that one sampling step needs besides weights, from its real shapes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.ldm.modules.attention
+import comfy.lora
+import comfy.model_management
+import torch
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from ....backend.runtime.tracing import on_meta, peak_bytes, shapes_only
+
+log = logging.getLogger("memory_mode")
+
+_CONTEXT_KEYS = ("context_dim", "context_in_dim", "text_dim", "cap_feat_dim", "joint_attention_dim")
+_SAMPLER_LATENTS = 10  # its noise, inputs, sums and weights, which a step finds already there
+_USUAL_TOKENS, _CLIP_TOKENS = 512, 77
+
+
+def with_margin(traced: int) -> int:
+    """A real device also has fragmentation, and kernels with workspaces."""
+    return traced + traced // 8
+
+
+def hosts_estimate(model: Any, x: torch.Tensor, *args: Any, **conditions: Any) -> float:
+    shapes = {name: [value.size()] for name, value in conditions.items() if torch.is_tensor(value)}
+    return float(model.memory_required(list(x.shape), cond_shapes=shapes))
+
+
+def _fused_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
+    return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
+
+
+def _twin_of(model: torch.nn.Module) -> Any:
+    twin = shapes_only(model)
+    for layer in twin.modules():
+        if hasattr(layer, "comfy_cast_weights"):  # quantised kernels cannot run on shapes
+            flags = {"comfy_cast_weights": True, "comfy_force_cast_weights": True}
+            vars(layer).update(flags, weight_function=[], bias_function=[])
+    return twin
+
+
+def traced_bytes(
+    model: Any, x: torch.Tensor, sigma: Any, conditions: Mapping[str, Any]
+) -> int | None:
+    """None for a model that needs real values to run."""
+    options = {"optimized_attention_override": _fused_attention, "cond_or_uncond": [0]}
+
+    def step() -> None:
+        inputs = tree_map_only(torch.Tensor, on_meta, (x, sigma, dict(conditions)))
+        twin.apply_model(*inputs[:2], **{**inputs[2], "transformer_options": options})
+
+    try:
+        with torch.inference_mode(False):
+            twin = _twin_of(model)
+        return peak_bytes(step)
+    except Exception:
+        log.debug("Memory Mode could not trace %s.", type(model).__name__, exc_info=True)
+        return None
+
+
+def twin_as_patched(patcher: Any) -> Any:
+    """A LoRA may resize a weight, and the module may hold a sibling's LoRA just now."""
+    twin = _twin_of(patcher.model)
+    weights = dict(twin.named_parameters())
+    for key in weights.keys() & {*patcher.backup, *patcher.patches}:
+        plain = patcher.backup[key].weight if key in patcher.backup else weights[key]
+        shape = comfy.lora.calculate_shape(patcher.patches.get(key, []), plain, key)
+        layer, _, name = key.rpartition(".")
+        twin.get_submodule(layer)._parameters[name] = weights[key].new_empty(tuple(shape))
+    return twin
+
+
+def has_fused_attention() -> bool:
+    """The other kinds take more, the more is free."""
+    management = comfy.model_management
+    return bool(management.pytorch_attention_enabled() or management.xformers_enabled())
+
+
+class StepTraces:
+    """Traces each new combination of shapes once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, int | None] = {}
+
+    def bytes_for(self, model: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
+        """None also if a ControlNet or another pack's patch adds work that a trace leaves out."""
+        options = kwargs.get("transformer_options", {})
+        extras = kwargs.get("control"), options.get("patches"), options.get("patches_replace")
+        if len(args) != 2 or any(extras) or not has_fused_attention():
+            return None
+        conditions = {name: v for name, v in kwargs.items() if name != "transformer_options"}
+        leaves, _ = tree_flatten((args, conditions))
+        key = str([(leaf.shape, leaf.dtype) for leaf in leaves if torch.is_tensor(leaf)])
+        if key not in self._known:
+            self._known[key] = traced_bytes(model, args[0], args[1], conditions)
+        return self._known[key]
+
+
+def bytes_before_sampling(model: Any, latent: torch.Tensor, conditioning: Any) -> tuple[int, bool]:
+    """For a batch of positive and negative, and whether that was traced or is the host's guess."""
+    channels, dimensions = (
+        model.latent_format.latent_channels,
+        model.latent_format.latent_dimensions,
+    )
+    extent = (*[1] * (dimensions + 2 - latent.dim()), *latent.shape[2:])
+    x = torch.empty(2 * len(latent), channels, *extent, device="meta")
+    try:
+        conditions = _conditions(model, x, conditioning)
+        traced = traced_bytes(model, x, x.new_empty(len(x)), conditions)
+    except Exception:
+        log.debug("Memory Mode could not prepare a step's conditions.", exc_info=True)
+        traced = None
+    if traced is None:
+        return int(hosts_estimate(model, x)), False
+    return traced + _SAMPLER_LATENTS * x.nbytes // 2, True
+
+
+def _conditions(model: Any, x: torch.Tensor, conditioning: Any) -> dict[str, Any]:
+    config = model.model_config.unet_config
+    if conditioning:
+        context, extras = conditioning[0]
+    else:
+        sizes = (
+            config.get(key) or getattr(model.diffusion_model, key, None) for key in _CONTEXT_KEYS
+        )
+        tokens = _CLIP_TOKENS if "model_channels" in config else _USUAL_TOKENS
+        context = torch.zeros(1, tokens, next(size for size in sizes if size))
+        extras = {"pooled_output": torch.zeros(1, config.get("vec_in_dim") or 1280)}
+    noise = torch.zeros(()).expand(1, *x.shape[1:])
+    sizes_in_pixels = {"width": 8 * x.shape[-1], "height": 8 * x.shape[-2]}
+    given = {
+        **sizes_in_pixels,
+        **extras,
+        "cross_attn": context,
+        "noise": noise,
+        "device": noise.device,
+    }
+    prepared = _twin_of(model).extra_conds(**given)  # the real model's weights must stay put
+    return {name: value.process_cond(batch_size=len(x)).cond for name, value in prepared.items()}

@@ -1,0 +1,113 @@
+"""What happens to a model once it has been used: it is kept, or leaves the device or RAM."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from ....backend.hardware.device import Device
+from ....backend.manager.events import because
+from ....backend.manager.limits import UNLIMITED
+from ....backend.manager.manager import MANAGER
+from ....backend.planning.policy import AfterUse
+from ....backend.runtime.model import ManagedModel
+from ..following import Listener
+from ..host import hold_until_unloaded
+from ..host_models import free_from, loaded_models
+from .attachment import LoaderOutput, attachment_of
+from .session import session_of
+
+_LEAVING = (AfterUse.RAM, AfterUse.RELEASE)
+
+
+def _our_host_models() -> list[ManagedModel]:
+    models = (model for model in MANAGER.ours() if isinstance(model, ManagedModel))
+    return [model for model in models if model.module is not None and session_of(model.module)]
+
+
+class Keeper(Listener):
+    """Holds what our loaders built beyond the host's node cache, so that it is found again.
+
+    To the host it looks like a model of no size. "Unload models" thus reaches it, also when
+    every kept model has already left the device and the host's list.
+    """
+
+    last_used, evictable_bytes = 0.0, 0
+
+    def __init__(self) -> None:
+        self.module = torch.nn.Module()
+        self._kept: dict[LoaderOutput, Any] = {}
+        self._built: weakref.WeakValueDictionary[LoaderOutput, Any] = weakref.WeakValueDictionary()
+        self._built_in_this_prompt: list[Any] = []  # the host may drop one before our node runs
+        self._is_prompt_running = False
+
+    @property
+    def device(self) -> Device:
+        return MANAGER.compute_device()
+
+    def stats(self) -> dict[str, Any]:
+        return {}
+
+    def find(self, origin: LoaderOutput) -> Any:
+        """Forgets what came from an earlier version of the same file."""
+        for other in [o for o in self._kept if o.request == origin.request and o != origin]:
+            del self._kept[other]
+        return self._kept.get(origin)
+
+    def note_built(self, origin: LoaderOutput, value: Any) -> None:
+        self._built[origin] = value
+        self._built_in_this_prompt.append(value)
+
+    def set_kept(self, origin: LoaderOutput, keep: bool) -> None:
+        if keep and origin in self._built:
+            self._kept[origin] = self._built[origin]
+        else:
+            self._kept.pop(origin, None)
+
+    def evict(self, nbytes: int) -> int:
+        """During a prompt the host only wants room on the device; outside one, the user asked."""
+        if not self._is_prompt_running and nbytes >= UNLIMITED:
+            with because('"Unload models" was pressed'):
+                for model in _our_host_models():
+                    if model.policy.after_use is AfterUse.KEEP:
+                        model.offload(to_ram=False)
+            hold_until_unloaded(self, list(self._kept.values()))
+            self._kept.clear()
+        return 0
+
+    def prompt_started(self, graph: Any) -> None:
+        self._is_prompt_running = True
+
+    def node_stopped(self, node_id: str, finished: bool) -> None:
+        for model in _our_host_models():
+            choice = model.policy.after_use
+            held = model.held_bytes if choice is AfterUse.RAM else model.copied_bytes
+            if choice in _LEAVING and held:
+                with because(f"its after_use is {choice.value}"):
+                    model.offload(to_ram=choice is AfterUse.RAM)
+                model.device.empty_cache()
+        _unload_dynamic_models()
+
+    def prompt_ended(self) -> None:
+        self._is_prompt_running = False
+        self._built_in_this_prompt.clear()
+        if self._kept or any(m.policy.after_use is AfterUse.KEEP for m in _our_host_models()):
+            MANAGER.announce(self)
+
+
+def _unload_dynamic_models() -> None:
+    """Plain `auto` leaves these with the host, so the host is asked to move them."""
+    for loaded in loaded_models():
+        patcher = loaded.model
+        attachment = attachment_of(patcher) if patcher and patcher.is_dynamic() else None
+        if attachment is None or attachment.policy.after_use not in _LEAVING:
+            continue
+        if attachment.policy.after_use is AfterUse.RAM:
+            patcher.partially_unload(patcher.offload_device, UNLIMITED)
+        else:
+            free_from(loaded, UNLIMITED)
+
+
+KEEPER = Keeper()

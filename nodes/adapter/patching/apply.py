@@ -1,0 +1,210 @@
+"""Puts the host's MODEL, CLIP and VAE objects under a policy, leaving the originals as they are."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import comfy.model_patcher
+import comfy.sd
+import torch
+
+from ....backend.errors import UnsupportedError
+from ....backend.planning.policy import AfterUse, Policy
+from ....backend.planning.sizes import format_size
+from ....backend.runtime.report import Label, host_copy_note
+from .. import private
+from ..host_models import HOST_REASON
+from ..loading.loaders import title_of
+from .activations import hosts_estimate
+from .after_use import KEEPER
+from .attachment import (
+    KEY,
+    Attachment,
+    Estimate,
+    Lineage,
+    LoaderOutput,
+    attachment_of,
+    name_of,
+    source_paths,
+)
+from .patcher import CPU, ManagedPatcher, make_managed, refuse_compilation
+from .place import Place
+from .session import open_session
+
+log = logging.getLogger("memory_mode")
+
+
+@dataclass(frozen=True)
+class Applied:
+    value: Any
+    note: str
+
+
+@dataclass(frozen=True)
+class _Subject:
+    kind: str
+    stock_loader: str
+    entry_points: Mapping[str, Estimate]
+    default_dtype: torch.dtype = torch.float32
+
+
+def _vae_estimate(per_item: Any, dtype: torch.dtype) -> Estimate:
+    def estimate(model: Any, *args: Any, **kwargs: Any) -> float:
+        # A single item was allowed for at the load, and a tile may lack the shape it expects.
+        is_batch = args and torch.is_tensor(args[0]) and len(args[0]) > 1
+        return float(per_item(args[0].shape, dtype)) * len(args[0]) if is_batch else 0
+
+    return estimate
+
+
+_MODEL = _Subject("model", "UNETLoader", {"apply_model": hosts_estimate})
+_CLIP = _Subject("clip", "CLIPLoader", {"encode_token_weights": lambda *args, **kwargs: 0})
+
+
+def _vae_subject(vae: Any) -> _Subject:
+    entry_points = {
+        "decode": _vae_estimate(vae.memory_used_decode, vae.vae_dtype),
+        "encode": _vae_estimate(vae.memory_used_encode, vae.vae_dtype),
+    }
+    return _Subject("vae", "VAELoader", entry_points, vae.vae_dtype)
+
+
+def apply_to_model(model: Any, policy: Policy, place: Place) -> Applied:
+    return _apply(_checked(model, "model"), _MODEL, policy, place)
+
+
+def apply_to_clip(clip: Any, policy: Policy, place: Place) -> Applied:
+    applied = _apply(_checked(getattr(clip, "patcher", None), "clip"), _CLIP, policy, place)
+    twin = clip.clone()
+    twin.patcher = applied.value
+    return Applied(twin, applied.note)
+
+
+def apply_to_vae(vae: Any, policy: Policy, place: Place) -> Applied:
+    patcher = _checked(getattr(vae, "patcher", None), "vae")
+    applied = _apply(patcher, _vae_subject(vae), policy, place)
+    twin = copy.copy(vae)
+    twin.patcher = applied.value
+    return Applied(twin, applied.note)
+
+
+def attachment_for_model(model: Any) -> Attachment:
+    """Its own, or the one that a Memory Mode node would give it."""
+    patcher = _checked(model, "model")
+    return attachment_of(patcher) or _new_attachment(patcher, _MODEL, source_paths(patcher), None)
+
+
+def _checked(patcher: Any, name: str) -> Any:
+    private.check_host()
+    if not isinstance(patcher, comfy.model_patcher.ModelPatcher):
+        raise UnsupportedError(
+            f"The {name} input is empty, or is not a model that ComfyUI manages. "
+            "Check that the checkpoint has that part, and connect a standard loader."
+        )
+    return patcher
+
+
+def adopt_loaded(
+    value: Any, paths: Sequence[str], deferred: bool, node_id: str | None, origin: LoaderOutput
+) -> Any:
+    """Puts what one of our loaders has just built in `auto` mode, in place."""
+    patcher = getattr(value, "patcher", value)
+    if not isinstance(patcher, comfy.model_patcher.ModelPatcher):
+        return value  # a part that the checkpoint lacks
+    private.check_host()
+    if isinstance(value, comfy.sd.VAE):
+        subject = _vae_subject(value)
+    else:
+        subject = _CLIP if isinstance(value, comfy.sd.CLIP) else _MODEL
+    attachment = _new_attachment(patcher, subject, tuple(paths), node_id)
+    attachment.deferred, attachment.origin = deferred, origin
+    KEEPER.note_built(origin, value)
+    attachment.label = replace(attachment.label, leaner_loader=None)
+    if patcher.is_dynamic():
+        patcher.attachments[KEY] = attachment
+    else:
+        patcher.unpatch_model(CPU)  # the host loads some models as it builds them
+        _take(patcher, attachment)
+    return value
+
+
+def _new_attachment(
+    patcher: Any, subject: _Subject, paths: tuple[str, ...], node_id: str | None
+) -> Attachment:
+    loader = "DualCLIPLoader" if len(paths) > 1 else subject.stock_loader
+    factory = getattr(patcher, "cached_patcher_init", None)
+    if factory and "checkpoint" in getattr(factory[0], "__name__", ""):
+        loader = "CheckpointLoaderSimple"
+    label = Label(name_of(patcher, paths), subject.kind, node_id=node_id)
+    return Attachment(
+        Policy(),
+        replace(label, leaner_loader=title_of(loader) if paths else None),
+        paths,
+        subject.entry_points,
+        default_dtype=subject.default_dtype,
+        dynamic_class=type(patcher) if patcher.is_dynamic() else None,
+    )
+
+
+def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> Applied:
+    earlier = attachment_of(patcher)
+    node_id = place.node_id
+    paths = source_paths(patcher) or place.upstream_paths(subject.kind)
+    attachment = earlier or _new_attachment(patcher, subject, paths, node_id)
+    attachment = replace(
+        attachment, policy=policy, label=replace(attachment.label, node_id=node_id)
+    )
+    if attachment.origin is not None:
+        KEEPER.set_kept(attachment.origin, policy.after_use is AfterUse.KEEP)
+    if not isinstance(patcher, ManagedPatcher):
+        attachment.lineage = Lineage()
+
+    if attachment.dynamic_class is not None and policy.is_plain_auto:
+        twin = _clone_as(patcher, attachment.dynamic_class)
+        twin.attachments[KEY] = replace(attachment, lineage=Lineage())
+        log.info("Memory Mode: %s runs as host (%s).", attachment.label.name, HOST_REASON)
+        return Applied(twin, f"host: {HOST_REASON}.")
+
+    refuse_compilation(patcher)
+    if patcher.is_dynamic():
+        # Sharing the module costs no RAM, and keeps other packs' patches pointing at it.
+        shared = patcher.get_clone_model_override()
+        twin = patcher.clone(disable_dynamic=True, model_override=shared)
+    else:
+        twin = patcher.clone()
+    return Applied(twin, _take(twin, attachment))
+
+
+def _clone_as(patcher: Any, dynamic_class: type) -> Any:
+    if patcher.is_dynamic():
+        return patcher.clone()
+    own_class, patcher.__class__ = patcher.__class__, dynamic_class
+    try:
+        twin = patcher.clone()
+    finally:
+        patcher.__class__ = own_class
+    twin.patches_uuid = uuid.uuid4()
+    return twin
+
+
+def _take(patcher: Any, attachment: Attachment) -> str:
+    """Makes `patcher` ours, checks its policy, and returns what the node has to say."""
+    if not isinstance(patcher, ManagedPatcher):
+        make_managed(patcher)
+    patcher.attachments[KEY] = attachment
+    patcher.offload_device = CPU
+    patcher.patches_uuid = uuid.uuid4()  # or the host would take a sibling's load for ours
+    session = open_session(patcher, attachment)
+    patcher.planned = patcher.patches_uuid, session.preview(patcher, attachment).device_bytes
+
+    stats = session.model.stats()
+    notes = [f"{attachment.policy.mode.value}: {format_size(patcher.stock_size())} of weights."]
+    if session.model.device.is_cpu:
+        notes.append("On a CPU only ram_budget binds.")
+    notes.append(host_copy_note(stats["host_copy_bytes"], attachment.label))
+    return " ".join(filter(None, notes))

@@ -1,0 +1,66 @@
+"""What a patcher carries, through every clone, to say that it is under a policy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ....backend.hardware.files import shown_name
+from ....backend.planning.policy import Policy
+from ....backend.runtime.report import Label
+
+KEY = "memory_mode"
+
+Estimate = Callable[..., float]  # a call's activation bytes, from the module and its arguments
+
+
+class Lineage:
+    """Shared by the first patcher of ours in a chain and all its clones, and dies with them."""
+
+
+class LoaderOutput(NamedTuple):
+    """Which output of which of our loaders a model is."""
+
+    request: str  # the loader, its inputs and the output's number
+    files: str  # the identity of the files as they were
+
+
+@dataclass(eq=False)
+class Attachment:
+    policy: Policy
+    label: Label
+    paths: tuple[str, ...]
+    entry_points: Mapping[str, Estimate]
+    deferred: bool = False  # built by our loaders, so there is no host copy
+    origin: LoaderOutput | None = None
+    default_dtype: torch.dtype = torch.float32  # of a layer that was built without one
+    dynamic_class: type | None = None  # set if the model came from Dynamic VRAM
+    lineage: Lineage = field(default_factory=Lineage)
+
+
+def attachment_of(patcher: Any) -> Attachment | None:
+    attachment: Attachment | None = patcher.attachments.get(KEY)
+    return attachment
+
+
+def has_patcher(module: torch.nn.Module) -> bool:
+    return "model_loaded_weight_memory" in vars(module)  # every patcher sets it on its module
+
+
+def source_paths(patcher: Any) -> tuple[str, ...]:
+    """The files that the loader read, if it said."""
+    attachment = attachment_of(patcher)
+    if attachment is not None:
+        return attachment.paths
+    factory = getattr(patcher, "cached_patcher_init", None)
+    first = factory[1][0] if factory and factory[1] else ()
+    candidates = first if isinstance(first, list | tuple) else [first]
+    return tuple(os.fspath(path) for path in candidates if isinstance(path, str | os.PathLike))
+
+
+def name_of(patcher: Any, paths: tuple[str, ...]) -> str:
+    return " + ".join(map(shown_name, paths)) or type(patcher.model).__name__

@@ -1,0 +1,131 @@
+"""LoRAs and merges, applied by the host's own maths so that the bits are those of a full load."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import comfy.lora
+import comfy.model_management
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ....backend.weights.adapters import Adapters
+from ....backend.weights.lazy import as_parameter
+from ....backend.weights.sources import aligned
+from ....backend.weights.units import find_bindings
+from ....backend.weights.weight import Patch
+from .runtime_lora import adapters_for, plain_factors
+
+Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
+
+
+def patches_for(
+    patcher: Any, layers: Layers, at_runtime: bool
+) -> tuple[dict[str, Patch], dict[str, Adapters]]:
+    """What to merge, and what to run beside its layer."""
+    patches: dict[str, Patch] = {}
+    adapters: dict[str, Adapters] = {}
+    if not patcher.patches:
+        return patches, adapters
+    merger = _merger(patcher, getattr(patcher, "stock_class", type(patcher)))
+    bindings = find_bindings(patcher.model) if at_runtime else []
+    untied = {places[0].key for places in bindings if len(places) == 1}
+    for prefix, layer, names in layers:
+        for name in names:
+            key = f"{prefix}.{name}" if prefix else name
+            entries = patcher.patches.get(key)
+            if not entries:
+                continue
+            weight = patcher.backup[key].weight if key in patcher.backup else getattr(layer, name)
+            if key in untied and (beside := adapters_for(layer, name, weight, entries)) is not None:
+                adapters[key] = beside
+                continue
+            shape = tuple(comfy.lora.calculate_shape(entries, weight, key))
+            patches[key] = Patch(
+                identity=tuple(map(_identity, entries)),
+                function=functools.partial(_merge, merger, weakref.ref(layer), name, key),
+                work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
+                shape=None if shape == tuple(weight.shape) else shape,
+            )
+    return patches, adapters
+
+
+def _identity(entry: tuple[Any, ...]) -> Hashable:
+    """Ids are safe to compare: the merger holds these objects as long as the patch lives."""
+    strength, patch, model_strength, offset, function = entry
+    return strength, id(patch), model_strength, offset, id(function)
+
+
+def _merger(patcher: Any, stock_class: type) -> Any:
+    """A patcher that only merges. It keeps neither the model nor its ancestors alive."""
+    merger = copy.copy(patcher)
+    merger.__class__ = stock_class
+    vars(merger).update(
+        model=weakref.proxy(patcher.model),
+        patches={key: list(entries) for key, entries in patcher.patches.items()},
+        backup=dict.fromkeys(patcher.patches),  # "already saved", so nothing is copied back
+        weight_inplace_update=False,
+        parent=None,
+        is_injected=False,
+        pinned=set(),
+        model_options={"transformer_options": {}},
+    )
+    for name in ("attachments", "additional_models", "callbacks", "wrappers", "injections"):
+        setattr(merger, name, {})
+    merger.object_patches = merger.object_patches_backup = {}
+    return merger
+
+
+class _OutOfMemoryWatch(TorchFunctionMode):
+    """The host logs an error in a LoRA's maths, and carries on without that LoRA."""
+
+    message: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if comfy.model_management.is_oom(error) or "allocate memory" in str(error):  # or RAM
+                self.message = str(error)
+            raise
+
+
+def _merge(
+    merger: Any, layer_ref: weakref.ref[torch.nn.Module], name: str, key: str, weight: torch.Tensor
+) -> torch.Tensor:
+    layer = layer_ref()
+    assert layer is not None
+    parameters: dict[str, Any] = layer._parameters
+    before = parameters[name]
+    parameters[name] = as_parameter(weight, False)
+    try:
+        with _OutOfMemoryWatch() as watch:
+            merger.patch_weight_to_device(key, device_to=weight.device)
+        if watch.message is not None:
+            raise torch.OutOfMemoryError(f"The LoRA for {key} was not merged: {watch.message}")
+        merged: torch.Tensor = parameters[name]
+        return merged
+    finally:
+        parameters[name] = before
+
+
+def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device: Any) -> int:
+    """A bound on what the host's merge allocates at once.
+
+    That is the working copy, and up to three fp32 tensors: the difference, its scaled copy and
+    that copy's cast. Rounding to fp8 at random, or a DoRA's norm, holds more.
+    """
+    working = comfy.model_management.lora_compute_dtype(device).itemsize
+    per_element = working + 8 + (working if working < 4 else 0)
+    adapters: list[Any] = [getattr(entry[1], "weights", ()) for entry in entries]
+    if not all(plain_factors(entry[1]) for entry in entries):
+        per_element += 8
+    if weight.dtype.itemsize == 1 or hasattr(weight, "__tensor_flatten__"):
+        per_element = max(per_element, working + 20)
+    factors = sum(t.numel() for weights in adapters for t in weights if torch.is_tensor(t))
+    return aligned(numel * per_element + 4 * factors) + 8 * aligned(1)

@@ -1,0 +1,174 @@
+"""A mixin over the host's model patcher that hands loading and unloading to the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Any
+
+import comfy.model_management
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ....backend.errors import MemoryModeError, UnsupportedError
+from ....backend.manager.events import because
+from ....backend.manager.limits import UNLIMITED
+from ....backend.planning.policy import Mode
+from ....backend.runtime.guard import evictable_bytes
+from .attachment import Attachment, attachment_of
+from .room import is_novram
+from .session import Session, open_session, session_of
+
+if TYPE_CHECKING:
+    from comfy.model_patcher import ModelPatcher as _StockPatcher
+else:
+    _StockPatcher = object
+
+CPU = torch.device("cpu")
+HOST_CAUSE = "ComfyUI needed room for another model or for activations"
+
+
+class ManagedPatcher(_StockPatcher):
+    stock_class: type
+    planned: tuple[Any, int] | None = None  # a patches_uuid, and the device bytes that it needs
+
+    @property
+    def attachment(self) -> Attachment:
+        attachment = attachment_of(self)
+        if attachment is None:
+            raise UnsupportedError(
+                "Another node removed this model's Memory Mode policy. "
+                "Put the Memory Mode node after that node."
+            )
+        return attachment
+
+    def _attached_session(self) -> Session | None:
+        session = session_of(self.model)
+        return session if session is not None and session.is_attached else None
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        twin = super().clone(*args, **kwargs)
+        twin.size, twin.planned = self.size, self.planned
+        if not isinstance(twin, ManagedPatcher):  # some patchers clone into their own class
+            make_managed(twin)
+        return twin
+
+    def stock_size(self) -> int:
+        return int(super().model_size())
+
+    def model_size(self) -> int:
+        """What a load will put on the device. The host evicts neighbours to make that much room."""
+        size = self.stock_size()
+        attachment, session = attachment_of(self), session_of(self.model)
+        if attachment is None or self.planned is None or self.load_device == CPU:
+            return size
+        if session is not None and self.planned[0] != self.patches_uuid:
+            # A LoRA added since needs room to be merged. The load reports what cannot work.
+            self.planned = self.patches_uuid, self.planned[1]
+            with contextlib.suppress(MemoryModeError):
+                self.planned = self.patches_uuid, session.device_bytes_for(self, attachment)
+        return max(self.planned[1], self.loaded_size() if self._attached_session() else 0)
+
+    def get_free_memory(self, device: torch.device) -> int:
+        session = self._attached_session()
+        free: int = super().get_free_memory(device)
+        return free + (evictable_bytes(session.model) if session else 0)
+
+    def partially_load(self, device_to: Any, extra_memory: float = 0, **kwargs: Any) -> int:
+        with self.use_ejected(skip_and_inject_on_exit_only=True):
+            before: int = self.loaded_size()
+            self.unpatch_model(CPU, unpatch_weights=self._attached_session() is None)
+            self.patch_model(load_weights=False)
+            self._load(before + extra_memory, kwargs.get("force_patch_weights", False))
+            return int(self.loaded_size()) - before
+
+    def load(self, device_to: Any = None, lowvram_model_memory: float = 0, **kwargs: Any) -> None:
+        """Reached only when another pack loads the model by hand."""
+        with self.use_ejected():
+            if self._attached_session() is None:
+                self.unpatch_model(CPU, unpatch_weights=True)
+                self.patch_model(load_weights=False)
+            self._load(lowvram_model_memory or UNLIMITED, kwargs.get("force_patch_weights", False))
+
+    def _load(self, offered_bytes: float, force_patch_weights: bool) -> None:
+        try:
+            refuse_compilation(self)
+            session = open_session(self, self.attachment)
+            session.load(self, self.attachment, self._device_room(session, offered_bytes))
+        except BaseException:
+            self.detach()
+            raise
+        is_whole = not session.model.is_streaming
+        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
+            callback(self, self.load_device, offered_bytes, force_patch_weights, is_whole)
+        self.apply_hooks(self.forced_hooks, force_apply=True)
+
+    def _device_room(self, session: Session, offered_bytes: float) -> int:
+        """The host's offer, unless it offers everything without looking."""
+        model = session.model
+        free = model.device.free_bytes() + model.held_bytes
+        # Under --novram it offers nothing, and these modes cannot run in less than their size.
+        must_fit = self.attachment.policy.mode in (Mode.RESIDENT, Mode.SWAP) and is_novram()
+        if offered_bytes <= free and not must_fit:
+            return int(offered_bytes)
+        return free - int(comfy.model_management.minimum_inference_memory())
+
+    def partially_unload(self, device_to: Any, memory_to_free: float = 0, **kwargs: Any) -> int:
+        session = self._attached_session()
+        if session is None:
+            return 0
+        with because(HOST_CAUSE):
+            return session.model.shrink(int(min(memory_to_free, UNLIMITED)) + 1)
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
+        if unpatch_weights:
+            self.eject_model()
+            session = self._attached_session()
+            if session is not None:
+                with because("ComfyUI unloaded it"):
+                    session.detach()
+                unpatch_weights = False  # the module is already as it came
+            elif (dynamic := self._dynamic_ancestor()) is not None:
+                dynamic.unpatch_model(device_to, unpatch_weights=True)
+            elif self._is_unloaded():
+                device_to = None  # the host cannot move its quantised weights to where they are
+        super().unpatch_model(device_to, unpatch_weights=unpatch_weights)
+
+    def _is_unloaded(self) -> bool:
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        return self.model.device == CPU and all(tensor.device == CPU for tensor in tensors)
+
+    def _dynamic_ancestor(self) -> Any:
+        """Only a dynamic patcher can free what Dynamic VRAM holds for the module."""
+        ancestor = self.parent
+        while ancestor is not None and not (ancestor.is_dynamic() and ancestor.is_clone(self)):
+            ancestor = ancestor.parent
+        return ancestor
+
+    def patch_hooks(self, hooks: Any) -> None:
+        if self.get_combined_hook_patches(hooks):
+            raise UnsupportedError(
+                "Hook LoRAs rewrite weights during sampling, which Memory Mode cannot follow. "
+                "Use an ordinary LoRA loader, or a stock loader and no Memory Mode node."
+            )
+        super().patch_hooks(hooks)
+
+
+def refuse_compilation(patcher: Any) -> None:
+    compiled = any(hasattr(patch, "_orig_mod") for patch in patcher.object_patches.values())
+    if compiled or patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
+        raise UnsupportedError(
+            "Compilation (torch.compile) cannot follow weights that move. "
+            "Remove the compile node, or use a stock loader and no Memory Mode node."
+        )
+
+
+def make_managed(patcher: Any) -> None:
+    stock_class: type = patcher.__class__
+    patcher.__class__ = _managed_class(stock_class)
+
+
+@functools.cache
+def _managed_class(stock_class: type) -> type:
+    name = f"MemoryMode{stock_class.__name__}"
+    return type(name, (ManagedPatcher, stock_class), {"stock_class": stock_class})

@@ -1,0 +1,274 @@
+"""The engine's hold on one host module, which all of a patcher's clones share.
+
+Note [Takeover]
+The host does not tell us when a stock clone of our patcher loads. But every patcher, dynamic or
+not, first replays the `backup` table that clones share, to undo the last one's work. We put the
+original weights there, which is also where merges look for them, behind a first entry whose
+replay makes us let go.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import types
+import weakref
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import comfy.ops
+import comfy.utils
+import torch
+
+from ....backend.errors import PolicyError
+from ....backend.hardware.device import Device
+from ....backend.manager.events import because
+from ....backend.manager.limits import files_of
+from ....backend.manager.manager import MANAGER
+from ....backend.planning.plan import Plan
+from ....backend.planning.policy import LoraMode, Mode
+from ....backend.runtime.interception import Interception
+from ....backend.runtime.inventory import Rules
+from ....backend.runtime.model import ManagedModel
+from ....backend.runtime.options import is_torch_linear
+from .. import private
+from .activations import StepTraces
+from .attachment import Attachment, Lineage
+from .describing import Describer, wants_file
+from .layer_state import LayerState
+from .merging import Layers, patches_for
+from .room import RoomGuard
+
+_ATTRIBUTE = "memory_mode_session"
+_TAKEOVER_KEY = f"{_ATTRIBUTE}.taken_over"
+_QUIET_LOAD_SECONDS = 0.5
+
+
+class _Backup(NamedTuple):
+    weight: torch.Tensor
+    inplace_update: bool = False
+
+
+def _replayable(weight: Any) -> Any:
+    """In inference mode, torch makes no parameter of a quantised weight that was built outside."""
+    is_wrapper = hasattr(weight, "__tensor_flatten__")
+    if not is_wrapper or weight.is_inference() or not torch.is_inference_mode_enabled():
+        return weight
+    names, context = weight.__tensor_flatten__()
+    inner = {name: getattr(weight, name) for name in names}
+    return weight.__tensor_unflatten__(inner, context, weight.size(), weight.stride())
+
+
+def session_of(module: torch.nn.Module) -> Session | None:
+    session = vars(module).get(_ATTRIBUTE)
+    return session if isinstance(session, Session) else None
+
+
+def open_session(patcher: Any, attachment: Attachment) -> Session:
+    session, device = session_of(patcher.model), Device.of(patcher.load_device)
+    if session is not None and session.model.device != device:
+        session.close()
+        session = None
+    session = session or Session(patcher.model, device, attachment)
+    session.follow(attachment.lineage)
+    return session
+
+
+def rules_for(patcher: Any, attachment: Attachment, layers: Layers, guess: bool) -> Rules:
+    patches, adapters = patches_for(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME)
+    return Rules(
+        borrowed=True,
+        describe=Describer(attachment, Device.of(patcher.load_device), guess),
+        patches=patches,
+        adapters=adapters,
+        is_plain_linear=_is_plain_linear,
+    )
+
+
+def _is_plain_linear(layer: torch.nn.Module) -> bool:
+    is_the_hosts = type(layer).forward is comfy.ops.disable_weight_init.Linear.forward
+    has_wrappers = getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None)
+    return not has_wrappers and (is_the_hosts or is_torch_linear(layer))
+
+
+class _LoadProgress:
+    """The host's progress bar, for loads that are long enough to need one."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._bar: Any = None
+
+    def __call__(self, done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        if self._bar is None and time.monotonic() - self._started > _QUIET_LOAD_SECONDS:
+            self._bar = comfy.utils.ProgressBar(total)
+        if self._bar is not None:
+            self._bar.update_absolute(done, total)
+
+
+class Session:
+    def __init__(self, module: torch.nn.Module, device: Device, attachment: Attachment) -> None:
+        self.model = ManagedModel(module, device, attachment.label, Rules(borrowed=True))
+        self.is_attached = False
+        self._has_host_copy = not attachment.deferred
+        self._lineages: set[int] = set()
+        self._owner: int | None = None
+        self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
+        self._backup: dict[str, Any] = {}
+        self._layers, self._traces = LayerState(), StepTraces()
+        self._guards: list[Interception] = []
+        this = weakref.proxy(self)
+        self.model.on_change = lambda: this._tell_host()
+        vars(module)[_ATTRIBUTE] = self
+
+    def follow(self, lineage: Lineage) -> None:
+        if id(lineage) not in self._lineages:
+            self._lineages.add(id(lineage))
+            weakref.finalize(lineage, _lineage_ended, weakref.ref(self), id(lineage)).atexit = False
+
+    def lineage_ended(self, lineage_id: int) -> None:
+        """A stock parent now stands for the module in the host's list, and knows nothing of us."""
+        self._lineages.discard(lineage_id)
+        if not self._lineages:
+            self.close()
+        elif lineage_id == self._owner:
+            self.detach()
+
+    def device_bytes_for(self, patcher: Any, attachment: Attachment) -> int:
+        rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
+        return self.model.check(attachment.policy, rules).device_bytes
+
+    def preview(self, patcher: Any, attachment: Attachment) -> Plan:
+        """Checks the policy before any work. A loaded model is left as it is."""
+        rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
+        plan = self.model.check(attachment.policy, rules)
+        assert isinstance(rules.describe, Describer)
+        if attachment.policy.mode is Mode.DISK and not rules.describe.found_in_file:
+            raise PolicyError(_no_file_message(attachment))
+        if not self.is_attached and patcher.model.current_weight_patches_uuid is None:
+            self.model.label = attachment.label
+            self.model.configure(attachment.policy, rules)
+            if self._has_host_copy:
+                self.model.forget()
+        return plan
+
+    def load(self, patcher: Any, attachment: Attachment, device_room: int) -> None:
+        """The module must hold no other patcher's work, unless that patcher is ours."""
+        self._owner = id(attachment.lineage)
+        wanted = patcher.patches_uuid, wants_file(attachment, self.model.device)
+        if self._configured is not None and self._configured[1] != wanted[1]:
+            self.detach()
+        if self._has_host_copy and any(f.has_changed() for f in files_of(self.model.custody.units)):
+            self.detach()  # the host's copy still has the model as it was loaded
+        rules = None
+        if wanted != self._configured:
+            layers = private.loadable_layers(patcher)
+            rules = rules_for(patcher, attachment, layers, guess=False)
+            self._layers.apply(patcher, layers, self.model.device.target)
+        self.is_attached, self._configured, self._backup = True, wanted, patcher.backup
+        self.model.label = attachment.label
+        self.model.configure(attachment.policy, rules)
+        self._publish_originals()
+        self.model.load(device_room, _LoadProgress())
+        self._guard(patcher.model, attachment)
+        patcher.model.current_weight_patches_uuid = patcher.patches_uuid
+
+    def _publish_originals(self) -> None:
+        """See Note [Takeover]. Replaying a tied weight would untie it, so those are left out."""
+        self._backup.clear()
+        self._backup[_TAKEOVER_KEY] = _Backup(torch.zeros(()))
+        for unit in self.model.custody.units:
+            for weight in unit.weights:
+                if not (weight.is_buffer or weight.is_adapter) and len(weight.bindings) == 1:
+                    assert weight.original is not None
+                    self._backup[weight.key] = _Backup(weight.original)
+
+    def _guard(self, module: torch.nn.Module, attachment: Attachment) -> None:
+        self._unguard()
+        self._guards = [
+            Interception(module, method, RoomGuard(self.model, attachment, method, self._traces))
+            for method in attachment.entry_points
+            if callable(getattr(module, method, None))
+        ]
+
+    def _unguard(self) -> None:
+        while self._guards:
+            self._guards.pop().remove()
+
+    def _tell_host(self) -> None:
+        module: Any = self.model.module
+        if module is not None and self.is_attached:
+            module.model_loaded_weight_memory = self.model.held_bytes
+            module.device = self.model.device.target
+
+    def detach(self) -> None:
+        """Gives the module back as it came."""
+        if self._let_go():
+            self._backup.clear()
+
+    def _let_go(self) -> bool:
+        if not self.is_attached:
+            return False
+        self._unguard()
+        self.model.give_back(keep_ram=not self._has_host_copy and not self.model.device.is_cpu)
+        self._layers.undo()
+        self._publish_edits()
+        if self._has_host_copy:
+            # When the host moves its weights, our references would keep the old copy alive.
+            self.model.forget()
+        self.is_attached, self._configured, self._owner = False, None, None
+        module: Any = self.model.module
+        if module is not None:
+            module.model_loaded_weight_memory = 0
+            module.current_weight_patches_uuid = None
+            module.device = torch.device("cpu")
+        return True
+
+    def _publish_edits(self) -> None:
+        for unit in self.model.custody.units:
+            for weight in unit.weights:
+                if weight.key in self._backup and weight.original is not None:
+                    self._backup[weight.key] = _Backup(weight.original)
+
+    @property
+    def taken_over(self) -> None:
+        return None
+
+    @taken_over.setter
+    def taken_over(self, _: object) -> None:
+        """See Note [Takeover]. The host is reading the table, and empties it itself."""
+        with because("a branch without a Memory Mode node used the same model"):
+            self._let_go()
+        for key, entry in self._backup.items():
+            self._backup[key] = entry._replace(weight=_replayable(entry.weight))
+
+    def close(self) -> None:
+        self.detach()
+        self.model.forget()
+        MANAGER.discard(self.model)
+        module = self.model.module
+        if module is not None and session_of(module) is self:
+            del vars(module)[_ATTRIBUTE]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> object:
+        return types.SimpleNamespace()
+
+
+def _lineage_ended(session_ref: weakref.ref[Session], lineage_id: int) -> None:
+    session = session_ref()
+    if session is not None:
+        with (
+            contextlib.suppress(ReferenceError),
+            because("ComfyUI dropped its node from the cache"),
+        ):
+            session.lineage_ended(lineage_id)
+
+
+def _no_file_message(attachment: Attachment) -> str:
+    name, loader = attachment.label.name, attachment.label.leaner_loader
+    if not attachment.paths:
+        cause = f"{name} was not loaded from a single file, or its loader did not say which"
+    else:
+        cause = f"{name} is not a safetensors file that holds the model's weights as they are"
+    remedy = f'Load a safetensors file with "{loader}"' if loader else "Use a safetensors file"
+    return f"Mode 'disk' needs a file to read from, but {cause}. {remedy}, or choose mode 'stream'."

@@ -1,0 +1,138 @@
+import asyncio
+import threading
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
+
+from memory_mode.backend.api.routes import add_routes
+from memory_mode.backend.hardware.device import Device
+from memory_mode.backend.manager.manager import MANAGER
+from memory_mode.backend.monitor.application import Application
+from memory_mode.backend.monitor.watcher import Watcher
+from support.fuzzing import mutations
+
+
+def served(visit):
+    watcher = Watcher(Application())
+
+    async def run():
+        routes, application = web.RouteTableDef(), web.Application()
+        add_routes(routes, watcher)
+        application.add_routes(routes)
+        async with TestClient(TestServer(application, host="127.0.0.1")) as client:
+            return await visit(client)
+
+    loop = asyncio.new_event_loop()  # asyncio.run would wait for the stuck query
+    try:
+        return loop.run_until_complete(run())
+    finally:
+        loop.close()
+        watcher.stop()
+        MANAGER.reserved_device_bytes = 0
+
+
+def poll(count):
+    async def visit(client):
+        responses = await asyncio.gather(*(client.get("/memory_mode/stats") for _ in range(count)))
+        return [await response.json() for response in responses]
+
+    return served(visit)
+
+
+def post(route, data, **headers):
+    async def visit(client):
+        own = str(client.make_url("")).rstrip("/")
+        sent = {name.replace("_", "-"): value.format(own=own) for name, value in headers.items()}
+        sent = {"Content-Type": "application/json"} | sent
+        response = await client.post(f"/memory_mode/{route}", data=data, headers=sent)
+        return response.status, await response.json()
+
+    return served(visit)
+
+
+@pytest.mark.parametrize(
+    ("route", "data", "status", "words"),
+    [
+        ("free", '{"to": "disk"}', 400, "'release'"),
+        ("free", '{"to": ["ram"]}', 400, "'release'"),
+        ("free", '{"model": 3}', 400, "an id from the stats"),
+        ("free", '{"model": "m0"}', 404, "no model 'm0'"),
+        ("free", '{"modle": "m1"}', 400, "no field 'modle'"),
+        ("free", "[]", 400, "JSON object"),
+        ("free", "{", 400, "JSON object"),
+        ("settings", '{"idle_release_minutes": -1}', 400, "0 for never"),
+        ("settings", '{"idle_release_minutes": NaN}', 400, "0 for never"),
+        ("settings", '{"idle_release_minutes": true}', 400, "0 for never"),
+        ("settings", '{"reserved_vram": 2}', 400, "such as '2 GB'"),
+        ("settings", '{"reserved_vram": "1,500 MB"}', 400, "ambiguous"),
+    ],
+)
+def test_a_bad_request_gets_one_clear_error(route, data, status, words):
+    got, answer = post(route, data)
+    assert got == status and words in answer["error"]
+
+
+@pytest.mark.parametrize("route", ["free", "settings"])
+def test_a_page_on_another_site_is_refused(route):
+    assert post(route, "{}", Origin="http://other.example")[0] == 403
+    assert post(route, "{}", Origin="null")[0] == 403
+    assert post(route, "{}", Sec_Fetch_Site="cross-site")[0] == 403
+    assert post(route, "{}", Content_Type="text/plain")[0] == 400
+
+
+def test_a_body_that_cannot_be_unpacked_is_a_bad_request():
+    assert post("free", "{} is no gzip", Content_Encoding="gzip")[0] == 400
+
+
+def test_a_mutated_body_is_obeyed_or_gets_an_error():
+    seeds = {
+        "free": [b'{"model": "m0", "to": "release"}', b'{"model": null}'],
+        "settings": [b'{"idle_release_minutes": 0, "reserved_vram": "1.5 GB"}'],
+    }
+
+    async def visit(client):
+        statuses = set()
+        for route, bodies in seeds.items():
+            for body in mutations(bodies, 100):
+                headers = {"Content-Type": "application/json"}
+                response = await client.post(f"/memory_mode/{route}", data=body, headers=headers)
+                assert response.ok or (await response.json())["error"], body
+                statuses.add(response.status)
+        return statuses
+
+    assert served(visit) == {200, 400, 404}
+
+
+def test_scripts_and_our_own_page_may_free_also_behind_a_proxy():
+    assert post("free", "")[0] == post("free", "{}", Origin="{own}")[0] == 200
+    assert (
+        post("free", "{}", Origin="https://proxy.example", Sec_Fetch_Site="same-origin")[0] == 200
+    )
+
+
+def test_a_stuck_device_query_holds_up_no_answer(monkeypatch):
+    release, queries = threading.Event(), []
+
+    def stuck(device):
+        queries.append(device)
+        release.wait(60)
+        return 1
+
+    monkeypatch.setattr(Device, "free_bytes", stuck)
+    try:
+        answers = poll(20)
+        assert len(queries) == 1
+    finally:
+        release.set()
+    for answer in answers:
+        assert answer["devices"][0]["free_bytes"] is None and answer["ram"]["total_bytes"] > 0
+
+
+def test_a_failing_device_query_leaves_the_ram_figures(monkeypatch):
+    def failing(device):
+        raise RuntimeError("no driver")
+
+    monkeypatch.setattr(Device, "total_bytes", failing)
+    (answer,) = poll(1)
+    assert answer["devices"][0]["total_bytes"] is None and answer["ram"]["available_bytes"] > 0
