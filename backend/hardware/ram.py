@@ -11,12 +11,24 @@ import sys
 import psutil
 import torch
 
-from ..planning.sizes import GB, KB
+from ..errors import MemoryModeError
+from ..planning.sizes import GB, KB, format_size
 from .container import Container
 
 _OWN_MAPPING_FROM = 256 * KB
 
 CONTAINER = Container()
+
+
+class OutOfRamError(MemoryModeError, MemoryError):
+    """The system refused to give RAM, as Windows does at its commit limit."""
+
+    @classmethod
+    def of(cls, nbytes: int) -> OutOfRamError:
+        return cls(
+            f"The system refused {format_size(nbytes)} of RAM. Close other programs, enlarge the "
+            "page file or swap, or lower the RAM budget."
+        )
 
 
 @functools.cache
@@ -48,10 +60,11 @@ def spare_bytes() -> int:
 
 def page_aligned(nbytes: int) -> torch.Tensor:
     """Bytes in a mapping of their own: malloc would keep them after they are freed."""
-    if hasattr(mmap, "MAP_PRIVATE"):
-        mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    else:
-        mapping = mmap.mmap(-1, nbytes)
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    try:
+        mapping = mmap.mmap(-1, nbytes, **private)
+    except OSError as error:
+        raise OutOfRamError.of(nbytes) from error
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # kernels built without huge pages refuse
             mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -62,4 +75,7 @@ def allocate(nbytes: int) -> torch.Tensor:
     with torch.inference_mode(False):  # only normal tensors count their in-place writes
         if nbytes >= _OWN_MAPPING_FROM:
             return page_aligned(nbytes)
-        return torch.empty_strided((nbytes,), (1,), dtype=torch.uint8, device="cpu")
+        try:
+            return torch.empty_strided((nbytes,), (1,), dtype=torch.uint8, device="cpu")
+        except RuntimeError as error:  # torch has no error type for its CPU allocator
+            raise OutOfRamError.of(nbytes) from error
