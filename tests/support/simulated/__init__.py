@@ -91,8 +91,9 @@ def device_module(machine):
 
 @functools.cache
 def install():
-    machine = Machine()
     library = ctypes.PyDLL(str(build()))
+    library.enter_simulator.restype = ctypes.c_longlong
+    machine = Machine(library)
     library.set_machine(ctypes.py_object(machine))
     atexit.register(library.set_machine, ctypes.py_object(None))
     torch.utils.rename_privateuse1_backend("sim")

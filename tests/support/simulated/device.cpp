@@ -15,6 +15,7 @@
 #include <torch/csrc/api/include/torch/version.h>
 
 #include <cstring>
+#include <ctime>
 
 #define HAS_HOST_ALLOCATOR (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 8)
 
@@ -39,8 +40,35 @@ struct InFallback {
   ~InFallback() { --fallback_depth; }
 };
 
+// The processor time that a thread spends outside the simulator and the CPU's kernels: what it
+// would also spend with a real card.
+struct HostTime {
+  static inline bool is_counted = false;
+  int depth = 0;
+  Int left_at = 0, untaken = 0;
+
+  static Int now() {
+    timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+  }
+  void enter() {
+    if (depth++ == 0 && left_at) untaken += now() - left_at;
+  }
+  void leave() {
+    if (--depth == 0) left_at = is_counted ? now() : 0;
+  }
+};
+thread_local HostTime host_time;
+
+struct InSimulator {
+  InSimulator() { host_time.enter(); }
+  ~InSimulator() { host_time.leave(); }
+};
+
 Int report(const char* what, Int a = 0, Int b = 0, const char* text = "") {
   if (!machine) return 0;
+  InSimulator untimed;
   auto gil = PyGILState_Ensure();
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);  // tensors are freed while exceptions unwind
@@ -68,12 +96,14 @@ std::string describe(const Tensor& t, char access) {
 
 void release(void* pointer) {
   if (!pointer) return;
+  InSimulator untimed;
   report("free", (Int)pointer);
   c10::free_cpu(pointer);
 }
 
 void* obtain(const char* kind, size_t nbytes) {
   if (!nbytes) return nullptr;
+  InSimulator untimed;
   TORCH_CHECK_WITH(OutOfMemoryError, report("fits", nbytes, 0, kind),
                    "sim out of memory. Tried to allocate ", nbytes, " bytes (", kind, ")");
   void* pointer = c10::alloc_cpu(nbytes);
@@ -175,6 +205,7 @@ Tensor seen_from_host(const Tensor& t) {
 
 Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
   if (!target.numel()) return target;
+  InSimulator untimed;
   std::string text = fallback_depth ? "" : "copy" + describe(source, 'r') + describe(target, 'w');
   if (!fallback_depth) report("before_copy", 0, 0, text.c_str());
   seen_from_host(target).copy_(seen_from_host(source));
@@ -203,6 +234,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   for (auto& result : schema.returns())
     if (result.alias_info() && !result.alias_info()->isWrite()) return metadata_only(op, stack);
+  InSimulator untimed;
   std::string text = schema.name();
   std::vector<Tensor> written;
   size_t count = schema.arguments().size();
@@ -261,6 +293,15 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {  // torch 2.7 has no fallback
   m.impl("_has_compatible_shallow_copy_type", torch::CppFunction::makeFallthrough());
 }
 }  // namespace
+
+extern "C" void count_host_time(bool is_counted) { HostTime::is_counted = is_counted; }
+
+// Python brackets its own work with these. The first gives the host time since it was last called.
+extern "C" Int enter_simulator() {
+  host_time.enter();
+  return std::exchange(host_time.untaken, 0);
+}
+extern "C" void leave_simulator() { host_time.leave(); }
 
 extern "C" void set_machine(PyObject* object) {
   static const bool registered = [] {

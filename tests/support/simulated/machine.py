@@ -1,6 +1,10 @@
 """The simulated device's memory, its check of stream ordering, and its virtual clock.
 
 Work really runs at once, so a race does not spoil results: assert on `races`.
+
+Each thread has its own clock, and knows only of the work that it has waited for. The main thread
+is the one that last computed on the default stream. The others follow it: they are never behind
+it and know what it knows, but their own waits neither delay it nor teach it anything.
 """
 
 import bisect
@@ -16,6 +20,10 @@ NON_BLOCKING, CONVERTS = 1, 2
 ALREADY_REGISTERED, NOT_REGISTERED, OUT_OF_MEMORY = 712, 713, 2
 VERBS = {True: "write", False: "read"}
 HOST_READS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select")
+DEFAULT_STREAM = 0
+# The seconds that a call into CUDA's runtime takes its caller, roughly.
+CALL_SECONDS = {"op": 5e-6, "copy": 5e-6}
+CALL_SECONDS |= dict.fromkeys(("event_record", "event_wait", "event_query", "event_sync"), 1.5e-6)
 
 
 @dataclass
@@ -33,6 +41,14 @@ class Point:
 
     def is_after(self, stream, count):
         return self.seen.get(stream, 0) >= count
+
+
+class Thread(threading.local):
+    """What the machine keeps for each thread of the host."""
+
+    def __init__(self):
+        self.point = Point()
+        self.timed_run = None  # the run in which its host time was last taken
 
 
 class Access(NamedTuple):
@@ -105,28 +121,43 @@ def count_flops(name, accesses):
 class Machine:
     """Each `on_` method answers one report of device.cpp, made on the `current` stream."""
 
-    def __init__(self):
+    def __init__(self, library):
+        self.library, self._thread, self._timed_run = library, Thread(), None
         self._lock, self._is_busy, self._postponed = threading.RLock(), False, []
         self._allocations, self._starts, self._flights = {}, [], []
         self._streams, self._events, self._last_id = {}, {}, 0
-        self._host, self._link_free_at = Point(), {DOWNLOAD: 0.0, UPLOAD: 0.0}
+        self._main, self._link_free_at = self._host, {DOWNLOAD: 0.0, UPLOAD: 0.0}
         self.used = self.pinned = 0
         self.reset()
 
-    def reset(self, capacity=1 << 31, pin_limit=1 << 31, link_rate=1e9, flop_rate=1e11):
-        """Rates are per second. Pageable memory moves at half the link's rate."""
+    @property
+    def _host(self):
+        return self._thread.point
+
+    def reset(
+        self, capacity=1 << 31, pin_limit=1 << 31, link_rate=1e9, flop_rate=1e11, host_time=False
+    ):
+        """Rates are per second. Pageable memory moves at half the link's rate.
+
+        With `host_time`, a thread's clock also counts its real processor time outside the
+        simulator and its kernels, and `CALL_SECONDS`. The clock is then no longer deterministic.
+        """
         self.synchronize()
+        self._main, self._timed_run = self._host, object() if host_time else None
+        self.library.count_host_time(host_time)
         self.capacity, self.pin_limit = capacity, pin_limit
         self.link_rate, self.flop_rate = link_rate, flop_rate
         self.peak, self.races, self.flops, self.uploaded = self.used, [], 0, 0
         self.failing_pins, self._pin_count = set(), 0
         self._started = self._host.time
+        self("tick", 0, 0, 0, "")
 
     def synchronize(self):
         self("device_sync", 0, 0, 0, "")
 
     def now(self):
-        """The host's virtual seconds since the last reset."""
+        """This thread's virtual seconds since the last reset."""
+        self("tick", 0, 0, 0, "")
         return self._host.time - self._started
 
     def elapsed(self):
@@ -134,6 +165,18 @@ class Machine:
         return self.now()
 
     def __call__(self, what, current, a, b, text):
+        run, thread = self._timed_run, self._thread
+        if run is None:
+            return self._answer(what, current, a, b, text, 0.0)
+        seconds = self.library.enter_simulator() / 1e9
+        try:
+            if thread.timed_run is not run:  # that time was spent before the reset
+                thread.timed_run, seconds = run, 0.0
+            return self._answer(what, current, a, b, text, seconds + CALL_SECONDS.get(what, 0))
+        finally:
+            self.library.leave_simulator()
+
+    def _answer(self, what, current, a, b, text, host_seconds):
         with self._lock:
             if self._is_busy:  # the cycle collector ran in the middle of a report
                 self._postponed.append((what, current, a, b, text))
@@ -143,6 +186,9 @@ class Machine:
                 return 0
             self._is_busy = True
             try:
+                if self._host is not self._main:
+                    self._host.join(self._main)
+                self._host.time += host_seconds
                 return getattr(self, f"on_{what}")(current, a, b, text)
             except Exception as error:  # noqa: BLE001 - C++ cannot carry it; never pass as "no races"
                 self.races.append(("checker-error", repr(error)))
@@ -151,6 +197,9 @@ class Machine:
                     what, *arguments = self._postponed.pop(0)
                     getattr(self, f"on_{what}")(*arguments)
                 self._is_busy = False
+
+    def on_tick(self, *_):
+        """Nothing but what every report does: it brings the thread's clock up to date."""
 
     def on_new_id(self, *_):
         self._last_id += 1
@@ -183,7 +232,7 @@ class Machine:
         self.used += allocation.charge
         self.peak = max(self.peak, self.used)
         # The memory may be recycled from work that is still queued on the allocating stream.
-        queued = self._stream(current).seen.get(current, 0)
+        queued = self._queued(current).seen.get(current, 0)
         allocation.uses[address, address + nbytes, current, True] = queued, "allocation"
 
     def on_free(self, current, address, *_):
@@ -192,7 +241,7 @@ class Machine:
         uses = allocation.uses.items()
         if allocation.kind == "device":
             self.used -= allocation.charge
-            owner = self._stream(allocation.stream)
+            owner = self._queued(allocation.stream)
             for (_, _, stream, _), (count, label) in uses:
                 if stream not in allocation.recorded and not owner.is_after(stream, count):
                     self.races.append(("freed-in-use", f"at {caller()} during {label}"))
@@ -230,7 +279,14 @@ class Machine:
 
     # Work
 
+    def _queued(self, stream):
+        """Where the stream would be if this thread gave it work now. The stream is left alone."""
+        point = Point(dict(self._host.seen), self._host.time)
+        point.join(self._streams.get(stream, point))
+        return point
+
     def _stream(self, stream):
+        """For giving it work, which cannot start before this thread has issued it."""
         point = self._streams.setdefault(stream, Point())
         point.join(self._host)
         return point
@@ -254,12 +310,14 @@ class Machine:
                     kind = f"{VERBS[access.writes]}-after-{VERBS[wrote]}"
                     kind = "recycled-block" if earlier == "allocation" else kind
                     self.races.append((kind, f"{label} is not after {earlier} on stream {stream}"))
-            elif self._host.is_after(stream, count) or (
+            elif self._main.is_after(stream, count) or (
                 access.writes and access.start <= start and end <= access.end
             ):
                 del allocation.uses[use]  # whatever follows is ordered after it already
 
     def on_op(self, current, a, b, text):
+        if current == DEFAULT_STREAM:
+            self._main = self._host
         name, accesses = parse(text)
         point, *_ = self._launch(current, name, accesses)
         flops = count_flops(name, accesses)
@@ -345,10 +403,10 @@ class Machine:
         return round((self._events[second].time - self._events[first].time) * 1e9)
 
     def on_stream_sync(self, current, stream, *_):
-        self._host_waits(self._stream(stream))
+        self._host_waits(self._queued(stream))
 
     def on_stream_query(self, current, stream, *_):
-        return self._query(self._stream(stream))
+        return self._query(self._queued(stream))
 
     def on_device_sync(self, *_):
         for point in list(self._streams.values()):
