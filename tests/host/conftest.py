@@ -4,6 +4,7 @@ import pytest
 
 from support.hosts import find_hosts, link_folder
 from support.server import Server, tiny_models
+from support.stand_in import Card, machine, why_unavailable
 
 HOSTS = find_hosts()
 PANEL_PACK = Path(__file__).parents[1] / "support" / "panel_pack"
@@ -21,16 +22,17 @@ def servers(host, tmp_path_factory):
     """Starts each kind of server once. Their state carries from test to test, as a user's does."""
     started = {}
 
-    def server_for(which, device):
-        if (which, device) not in started:
+    def server_for(which, device, card=None):
+        kind = which, device, card
+        if kind not in started:
             base = tmp_path_factory.mktemp("comfyui")
             flags = ["--disable-pinned-memory"] if device == "sim-dynamic" else []
             (base / "custom_nodes").mkdir()
             link_folder(base / "custom_nodes" / "panel_pack", PANEL_PACK)
-            started[which, device] = Server(which, base, tiny_models(host), device, flags)
-        elif started[which, device].process.poll() is not None:
-            started[which, device].start()
-        return started[which, device]
+            started[kind] = Server(which, base, tiny_models(host), device, flags, card=card)
+        elif started[kind].process.poll() is not None:
+            started[kind].start()
+        return started[kind]
 
     yield server_for
     for server in started.values():
@@ -69,6 +71,23 @@ def dynamic(servers, host, buildable):
     yield from on_simulated_device(servers(host, "sim-dynamic"))
 
 
+@pytest.fixture
+def stand_in(request, servers, host):
+    """A server on the CUDA stand-in, with an empty 8 GB card and ComfyUI's default allocator.
+
+    `stand_in.call("machine", capacity=..., spill=...)` takes the settings of `machine.reset`, and
+    with none only reads the figures. Parametrize it indirectly with "native" for that allocator.
+    """
+    if reason := why_unavailable(host.python):
+        request.node.add_marker(pytest.mark.optional)
+        pytest.skip(reason)
+    card = Card(allocator=getattr(request, "param", Card.allocator))
+    server = servers(host, "stand-in", card)
+    server.call("machine", capacity=card.capacity, **machine.DEFAULTS)
+    yield server
+    server.unload()  # these models take gigabytes of real RAM
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keeps the tests of one server in one process, so that each server starts once."""
@@ -76,7 +95,7 @@ def pytest_collection_modifyitems(items):
         if "host" in item.fixturenames:
             parameters = getattr(getattr(item, "callspec", None), "params", {})
             is_older = parameters.get("each_host") not in (None, *HOSTS[:1])
-            on_device = "sim" in {*item.fixturenames, parameters.get("server")}
+            on_device = {"sim", "stand_in"} & {*item.fixturenames, parameters.get("server")}
             group = "older" if is_older else "sim" if on_device else "cpu"
             item.add_marker(pytest.mark.xdist_group(group))
             if is_older and item.get_closest_marker("thorough_on_older_hosts"):

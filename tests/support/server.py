@@ -13,7 +13,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from . import stand_in
 from .hosts import CHECKOUT, link_folder
+from .stand_in.checkpoints import sparse_models
 
 HERE = Path(__file__).parent
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -57,9 +59,16 @@ def output(node, index):
     return [node[0], index]
 
 
+def search_paths(name, models):
+    """A section of ComfyUI's `extra_model_paths.yaml`."""
+    folders = "\n".join(f"  {f.name}: {f.name}" for f in models.iterdir() if f.is_dir())
+    return f"{name}:\n  base_path: {models}\n{folders}\n"
+
+
 class Server:
-    def __init__(self, host, base, models, device="cpu", flags=(), env=None):
-        """`device` is cpu, sim, sim-dynamic (Dynamic VRAM on the simulated device) or gpu."""
+    def __init__(self, host, base, models, device="cpu", flags=(), env=None, card=None):
+        """`device` is cpu, sim, sim-dynamic (Dynamic VRAM on the simulated device), gpu or
+        stand-in. The last starts with `card`, and has the sparse checkpoints besides `models`."""
         self.host, self.base, self.device = host, base, device
         self.counter = itertools.count()
         packs = base / "custom_nodes"
@@ -69,8 +78,14 @@ class Server:
         for name, target in links.items():
             if target.exists() and not (packs / name).exists():
                 link_folder(packs / name, target)
-        folders = "\n".join(f"  {f.name}: {f.name}" for f in models.iterdir() if f.is_dir())
-        (base / "paths.yaml").write_text(f"tiny:\n  base_path: {models}\n{folders}\n")
+        paths = search_paths("tiny", models)
+        if device == "stand-in":
+            card = card or stand_in.Card()
+            paths += search_paths("sparse", sparse_models())
+            env = stand_in.environment(host.python, card) | (env or {})
+            allocator = "--disable-cuda-malloc" if card.allocator == "native" else "--cuda-malloc"
+            flags = [allocator, "--disable-dynamic-vram", *flags]  # that needs the real driver
+        (base / "paths.yaml").write_text(paths)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
@@ -78,7 +93,7 @@ class Server:
         self._command = [host.python, "main.py", "--listen", "127.0.0.1", "--port", str(self.port)]
         self._command += ["--base-directory", base, "--database-url", "sqlite:///:memory:"]
         self._command += ["--extra-model-paths-config", base / "paths.yaml", "--disable-api-nodes"]
-        self._command += [*([] if device == "gpu" else ["--cpu"]), *flags]
+        self._command += [*([] if device in ("gpu", "stand-in") else ["--cpu"]), *flags]
         self._command += ["--use-pytorch-cross-attention"]  # as the host chooses on most GPUs
         self._env = {**os.environ, "PROBE_DEVICE": device, "OMP_NUM_THREADS": "1", **(env or {})}
         self.log_path = base / "server.log"

@@ -19,7 +19,7 @@ import nodes
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from . import leaky, scenarios
+from . import leaky, on_stand_in, scenarios
 
 gc.freeze()  # the host collects at every unload, and need not search its own code each time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
@@ -134,6 +134,9 @@ class ProbeScenario(Probe):
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), leaky.ProbeLeak)}
+if DEVICE == "stand-in":
+    importlib.import_module("support.stand_in.host").avoid_the_driver()
+    NODE_CLASS_MAPPINGS |= on_stand_in.NODES
 
 
 async def until_idle():
@@ -168,6 +171,8 @@ async def finished(request):
 @PromptServer.instance.routes.post("/probe/machine")
 async def get_machine(request):
     """The simulated device's figures; then resets it, if there are settings."""
+    if DEVICE == "stand-in":
+        return await on_stand_in.get_machine(request)
     settings = await request.json()
     names = ("used", "peak", "pinned", "uploaded", "flops", "races")
     figures = {name: getattr(machine, name) for name in names} | {"elapsed": machine.elapsed()}

@@ -1,0 +1,84 @@
+"""The probe's nodes and route for a server on the CUDA stand-in."""
+
+import threading
+import time
+from typing import ClassVar
+
+import torch
+from aiohttp import web
+
+from support.stand_in import machine
+from support.stand_in.checkpoints import CONTEXT, POOLED, TOKENS
+
+marks = []
+
+
+def mark():
+    """Uploaded bytes, the processor time of the thread that runs prompts, and the wall clock."""
+    worker = next(thread for thread in threading.enumerate() if "prompt_worker" in thread.name)
+    host_seconds = time.clock_gettime(time.pthread_getcpuclockid(worker.ident))
+    marks.append((machine.figures()["uploaded"], host_seconds, time.perf_counter()))
+
+
+async def get_machine(request):
+    """`machine.figures()` and the steps' marks. Then resets both, given settings or `reset`."""
+    settings = await request.json()
+    figures = machine.figures() | {"marks": list(marks)}
+    if settings:
+        settings.pop("reset", None)
+        machine.reset(**settings)
+        marks.clear()
+        mark()
+    return web.json_response(figures)
+
+
+class Node:
+    """What these nodes share."""
+
+    FUNCTION, CATEGORY, RETURN_TYPES = "run", "probe", ()
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": cls.inputs}
+
+
+class ProbeFluxInputs(Node):
+    """Conditioning of T5-XXL's size, twice, and the latent of a 1024 x 1024 image."""
+
+    RETURN_TYPES = ("CONDITIONING", "CONDITIONING", "LATENT")
+    inputs: ClassVar = {"nonce": ("INT",)}
+
+    def run(self, nonce):
+        condition = [[torch.ones(1, TOKENS, CONTEXT), {"pooled_output": torch.ones(1, POOLED)}]]
+        return condition, condition, {"samples": torch.zeros(1, 16, 128, 128)}
+
+
+def marked(apply_model, call):
+    output = apply_model(call["input"], call["timestep"], **call["c"])
+    mark()
+    return output
+
+
+class ProbeMarkSteps(Node):
+    """Leaves a mark at the end of each call of the model."""
+
+    RETURN_TYPES = ("MODEL",)
+    inputs: ClassVar = {"model": ("MODEL",)}
+
+    def run(self, model):
+        model = model.clone()
+        model.set_model_unet_function_wrapper(marked)
+        return (model,)
+
+
+class ProbeEnd(Node):
+    """An output that asks nothing of its value, which means nothing here."""
+
+    OUTPUT_NODE = True
+    inputs: ClassVar = {"value": ("*",)}
+
+    def run(self, value):
+        return ()
+
+
+NODES = {node.__name__: node for node in Node.__subclasses__()}
