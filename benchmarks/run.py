@@ -11,7 +11,8 @@ from harness import CHECKOUT
 from harness.installing import describe_machine, install_peers
 from harness.report import Report
 
-SECTIONS = ("cpu", "paced", "device", "nodes", "lora", "layers")
+SECTIONS = ("cpu", "cold_file", "paced", "device", "nodes", "lora", "layers", "host_time")
+SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full")
 SECTIONS_WITH_PEERS = {"cpu", "device"}
 SCRIPTS = ("storage", "watching")  # run only when named
 

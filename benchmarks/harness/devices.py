@@ -10,7 +10,11 @@ import torch
 
 from support import simulated
 
-LINK_RATE, CAPACITY = 1e9, 1 << 34
+CAPACITY = 1 << 34
+# The simulated clock counts the host's real time, which does not shrink with a model's width. So
+# the device is slowed until a small model's step lasts about a second, as a published model's does.
+TRANSFER_SECONDS = 0.8  # for the half that does not fit
+LINK_RATE = 90e6  # which gives that for the `device` section's model
 
 
 def available_devices(report):
@@ -37,7 +41,7 @@ class SimulatedDevice:
         self.restart(1.0)
 
     def restart(self, flop_rate):
-        self._machine.reset(CAPACITY, CAPACITY, LINK_RATE, flop_rate)
+        self._machine.reset(CAPACITY, CAPACITY, LINK_RATE, flop_rate, host_time=True)
 
     def now(self):
         return self._machine.now()

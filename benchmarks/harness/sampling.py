@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import statistics
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from support import workflows
@@ -12,7 +12,7 @@ from support.hosts import link_folder
 from support.server import Graph, Server
 
 from . import BENCHMARKS
-from .devices import CAPACITY, LINK_RATE
+from .devices import CAPACITY
 from .flux_files import model_folder
 
 
@@ -25,6 +25,18 @@ class Job:
     steps: int = 3
 
 
+def streamed(job, budget):
+    return replace(job, policy={"mode": "stream", "vram_budget": f"{budget} B"})
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of the simulated device, for each second."""
+
+    link_rate: float
+    flop_rate: float
+
+
 @dataclass(frozen=True)
 class Run:
     seconds: float  # the median step, the first left out
@@ -33,11 +45,11 @@ class Run:
 
 
 @contextlib.contextmanager
-def serving(host, scratch, device, flags=()):
+def serving(host, scratch, device, flags=(), models=None):
     base = Path(tempfile.mkdtemp(dir=scratch))
     (base / "custom_nodes").mkdir()
     link_folder(base / "custom_nodes" / "timer_pack", BENCHMARKS / "timer_pack")
-    server = Server(host, base, model_folder(host, scratch), device, flags)
+    server = Server(host, base, models or model_folder(host, scratch), device, flags)
     try:
         yield server
     finally:
@@ -61,12 +73,17 @@ def sample(server, job):
     return Run(seconds, digest, server.call("machine") if server.device == "sim" else answer)
 
 
-def simulate(server, job, flop_rate, capacity=CAPACITY, reload=True):
+def simulate(server, job, speeds, capacity=CAPACITY, reload=True):
     if reload:
         server.unload()
-    rates = {"link_rate": LINK_RATE, "flop_rate": flop_rate}
-    server.call("machine", capacity=capacity, pin_limit=CAPACITY, **rates)
+    server.call("machine", capacity=capacity, pin_limit=CAPACITY, host_time=True, **vars(speeds))
     run = sample(server, job)
     if job.policy and run.device["races"]:
         raise RuntimeError(f"The simulated device saw a race: {run.device['races'][0]}")
     return run
+
+
+def count_flops(server, model):
+    """Of one step. It leaves the model fully loaded."""
+    job = Job(model, steps=2)
+    return simulate(server, job, Speeds(1e9, 1e12)).device["flops"] / job.steps

@@ -98,7 +98,7 @@ def measure(workers, cases, rounds):
 
 
 def simulate(workers, cases):
-    """Virtual clocks are deterministic, so one round is enough and nobody need wait for a turn."""
+    """A virtual clock counts only its own thread's time, so nobody need wait for a turn."""
 
     def call_all(method, case):
         with ThreadPoolExecutor(core_count()) as threads:
@@ -128,9 +128,9 @@ def transfer_seconds(total, budget):
 
 
 def simulated_cases(resident, transfer):
-    """Tokens and the device's speed. At one operation a second, a step's time is its count."""
+    """Tokens and the device's speed. On a slow enough device, a step's time is its arithmetic."""
     resident.call("first_step", SIMULATED_TOKENS, 1e12)
-    flops = resident.call("step", SIMULATED_TOKENS, 1.0).seconds
+    flops = resident.call("step", SIMULATED_TOKENS, 1e6).seconds * 1e6
     ratios = {COMPUTE_BOUND: 1.25, LINK_BOUND: 0.25}
     return {name: (SIMULATED_TOKENS, flops / (ratio * transfer)) for name, ratio in ratios.items()}
 

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from harness import MB
-from harness.devices import LINK_RATE, available_devices
+from harness.devices import TRANSFER_SECONDS, available_devices
 from harness.figures import figure
 from harness.flux_files import LARGE, SHALLOW
-from harness.sampling import Job, sample, serving, simulate
+from harness.sampling import Job, Speeds, count_flops, sample, serving, simulate, streamed
 from harness.workers import interleave
 
 from support.hosts import find_host
 
-LIMIT, ANY_FLOP_RATE = 1.05, 1e12
+LIMIT = 1.05
 COMPUTE_RATIOS = {"compute 1.25 x transfer": 1.25, "bound by the link": 0.25}
 
 
@@ -37,17 +37,17 @@ def check_applied(adapted, plain):
 
 
 def on_simulated_device(report, server):
-    whole = simulate(server, Job(SHALLOW, steps=2), ANY_FLOP_RATE)
+    flops = count_flops(server, SHALLOW)
     half = server.entry(SHALLOW)["total_bytes"] // 2
-    plain = Job(SHALLOW, {"mode": "stream", "vram_budget": f"{half} B"})
+    plain = streamed(Job(SHALLOW, steps=4), half)
     jobs = {"none": plain} | {how: with_lora(plain, how) for how in ("merged", "runtime")}
     runs, rows = {}, []
     for name, job in jobs.items():
         server.unload()
         row = {"LoRA": name}
         for case, ratio in COMPUTE_RATIOS.items():
-            flop_rate = ANY_FLOP_RATE * whole.seconds / (ratio * half / LINK_RATE)
-            run = runs[name, case] = simulate(server, job, flop_rate, reload=False)
+            speeds = Speeds(half / TRANSFER_SECONDS, flops / (ratio * TRANSFER_SECONDS))
+            run = runs[name, case] = simulate(server, job, speeds, reload=False)
             row[f"Step, {case}, ms"] = f"{run.seconds * 1e3:.1f}"
         kept = server.entry(SHALLOW)["device_bytes"]
         rows.append(row | {"Stays on the device, MB": f"{kept / MB:.0f}"})

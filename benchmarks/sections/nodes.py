@@ -2,18 +2,16 @@
 
 from dataclasses import replace
 
+import torch
 from harness import MB
-from harness.devices import LINK_RATE, available_devices
 from harness.figures import figure
 from harness.flux_files import LARGE, SMALL
-from harness.sampling import Job, sample, serving, simulate
+from harness.sampling import Job, sample, serving, streamed
 from harness.workers import interleave
 
 from support.hosts import find_host
 
 AUTO = {"mode": "auto"}
-ANY_FLOP_RATE = 1e9
-COMPUTE_RATIOS = (2.0, 1.25, 0.25)  # to the time that the half which does not fit takes
 
 
 def run(report, scratch, rounds):
@@ -22,61 +20,10 @@ def run(report, scratch, rounds):
         report.not_run("Nodes", "no ComfyUI found; set COMFYUI_PATH")
         return
     report.note(f"ComfyUI {host.version}")
-    devices = available_devices(report)
-    if "sim" in devices:
-        with serving(host, scratch, "sim") as server:
-            on_simulated_device(report, server)
     with serving(host, scratch, "cpu") as stock, serving(host, scratch, "cpu") as ours:
         on_cpu(report, stock, ours, rounds)
-    if "cuda" in devices:
+    if torch.cuda.is_available():
         on_gpu(report, host, scratch, rounds)
-
-
-def on_simulated_device(report, server):
-    job = Job(SMALL, steps=4)
-    whole = simulate(server, job, ANY_FLOP_RATE)
-    total = server.entry(SMALL)["total_bytes"]
-    fitting = simulate(server, replace(job, policy=AUTO), ANY_FLOP_RATE)
-    share = fitting.seconds / whole.seconds
-    report.target("Nodes, simulated, fits in auto", share, "at most", 1.01, "x stock")
-
-    activations, rows, digests = whole.device["peak"] - total, [], {fitting.digest}
-    for ratio in COMPUTE_RATIOS:
-        compute = ratio * total / 2 / LINK_RATE
-        flop_rate = ANY_FLOP_RATE * whole.seconds / compute
-        half = simulate(server, streamed(job, total // 2), flop_rate)
-        stock = simulate(server, job, flop_rate, capacity=total // 2 + 2 * MB)
-        level = simulate(server, streamed(job, stock.device["peak"] - activations), flop_rate)
-        digests |= {half.digest, level.digest}
-        rows.append(judge_half(report, ratio, compute, half, stock, level))
-    report.table(f"Simulated device, half of a {total / MB:.1f} MB Flux fits", rows)
-    report.same_output("Nodes, simulated", digests == {whole.digest})
-
-
-def streamed(job, budget):
-    return replace(job, policy={"mode": "stream", "vram_budget": f"{budget} B"})
-
-
-def judge_half(report, ratio, compute, half, stock, level):
-    """`level` is ours with the budget that gives it the peak of `stock`."""
-    case = f"Nodes, simulated, compute {ratio:g} x transfer"
-    over_limit = half.seconds / max(compute, compute / ratio)
-    if ratio > 1:
-        report.target(case, over_limit, "at most", 1.05, "x compute")
-    else:
-        report.target(case, over_limit, "at most", 1.10, "x the transfer")
-    if level.device["peak"] <= stock.device["peak"]:
-        report.target(case, level.seconds / stock.seconds, "at most", 1, "x stock, at its peak")
-    else:
-        report.target(case, level.device["peak"] / stock.device["peak"], "at most", 1, "x its peak")
-    return {
-        "Compute / transfer": ratio,
-        "Ours, x the limit": f"{over_limit:.3f}",
-        "Stock, ms": f"{stock.seconds * 1e3:.2f}",
-        "Ours at that peak, ms": f"{level.seconds * 1e3:.2f}",
-        "Stock's peak, MB": f"{stock.device['peak'] / MB:.2f}",
-        "Our peak, MB": f"{level.device['peak'] / MB:.2f}",
-    }
 
 
 def on_cpu(report, stock, ours, rounds):
