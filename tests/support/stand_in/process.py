@@ -8,10 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..hosts import find_host
 from .building import build, compiler, cuda_headers
-
-ALLOCATORS = ("cudaMallocAsync", "native")
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,9 @@ class Card:
 
 def find_python():
     """The host's Python if it has a CUDA build of torch, or else this one."""
+    # Not at the top: it needs `memory_mode`, and a server may load the probe pack before ours.
+    from ..hosts import find_host
+
     host = find_host()
     return host.python if host and cuda_headers(host.python) else Path(sys.executable)
 
