@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -94,13 +95,21 @@ class Device:
         except RuntimeError:
             return None
 
+    def _allocated_and_reserved(self) -> tuple[int | None, int | None]:
+        if self.target.type == "mps":
+            return self.counter("current_allocated_memory"), self.counter("driver_allocated_memory")
+        # torch's own functions flatten and sort over a hundred counters to give one.
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError):
+            stats = self.module.memory_stats_as_nested_dict(self.target)
+            allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+            return allocated["current"], reserved["current"]
+        return self.counter("memory_allocated"), self.counter("memory_reserved")
+
     def allocated_bytes(self) -> int | None:
-        is_mps = self.target.type == "mps"
-        return self.counter("current_allocated_memory" if is_mps else "memory_allocated")
+        return self._allocated_and_reserved()[0]
 
     def reserved_bytes(self) -> int | None:
-        is_mps = self.target.type == "mps"
-        return self.counter("driver_allocated_memory" if is_mps else "memory_reserved")
+        return self._allocated_and_reserved()[1]
 
     def total_bytes(self) -> int:
         if self.topology is Topology.DISCRETE:
@@ -111,8 +120,8 @@ class Device:
         """What torch could allocate now: the driver's free memory and its own idle cache."""
         if self.is_cpu:
             return ram.available_bytes()
-        reserved = self.reserved_bytes() or 0
-        idle_cache = max(reserved - (self.allocated_bytes() or 0), 0)
+        allocated, reserved = (count or 0 for count in self._allocated_and_reserved())
+        idle_cache = max(reserved - allocated, 0)
         if self.topology is Topology.UNIFIED:
             free, allowed = ram.available_bytes(), self.total_bytes()
         else:
@@ -126,6 +135,10 @@ class Device:
             free, total = self.module.mem_get_info(self.target)
         except (AttributeError, RuntimeError):  # some Intel drivers cannot say
             free = total = self.total_bytes()
+        # NVIDIA's integrated GPUs count the page cache as used. AMD's have RAM set aside.
+        properties = self.module.get_device_properties(self.target)
+        if getattr(properties, "is_integrated", False) and not torch.version.hip:
+            free = ram.available_bytes()
         return int(free), int(total)
 
     def _allowed_share(self) -> float:

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import io
 import mmap
 import os
 import sys
@@ -19,9 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import psutil
 
 from ..errors import CheckpointError
 from ..planning.plan import PAGE_BYTES
+from . import windows
 
 PathLike = str | os.PathLike[str]
 
@@ -53,15 +56,27 @@ class ReadOnlyFile:
         self._vouched_at = status.st_ctime_ns
         self._samples: dict[tuple[int, int], int] = {}  # checksums, by offset and length
         self._direct = self._open_direct(path)
+        self._idle: dict[bool, list[io.FileIO]] = {
+            False: [],
+            True: [],
+        }  # by whether they are direct
+        for handles in self._idle.values():
+            weakref.finalize(self, _close_all, handles)
 
     def _open_direct(self, path: PathLike) -> int | None:
-        if sys.platform != "linux" or not hasattr(os, "O_DIRECT"):
+        if sys.platform == "win32":
+            return self._file.fileno()  # each reader opens its own handle from this one
+        if sys.platform != "darwin" and not (sys.platform == "linux" and hasattr(os, "O_DIRECT")):
             return None
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+            descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+            weakref.finalize(self, os.close, descriptor)
+            if sys.platform == "darwin":
+                import fcntl
+
+                fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
         except OSError:  # the file system has no direct I/O
             return None
-        weakref.finalize(self, os.close, descriptor)
         return descriptor if os.path.sameopenfile(descriptor, self._file.fileno()) else None
 
     def read(self, offset: int, nbytes: int) -> bytes:
@@ -83,12 +98,27 @@ class ReadOnlyFile:
             raise self._unreadable(error) from error
         return not target
 
-    def _read_some(self, target: memoryview, offset: int) -> int:
+    def _read_some(self, target: memoryview, offset: int, direct: int | None = None) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(self._file.fileno(), [target[: 1 << 30]], offset)
+            descriptor = self._file.fileno() if direct is None else direct
+            return os.preadv(descriptor, [target[: 1 << 30]], offset)
+        if handle := self._own_handle(is_direct := direct is not None):
+            try:
+                handle.seek(offset)
+                return handle.readinto(target) or 0
+            finally:
+                self._idle[is_direct].append(handle)
+        if is_direct:
+            raise OSError(errno.EINVAL, "The file system has no direct reads")
         with self._seeking:
             self._file.seek(offset)
             return self._file.readinto(target) or 0
+
+    def _own_handle(self, is_direct: bool) -> io.FileIO | None:
+        """Windows serves one read at a time on a handle, so readers do not share them."""
+        with contextlib.suppress(IndexError):
+            return self._idle[is_direct].pop()
+        return windows.reopen(self._file.fileno(), is_direct) if sys.platform == "win32" else None
 
     def read_direct(
         self, pages: memoryview, offset: int, nbytes: int, always: bool = False
@@ -99,11 +129,12 @@ class ReadOnlyFile:
         """
         descriptor = self._direct
         lead = offset % PAGE_BYTES
+        always = always and sys.platform != "darwin"  # macOS serves cached pages to any read
         if descriptor is None or (not always and self._is_cached(offset, nbytes)):
             return None
         span = -(-(lead + nbytes) // PAGE_BYTES) * PAGE_BYTES
         try:
-            count = os.preadv(descriptor, [pages[:span]], offset - lead)
+            count = self._read_some(pages[:span], offset - lead, descriptor)
         except OSError as error:
             if error.errno == errno.EINVAL:  # some file systems refuse only at the first read
                 self._direct = None
@@ -123,6 +154,8 @@ class ReadOnlyFile:
         return numpy.frombuffer(mapping, numpy.uint8)
 
     def _is_cached(self, offset: int, nbytes: int) -> bool:
+        if sys.platform == "win32":  # which cannot say, so a file that fits is left to its cache
+            return self.size <= psutil.virtual_memory().available
         if self._mapped is None:
             return False
         lead = offset % mmap.PAGESIZE
@@ -177,6 +210,11 @@ class ReadOnlyFile:
         return CheckpointError(
             f"{self.name} could not be read: {error.strerror}. Check its drive and run again."
         )
+
+
+def _close_all(handles: list[io.FileIO]) -> None:
+    for handle in handles:
+        handle.close()
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import torch
 
 from ..errors import MemoryModeError
 from ..planning.sizes import GB, KB, format_size
+from . import windows
 from .container import Container
 
 _OWN_MAPPING_FROM = 256 * KB
@@ -44,7 +45,8 @@ def total_bytes() -> int:
 
 def available_bytes() -> int:
     in_groups = (group.available_bytes() for group in CONTAINER.groups())
-    return min([psutil.virtual_memory().available, *in_groups])
+    commit = [windows.commit_left_bytes()] if sys.platform == "win32" else []
+    return min([psutil.virtual_memory().available, *in_groups, *commit])
 
 
 def trim_heap() -> None:
