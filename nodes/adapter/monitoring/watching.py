@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,10 @@ from ....backend.monitor.application import Application
 from ....backend.monitor.watcher import Watcher
 from ....backend.monitor.wording import full_name, outcome
 from ..following import Listener
+from .pausing import worker_paused
 
 log = logging.getLogger("memory_mode")
 
-_TIDYING_PATIENCE_SECONDS = 30.0
 _LONGEST_TITLE = 200
 _NODES_OF_MANY_MODELS = ("MemoryModeCheckpointLoader", "MemoryModeScope")
 
@@ -31,30 +30,12 @@ def _server() -> Any:
     return getattr(PromptServer, "instance", None)
 
 
-def _worker_is_waiting(queue: Any) -> bool:
-    """Between prompts the worker also unloads models, and an error there would end it for good.
-
-    The host keeps no flag for that, but its condition variable knows who waits on it.
-    """
-    return bool(getattr(queue.not_empty, "_waiters", True))
-
-
 class ComfyApplication(Application):
-    @contextmanager
-    def between_prompts(self) -> Iterator[bool]:
-        """The worker cannot wake while we hold the queue's lock."""
+    """ComfyUI, as the watcher needs it."""
+
+    def between_prompts(self) -> AbstractContextManager[bool]:
         queue = getattr(_server(), "prompt_queue", None)
-        if queue is None:
-            yield True
-            return
-        deadline = time.monotonic() + _TIDYING_PATIENCE_SECONDS
-        while True:
-            with queue.mutex:
-                is_busy = queue.get_tasks_remaining() > 0 or time.monotonic() > deadline
-                if is_busy or _worker_is_waiting(queue):
-                    yield not is_busy
-                    return
-            time.sleep(0.01)
+        return nullcontext(True) if queue is None else worker_paused(queue)
 
     def drop_buffers(self) -> None:
         management = comfy.model_management

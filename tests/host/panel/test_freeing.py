@@ -1,13 +1,14 @@
 """The Free Memory node, the route and the settings, measured by the simulated device."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from memory_mode.backend.planning.sizes import MB, format_size
 from support.server import Graph
 from support.watching import free, held_open, history, now, settings, until
-from support.workflows import model_chain, sample, sampled, unet
+from support.workflows import NONCES, model_chain, sample, sampled, unet
 
 ONE_STEP = {"steps": 1}
 
@@ -101,6 +102,38 @@ def test_it_can_be_asked_together_with_the_hosts_own_unload(sim):
         sim.request("/free", {"unload_models": True})
         assert free(sim)[0] == 200 and used(sim) == 0
     assert run_ours_and_stock(sim) == want
+
+
+@pytest.mark.parametrize("rival", ["prompt", "unload"])
+@pytest.mark.parametrize("cause", ["route", "idle"])
+def test_while_weights_move_the_server_answers_and_its_worker_waits(sim, cause, rival):
+    graph = Graph()
+    graph.add("PanelHog", peak_mb=0, leak_mb=0, nonce=next(NONCES))
+    want = sampled(sim, sampler=ONE_STEP)
+    providers = sim.call("cache_providers")
+    sim.call("stall_unloading")
+    with ThreadPoolExecutor() as threads, settings(sim, idle_release_minutes=0):
+        try:
+            if cause == "route":
+                threads.submit(free, sim)
+            else:
+                sim.request("/memory_mode/settings", {"idle_release_minutes": 0.001})
+            until(lambda: sim.call("gate")["reached"])
+            assert sim.get("/queue") == {"queue_running": [], "queue_pending": []}
+            if rival == "prompt":
+                queued = sim.queue(graph)
+            else:
+                sim.request("/free", {"unload_models": True, "free_memory": True})
+            until(lambda: sim.call("worker")[-1] == "_wait_for_the_move")
+            assert sim.call("gate")["reached"]
+        finally:
+            sim.call("gate", open=True)
+    if rival == "prompt":
+        sim.wait(queued)
+    sim.call("idle")
+    assert used(sim) == 0 and sim.call("cache_providers") == providers
+    assert rival == "prompt" or sim.stats()["models"] == []
+    assert sampled(sim, sampler=ONE_STEP) == want
 
 
 def test_the_node_frees_for_each_seed_with_its_output_unconnected(sim):

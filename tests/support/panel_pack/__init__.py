@@ -1,10 +1,13 @@
 """Another pack's nodes, for the panel's tests: one uses memory, one holds a prompt open."""
 
+import sys
 import threading
+import traceback
 
 import comfy.model_management
 import torch
 from aiohttp import web
+from comfy.patcher_extension import CallbacksMP
 from comfy_execution import cache_provider
 from server import PromptServer
 
@@ -53,6 +56,30 @@ async def gate(request):
     if (await request.json()).get("open"):
         opened.set()
     return web.json_response({"reached": reached.is_set()})
+
+
+@PromptServer.instance.routes.post("/probe/stall_unloading")
+async def stall_unloading(request):
+    """The next stock model to leave the device stops at the gate, as on a slow link."""
+
+    def stall(*_):
+        if not opened.is_set() and not reached.is_set():
+            reached.set()
+            assert opened.wait(60)
+            reached.clear()
+
+    opened.clear()
+    for loaded in comfy.model_management.current_loaded_models:
+        loaded.model.add_callback(CallbacksMP.ON_DETACH, stall)
+    return web.json_response({})
+
+
+@PromptServer.instance.routes.post("/probe/worker")
+async def worker(request):
+    """The functions that the host's prompt thread is in, outermost first."""
+    (thread,) = (thread for thread in threading.enumerate() if "prompt_worker" in thread.name)
+    stack = traceback.extract_stack(sys._current_frames()[thread.ident])
+    return web.json_response([frame.name for frame in stack])
 
 
 @PromptServer.instance.routes.post("/probe/mend_leaks")
