@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import runpy
@@ -13,6 +14,7 @@ runpy.run_path(str(Path(__file__).parents[1] / "__init__.py"))
 from memory_mode.backend.manager.manager import MANAGER
 from support import simulated
 from support.hosts import find_hosts
+from support.real_card import RealCard
 
 HOSTS = find_hosts()
 
@@ -34,6 +36,8 @@ def pytest_configure(config):
     config.machine = config.device = None
     if torch.accelerator.is_available() and not config.getoption("--simulated"):
         config.device = torch.device(torch.accelerator.current_accelerator().type, 0)
+        # Otherwise cuDNN rounds to TF32, and its gradients differ from run to run.
+        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     elif simulated.why_unavailable() is None:
         config.machine, config.device = simulated.install(), torch.device("sim", 0)
 
@@ -87,6 +91,20 @@ def buildable():
         pytest.skip(reason)
 
 
+def make_workspaces(device):
+    """cuBLAS keeps tens of megabytes for each thread, and the backward pass has its own thread."""
+    with torch.enable_grad():
+        x, weight = torch.ones(2, 8, 8, device=device, requires_grad=True)
+        bias = torch.ones(8, device=device)
+
+        def multiply(gradient):
+            torch.nn.functional.linear(gradient, weight, bias)  # as checkpointing does
+
+        output = torch.nn.functional.linear(x, weight, bias) @ weight
+        output.register_hook(multiply)
+        output.sum().backward()
+
+
 @pytest.fixture
 def gpu(request):
     """The real GPU or the simulated one. On the latter, any race fails the test."""
@@ -96,14 +114,19 @@ def gpu(request):
     module = torch.get_device_module(device)
     if not hasattr(module, "max_memory_allocated"):
         pytest.skip(f"{device.type} has no memory counters to check against")
-    torch.nn.functional.linear(*torch.ones(2, 8, 8, device=device), torch.ones(8, device=device))
+    make_workspaces(device)
     gc.collect()
     if machine is not None:
         machine.reset()
     module.reset_peak_memory_stats()
-    before = module.memory_allocated()  # includes the workspace of the first product, above
+    before = module.memory_allocated()  # includes the workspaces
+    is_pooled = device.type == "cuda" and module.get_allocator_backend() == "cudaMallocAsync"
     yield types.SimpleNamespace(
         device=device,
+        is_simulated=machine is not None,
+        rounding=16
+        * 1024
+        * is_pooled,  # we count a tensor in 512s of bytes, and that pool does not
         used=lambda: module.memory_allocated() - before,
         peak=lambda: module.max_memory_allocated() - before,
         reset_peak=module.reset_peak_memory_stats,
@@ -118,9 +141,20 @@ def gpu(request):
 
 @pytest.fixture
 def machine(request, gpu):
-    if request.config.machine is None:
+    """The simulated device's controls, or as many of them as a CUDA card can have."""
+    if request.config.machine is not None:
+        yield request.config.machine
+    elif gpu.device.type == "cuda":
+        with contextlib.closing(RealCard()) as card:
+            yield card
+    else:
         pytest.skip("needs the simulated device: run with --simulated")
-    return request.config.machine
+
+
+@pytest.fixture
+def simulated_only(request):
+    if request.config.machine is None:
+        pytest.skip("needs the simulated device itself")
 
 
 @pytest.fixture(params=["cpu", "gpu"])

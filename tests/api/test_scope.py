@@ -114,7 +114,7 @@ def test_what_is_managed_or_on_the_cpu_is_left_alone(gpu):
         handle.load()
         wrapper = nn.ModuleList([resident, nn.Linear(64, 64).to(gpu.device), nn.Linear(2, 2)])
     assert handle.stats()["device_bytes"] == handle.stats()["total_bytes"]
-    assert gpu.used() == pytest.approx(handle.stats()["held_device_bytes"], abs=1024)
+    assert gpu.used() == pytest.approx(handle.stats()["held_device_bytes"], abs=1024 + gpu.rounding)
     assert wrapper[2].weight.device.type == "cpu"
 
 

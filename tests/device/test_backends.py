@@ -16,7 +16,7 @@ from support.models import LAYER_BYTES, Stack, Unruly, expected, inputs, managed
 
 class WithoutFp8(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        tensors = [arg for arg in args if type(arg) is torch.Tensor and arg.device.type == "sim"]
+        tensors = [arg for arg in args if type(arg) is torch.Tensor and not arg.is_cpu]
         if not func.is_view and any(t.dtype == torch.float8_e4m3fn for t in tensors):
             raise TypeError("no support for that dtype")
         return func(*args, **(kwargs or {}))
@@ -53,7 +53,9 @@ def test_unified_memory_without_streams_caps_the_total(tmp_path, gpu, machine, l
     assert handle.stats()["disk_bytes"] > 0 and machine.pinned == 0
 
 
-def test_free_memory_is_at_most_what_torch_has_left_of_its_share(gpu, machine, monkeypatch):
+def test_free_memory_is_at_most_what_torch_has_left_of_its_share(
+    simulated_only, gpu, machine, monkeypatch
+):
     monkeypatch.setattr(torch.sim, "mem_get_info", lambda _: (machine.capacity,) * 2)  # as on XPU
     _taken = torch.empty(LAYER_BYTES, dtype=torch.uint8, device=gpu.device)
     for fraction, share in {0.25: 0.25, 0.0: 1, 7e8: 1}.items():
@@ -71,7 +73,8 @@ def test_recording_a_stream_on_a_weight_that_is_elsewhere_is_no_write(tmp_path, 
 
 def test_capturing_a_streamed_model_in_a_graph_is_refused(gpu, machine, monkeypatch):
     is_capturing = mock.Mock(return_value=False)
-    monkeypatch.setattr(torch.sim, "is_current_stream_capturing", is_capturing, raising=False)
+    backend = torch.get_device_module(gpu.device)
+    monkeypatch.setattr(backend, "is_current_stream_capturing", is_capturing, raising=False)
     reference = seeded(Stack)
     module, handle = managed(reference, gpu.device)
     handle.load()

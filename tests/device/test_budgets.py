@@ -59,7 +59,7 @@ def test_offloading_leaves_no_bytes_on_the_device_buffers_included(tmp_path, gpu
     for to in ("ram", "release"):
         assert torch.equal(module(inputs(gpu.device)).cpu(), want)
         held = gpu.used()
-        assert handle.offload(to) == pytest.approx(held, abs=1024)
+        assert handle.offload(to) == pytest.approx(held, abs=1024 + gpu.rounding)
         assert gpu.used() == 0
         stats = handle.stats()
         on_disk = to == "release" or mode == "disk"
@@ -118,7 +118,8 @@ def test_free_memory_evicts_the_least_recently_used_and_only_what_is_asked(gpu, 
     machine.capacity = machine.used + LAYER_BYTES
     assert memory_mode.free_memory(LAYER_BYTES) == 0
     before = machine.used
-    assert memory_mode.free_memory(5 * LAYER_BYTES) == before - machine.used >= 4 * LAYER_BYTES
+    freed = memory_mode.free_memory(5 * LAYER_BYTES)
+    assert freed - gpu.rounding <= before - machine.used <= freed and freed >= 4 * LAYER_BYTES
     assert 0 < old.stats()["device_bytes"] < recent.stats()["device_bytes"]
     memory_mode.free_memory(float("inf"))
     assert gpu.used() == 0

@@ -5,6 +5,8 @@ import memory_mode
 from memory_mode.backend.runtime.unchanged import Unchanged
 from support.models import LAYER_BYTES, Stack, inputs, managed, seeded
 
+ALLOCATORS_OWN = "^(sim out of memory|CUDA out of memory|Allocation on device)"
+
 
 class Hungry(Stack):
     """Draws noise, then needs `layers` layers' worth of activations."""
@@ -44,13 +46,13 @@ def test_it_fails_clearly_only_when_the_activations_alone_do_not_fit(gpu, full):
 
 
 def test_a_call_that_may_have_changed_a_cache_is_not_redone(gpu, full):
-    with pytest.raises(torch.OutOfMemoryError, match="sim out of memory"):
+    with pytest.raises(torch.OutOfMemoryError, match=ALLOCATORS_OWN):
         full[0](inputs(gpu.device), 9, cache=object())
 
 
 def test_a_call_that_changed_its_input_is_not_redone(gpu, full):
     full[0].layers[0].register_forward_pre_hook(lambda *_: (x.mul_(2), None)[1])
-    with torch.inference_mode(), pytest.raises(torch.OutOfMemoryError, match="sim out of memory"):
+    with torch.inference_mode(), pytest.raises(torch.OutOfMemoryError, match=ALLOCATORS_OWN):
         x = inputs(gpu.device, rows=8)
         full[0](x, 9)
 

@@ -23,7 +23,7 @@ def test_failed_pins_cost_only_speed_and_the_count_is_true(gpu, machine, failing
 
 
 def test_a_device_that_cannot_pin_in_place_stages_through_torchs_pinned_memory(
-    gpu, machine, monkeypatch
+    simulated_only, gpu, machine, monkeypatch
 ):
     monkeypatch.delattr(torch.sim, "cudart")  # as on XPU
     reference = seeded(Stack)

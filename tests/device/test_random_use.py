@@ -7,6 +7,7 @@ import gc
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 
 import memory_mode
 from support import faults
@@ -36,13 +37,14 @@ class Lora:
             tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
         return tensors
 
-    def apply(self, module, strength):
+    def apply(self, module, strength, device):
         """In plain torch."""
         for name, difference in self.merged.items():
-            module.get_submodule(name).weight.add_(difference, alpha=strength)
+            module.get_submodule(name).weight.add_(difference.to(device), alpha=strength)
         for name, (down, up) in self.beside.items():
 
             def add(layer, given, output, down=down, up=up):
+                down, up = down.to(device), up.to(device)
                 return output.addmm_(functional.linear(given[0], down) * strength, up.t())
 
             module.get_submodule(name).register_forward_hook(add)
@@ -64,17 +66,19 @@ EDITED = {Stack: ("layers.11.weight", "layers.10.bias"), Unruly: ("raw", "offset
 class Subject:
     """A managed module, and the plain one that it must equal."""
 
-    def __init__(self, kind, folder, name, file_dtype):
+    def __init__(self, kind, folder, name, file_dtype, gpu):
+        self.plain_device = "cpu" if gpu.is_simulated else gpu.device  # whose kernels give its bits
         self.kind, self.name, self.reference = kind, name, seeded(kind)
         self.path = saved(self.reference, folder, file_dtype, f"{name}.safetensors")
         self.module = copy.deepcopy(self.reference)
         self.handle, self.options, self.loras, self.is_edited = None, {}, {}, False
 
     def expected(self, **arguments):
-        plain = copy.deepcopy(self.reference)
-        for name, strength in self.loras.items():
-            LORAS[self.kind][name].apply(plain, strength)
-        return plain(inputs(), **arguments)
+        with _disable_current_modes():  # a real card's planted limit is not for the reference
+            plain = copy.deepcopy(self.reference).to(self.plain_device)
+            for name, strength in self.loras.items():
+                LORAS[self.kind][name].apply(plain, strength, self.plain_device)
+            return plain(inputs(self.plain_device), **arguments).cpu()
 
     def held(self):
         return self.handle.stats()["held_device_bytes"]
@@ -86,7 +90,7 @@ class LibraryUse(Walk):
         self.gpu, self.machine = gpu, machine
         kinds = ((Stack, None), (Stack, torch.bfloat16), (Unruly, None))
         self.subjects = [
-            Subject(kind, folder, f"model{index}", dtype)
+            Subject(kind, folder, f"model{index}", dtype, gpu)
             for index, (kind, dtype) in enumerate(kinds)
         ]
         self.story.append("start")
@@ -199,7 +203,8 @@ class LibraryUse(Walk):
         self.say(nbytes)
         before = self.gpu.used()
         freed = memory_mode.free_memory(self.machine.capacity - before + nbytes, self.gpu.device)
-        assert freed == before - self.gpu.used() >= min(nbytes, before)
+        assert freed == pytest.approx(before - self.gpu.used(), abs=self.gpu.rounding)
+        assert freed >= min(nbytes, before)
 
     @action(2)
     def offload(self):
@@ -262,10 +267,11 @@ class LibraryUse(Walk):
 
     def check(self):
         self.machine.synchronize()
-        assert self.machine.races == []
+        assert not self.gpu.is_simulated or self.machine.races == []
         stats = memory_mode.stats()
         assert stats["ram"]["pinned_bytes"] == self.machine.pinned
-        assert sum(model["held_device_bytes"] for model in stats["models"]) == self.gpu.used()
+        held = sum(model["held_device_bytes"] for model in stats["models"])
+        assert held == pytest.approx(self.gpu.used(), abs=self.gpu.rounding)
         for subject in self.subjects:
             entry = subject.handle.stats()
             assert entry["peak_device_bytes"] <= (subject.options.get("vram_budget") or ROOMY)

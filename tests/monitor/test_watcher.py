@@ -53,12 +53,12 @@ def test_a_model_that_is_running_is_left_alone(gpu, watcher):
             answers.append(watcher.request_free(FreeRequest("release")))
             return super().forward(x)
 
-    layer = Freeing(256, 256)
+    layer = Freeing(4096, 4096)  # large enough for CUDA's allocators to give it back to the driver
     handle = memory_mode.manage(layer, mode="resident")
     with torch.no_grad():
-        layer(torch.ones(256, device=gpu.device))
+        layer(torch.ones(4096, device=gpu.device))
     assert "Freeing is running" in str(answers[0]) and handle.stats()["device_bytes"] > 0
-    assert watcher.request_free(FreeRequest()).freed_device_bytes >= 256 * 256 * 4
+    assert watcher.request_free(FreeRequest()).freed_device_bytes >= 4096 * 4096 * 4
     handle.remove()
 
 

@@ -43,7 +43,7 @@ def test_on_a_sound_device_every_check_passes(checks):
 
 
 def test_a_device_with_no_streams_and_no_peak_counter_is_sampled(
-    gpu, machine, tmp_path, monkeypatch
+    simulated_only, gpu, machine, tmp_path, monkeypatch
 ):
     like_mps = dataclasses.replace(Device.of(gpu.device), topology=Topology.UNIFIED)
     monkeypatch.setattr(Device, "of", lambda given: like_mps)

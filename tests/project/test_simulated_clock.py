@@ -17,7 +17,7 @@ def in_background(work):
 
 
 @pytest.fixture
-def upload(machine, gpu):
+def upload(simulated_only, machine, gpu):
     """Copies on a stream of its own and waits. Gives the target, the event and the time."""
     source, stream = torch.empty(BYTES, dtype=torch.uint8, pin_memory=True), torch.Stream("sim")
 
