@@ -3,6 +3,7 @@
 python scripts/run.py [ComfyUI's flags]   start ComfyUI with the pack; with no ComfyUI, the demo
 python scripts/run.py check [--help]      test this machine, and print a report for a bug ticket
 python scripts/run.py demo [--help]       run a small transformer in every mode
+python scripts/run.py prove [--help]      the device tests and benchmark on this GPU, as one report
 python scripts/run.py test [pytest's flags]
 python scripts/run.py lint
 """
@@ -25,6 +26,7 @@ sys.dont_write_bytecode = True
 runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))  # makes `memory_mode`
 
 from memory_mode.scripts import hosts  # noqa: E402
+from memory_mode.scripts import prove as proving  # noqa: E402
 
 CHECKOUT = hosts.CHECKOUT
 ENVIRONMENT = (CHECKOUT / ".venv").resolve()
@@ -144,6 +146,16 @@ def test(arguments: list[str]) -> None:
     run(PYTHON, *pytest, *arguments, OMP_NUM_THREADS="1")
 
 
+def prove(arguments: list[str]) -> None:
+    """Installs nothing, so it takes the first Python that has torch."""
+    has_torch = "__import__('importlib.util').util.find_spec('torch')"
+    host = hosts.find_host()
+    for python in (Path(sys.executable), PYTHON, host.python if host else hosts.named_python()):
+        if python is not None and python.exists() and holds(python, has_torch):
+            sys.exit(proving.main([*call_of(python), "-B"], arguments))
+    sys.exit("No Python with torch was found. Run this with one that has a CUDA build, and pytest.")
+
+
 def lint(arguments: list[str]) -> None:
     set_up("lint")
     run(PYTHON, "-m", "ruff", "check", ".", *arguments)
@@ -175,10 +187,10 @@ def lint_web() -> None:
 
 
 def main(arguments: list[str]) -> None:
-    commands = {"check": check, "demo": demo, "test": test, "lint": lint}
+    commands = {"check": check, "demo": demo, "prove": prove, "test": test, "lint": lint}
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
-    elif arguments[:1] in (["test"], ["lint"]) and not (CHECKOUT / "tests").is_dir():
+    elif arguments[:1] in (["prove"], ["test"], ["lint"]) and not (CHECKOUT / "tests").is_dir():
         sys.exit(f"This copy comes without tests. Run {arguments[0]!r} in a git clone, or 'check'.")
     elif arguments and arguments[0] in commands:
         commands[arguments[0]](arguments[1:])

@@ -59,6 +59,10 @@ class SimulatedDevice:
 class Gpu:
     """It has its own speed, and counts neither uploads nor races."""
 
+    def __init__(self):
+        # Only some cards get cuDNN's attention, whose set-up would count as loading.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
     def restart(self, flop_rate):
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()

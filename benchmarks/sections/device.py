@@ -22,6 +22,7 @@ STREAM = {"mode": "stream"}
 OTHER_SHARES = {f"{OURS}, {share:.0%}": share for share in (0.1, 0.25, 0.75, 0.9)}
 COMPUTE_BOUND, LINK_BOUND = "compute 1.25 x transfer", "bound by the link"
 SIMULATED_TOKENS = 16
+GPU_TOKENS = (8192, 64)
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,12 @@ def run(report, scratch, rounds):
             judge(report, results, setup, total)
 
 
-def start_workers(report, setup, total):
+def start_workers(report, setup, total, peers=PEERS, other_shares=OTHER_SHARES):
     yield RESIDENT, Worker(DeviceRunner, contenders.resident, setup)
-    for name, share in ({OURS: 0.5} | OTHER_SHARES).items():
+    for name, share in ({OURS: 0.5} | other_shares).items():
         budget = int(total * share)
         yield name, Worker(DeviceRunner, contenders.ours, replace(setup, budget=budget))
-    for name, build in PEERS.items():
+    for name, build in peers.items():
         yield name, Worker(DeviceRunner, build, setup)
     host = find_host()
     if host is None:
@@ -85,7 +86,7 @@ def cases_for(workers, setup, total):
         worker.wait_until_ready()
     if setup.device == "sim":
         return simulated_cases(workers[RESIDENT], transfer_seconds(total, setup.budget))
-    return {f"{tokens} tokens": (tokens, None) for tokens in (8192, 64)}
+    return {f"{tokens} tokens": (tokens, None) for tokens in GPU_TOKENS}
 
 
 def measure(workers, cases, rounds):
