@@ -39,11 +39,11 @@ def output_errors():
 def decoding_speed():
     weight = torch.randn(3072, 4096)
     form = Quantized(torch.float8_e4m3fn, Layout.of(weight))
-    codes, scales = form.pack(weight)
+    codes, scales = form.encode(weight)
     ways = {
         "`Tensor.to`": lambda: codes.to(torch.float32),
         "`Tensor.copy_` into a reused buffer": lambda: weight.copy_(codes),
-        "Ours, scales included": lambda: form.unpack_into(weight, codes, scales),
+        "Ours, scales included": lambda: form.decode_into(weight, codes, scales),
     }
     rounds = [[timeit.timeit(way, number=1) for way in ways.values()] for _ in range(15)]
     print("\n| fp8 to fp32, 3072 x 4096, one thread | ms: median (range) |\n|---|---|")

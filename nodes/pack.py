@@ -1,13 +1,11 @@
-"""Registers the nodes, the routes and the host with the ledger."""
+"""Registers the nodes, the routes and the host with the memory manager."""
 
 from __future__ import annotations
 
-from comfy.cli_args import args
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from server import PromptServer
 
 from ..backend.api.routes import add_routes
-from ..backend.hardware.pinning import Allowance
 from ..backend.manager.manager import MANAGER
 from .adapter.following import Follower
 from .adapter.host import ComfyHost
@@ -25,8 +23,6 @@ class MemoryModeExtension(ComfyExtension):
         if MANAGER.host is not None:  # the pack is installed twice
             return
         MANAGER.host = ComfyHost()
-        Allowance.is_enabled = not args.disable_pinned_memory
-        Allowance.pinned_by_others = MANAGER.host.pinned_bytes
         # Watching comes first, so that a node's account includes what the others do for it.
         listeners = [Watching(the_watcher()), CACHED_FREES, KEEPER, SCOPES]
         await ComfyAPI().caching.register_provider(Follower(listeners))

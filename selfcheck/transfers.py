@@ -11,9 +11,10 @@ import torch
 from ..backend.hardware import ram
 from ..backend.hardware.device import Device
 from ..backend.hardware.files import ReadOnlyFile
-from ..backend.hardware.pinning import Pins, Staging, pinned_bytes
+from ..backend.hardware.pinning import Pins, pinned_bytes
 from ..backend.hardware.speeds import disk_rate, link_rate
 from ..backend.hardware.streams import CopyStream
+from ..backend.manager.manager import MANAGER
 from ..backend.planning.plan import PAGE_BYTES
 from ..backend.planning.policy import Mode
 from ..backend.planning.sizes import GB, MB, format_size
@@ -45,17 +46,17 @@ def pinning(subject: Subject) -> Result:
         return _not_applicable(device)
     with contextlib.suppress(RuntimeError):  # torch calls nothing pinned until it is set up for it
         torch.empty(1, pin_memory=True)
-    before, staging = pinned_bytes(), Staging(device, nbytes)
-    is_pinned, is_counted = staging.buffer.is_pinned(), pinned_bytes() > before
-    staging.close()
+    before, pins = pinned_bytes(), Pins(device, MANAGER)
+    is_pinned, is_counted = pins.allocate(nbytes).is_pinned(), pinned_bytes() > before
+    pins.keep_only()
     if is_pinned != is_counted:
         return Result.of(False, "the driver and Memory Mode disagree on what is pinned")
     if not is_pinned:
         return Result(Verdict.SLOW, f"{format_size(nbytes)} could not be pinned, so copies stall")
-    pins, weight = Pins(device), ram.allocate(nbytes)
-    pins.hold_only([weight])
+    weight = ram.allocate(nbytes)
+    pins.add([weight])
     is_in_place = weight.is_pinned()
-    pins.hold_only([])
+    pins.keep_only()
     if weight.is_pinned():
         return Result.of(False, "memory stays pinned after it is let go")
     how = "in place, and unpinned" if is_in_place else "as a staging buffer only"
@@ -63,7 +64,7 @@ def pinning(subject: Subject) -> Result:
 
 
 def _best_link_rate(device: Device) -> float:
-    rates = [rate for _ in range(3) if (rate := link_rate(device))]  # an idle link sleeps
+    rates = [rate for _ in range(3) if (rate := link_rate(device, MANAGER))]  # an idle link sleeps
     if not rates:
         raise MemoryError("The device is too full to time a copy. Close what uses it.")
     return max(rates)
@@ -73,16 +74,17 @@ def link(subject: Subject) -> Result:
     device, nbytes = subject.device, subject.budget()
     if not device.has_streams:
         return _not_applicable(device)
-    stream, staging, target = CopyStream(device), Staging(device, nbytes), device.allocate(nbytes)
+    stream, pins, target = CopyStream(device), Pins(device, MANAGER), device.allocate(nbytes)
+    staging = pins.allocate(nbytes)
     try:
         stream.adopt_allocations()
-        stream.copy(target, staging.buffer.random_())
+        stream.copy([target], [staging.random_()])
         stream.compute_waits_for(stream.mark_copies())
-        if not torch.equal(target.cpu(), staging.buffer):
+        if not torch.equal(target.cpu(), staging):
             return Result.of(False, "bytes came back from the device changed")
     finally:
         stream.drain()
-        staging.close()
+        pins.keep_only()
     return Result.of(True, _speed(_best_link_rate(device)))
 
 

@@ -12,6 +12,7 @@ import torch
 runpy.run_path(str(Path(__file__).parents[1] / "__init__.py"))
 
 from memory_mode.backend.manager.manager import MANAGER
+from memory_mode.backend.transfer.cleanup import finish_cleanup
 from support import simulated
 from support.hosts import find_hosts
 from support.real_card import RealCard
@@ -78,11 +79,17 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+def collect():
+    gc.collect()
+    finish_cleanup()  # a collected model's ring and pins are freed on another thread
+
+
 @pytest.fixture(autouse=True)
 def no_models_left_over():
     """A model that an earlier test left in a reference cycle would show in this one's stats."""
     if MANAGER.ours():
         gc.collect()
+    finish_cleanup()
 
 
 @pytest.fixture(scope="session")
@@ -115,7 +122,7 @@ def gpu(request):
     if not hasattr(module, "max_memory_allocated"):
         pytest.skip(f"{device.type} has no memory counters to check against")
     make_workspaces(device)
-    gc.collect()
+    collect()
     if machine is not None:
         machine.reset()
     module.reset_peak_memory_stats()
@@ -131,7 +138,7 @@ def gpu(request):
         peak=lambda: module.max_memory_allocated() - before,
         reset_peak=module.reset_peak_memory_stats,
     )
-    gc.collect()
+    collect()
     if machine is not None:
         machine.synchronize()
         races = machine.races

@@ -24,6 +24,8 @@ M = TypeVar("M", bound=nn.Module)
 
 @dataclass(frozen=True)
 class _Settings:
+    """The arguments of one `using_forge_operations`."""
+
     operations: Any
     device: DeviceLike | None
     dtype: torch.dtype | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,16 +11,20 @@ from torch import nn
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 from ..hardware.device import Device
-from ..manager.events import because
 from ..manager.manager import MANAGER
-from ..planning.policy import AfterUse, Policy
-from ..runtime.custody import keeps_statistics
-from ..runtime.guard import redoing
-from ..runtime.interception import Interception, interceptions_of
-from ..runtime.model import ManagedModel
+from ..planning.policy import Policy
+from ..runtime.edits import keeps_statistics
+from ..runtime.guard import MayRedo, guarded
+from ..runtime.interception import Interception
+from ..runtime.model import State
+from ..runtime.serving import ManagedModel
 from ..runtime.unchanged import Unchanged
+from ..weights.compiling import never_compiled, uncompiled
 
 _METHODS = ("forward", "encode", "decode", "generate")
+
+_entries: weakref.WeakKeyDictionary[ManagedModel, weakref.WeakSet[Interception]]
+_entries = weakref.WeakKeyDictionary()
 
 
 def moved_to(device: torch.device, value: Any) -> Any:
@@ -33,29 +38,43 @@ class _Entry:
     """Around a call into the model: it is in use, and takes back memory that it gave up."""
 
     def __init__(self, model: ManagedModel, moves_inputs: bool) -> None:
-        self.model, self.moves_inputs = model, moves_inputs
+        self.model, self._moves_inputs = model, moves_inputs
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         model = self.model
-        is_outermost = not model.is_running
+        if model.running()._is_owned():
+            return call(*args, **kwargs)
+
+        def prepare() -> tuple[Callable[[], Any], MayRedo | None]:
+            given, named = args, kwargs
+            if self._moves_inputs:
+                given = [moved_to(model.device.target, value) for value in args]
+                named = {name: moved_to(model.device.target, v) for name, v in kwargs.items()}
+            may_redo = not (model.device.is_cpu or torch.is_grad_enabled())
+            return lambda: call(*given, **named), _RedoCheck(
+                model, given, named
+            ) if may_redo else None
+
         try:
-            with model.running():
-                if is_outermost:
-                    model.expect_call((*args, *kwargs.values()))
-                model.enter()
-                if self.moves_inputs and is_outermost:
-                    args = [moved_to(model.device.target, value) for value in args]
-                    kwargs = {name: moved_to(model.device.target, v) for name, v in kwargs.items()}
-                if not is_outermost or model.device.is_cpu or torch.is_grad_enabled():
-                    return call(*args, **kwargs)
-                return redoing(
-                    model, lambda: call(*args, **kwargs), _RedoCheck(model, args, kwargs)
-                )
+            return guarded(model, (*args, *kwargs.values()), self._take_back_room, prepare)
         finally:
-            leaves = model.policy.after_use in (AfterUse.RAM, AfterUse.RELEASE)
-            if leaves and is_outermost:
-                with because(f"its after_use is {model.policy.after_use.value}"):
-                    model.offload(to_ram=model.policy.after_use is AfterUse.RAM)
+            model.leave_after_use()
+
+    def _take_back_room(self) -> None:
+        if self.model.plan is not self.model.wanted_plan:
+            self.model.load()
+
+
+class _PartInterception(Interception):
+    """On a main part. It is no reason to break the graph of a model that is compiled whole."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and self.shadowed is None:
+            module: Any = self.module()
+            return type(module).forward(module, *args, **kwargs)
+        return Interception.__call__(self, *args, **kwargs)
+
+    never_compiled(__call__, nor_callees=False, nor_inlined=False)
 
 
 class _RedoCheck:
@@ -63,7 +82,7 @@ class _RedoCheck:
 
     def __init__(self, model: ManagedModel, *inputs: Any) -> None:
         self._model, self._leaves = model, tree_leaves(inputs)
-        self._buffers = model.custody.buffers()
+        self._buffers = model.inventory.buffers()
         self._unchanged = Unchanged((*self._leaves, *self._buffers))
 
     def __call__(self, error: Exception) -> bool:
@@ -72,7 +91,7 @@ class _RedoCheck:
         return (
             isinstance(error, torch.OutOfMemoryError)
             and all(isinstance(leaf, stateless) for leaf in self._leaves)
-            and list(map(id, self._buffers)) == list(map(id, self._model.custody.buffers()))
+            and list(map(id, self._buffers)) == list(map(id, self._model.inventory.buffers()))
             and module is not None
             and not any(keeps_statistics(inner) and inner.training for inner in module.modules())
             and bool(self._unchanged)
@@ -94,40 +113,41 @@ def _main_parts(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         parts = child.children() if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
         # A wrapper on a mere layer would only slow it.
-        yield from (part for part in parts if next(part.children(), None) is not None)
+        yield from (
+            part for part in map(uncompiled, parts) if next(part.children(), None) is not None
+        )
 
 
 def take_over(module: nn.Module, model: ManagedModel, moves_inputs: bool = False) -> None:
-    model.wire()
-    entry = _Entry(model, moves_inputs)
-    for name in _METHODS:
-        if callable(getattr(type(module), name, None)):
-            Interception(module, name, entry)
-    for part in dict.fromkeys(_main_parts(module)):
-        Interception(part, "forward", entry)
-    Interception(module, "_apply", _Conversion(model, moves_inputs))
+    model.attach()
+    entry, parts = _Entry(model, moves_inputs), dict.fromkeys(_main_parts(module))
+    methods = (name for name in _METHODS if callable(getattr(type(module), name, None)))
+    _entries[model] = weakref.WeakSet(
+        [
+            *(Interception(module, name, entry) for name in methods),
+            *(_PartInterception(part, "forward", entry) for part in parts),
+            Interception(module, "_apply", _Conversion(model, moves_inputs)),
+        ]
+    )
 
 
-def _stop_noticing(module: nn.Module, model: ManagedModel) -> None:
-    for inner in module.modules():
-        for name in (*_METHODS, "_apply"):
-            for interception, around in interceptions_of(inner, name):
-                if isinstance(around, _Entry) and around.model is model:
-                    interception.remove()
+def _stop_noticing(model: ManagedModel) -> None:
+    for interception in list(_entries.pop(model, ())):
+        interception.remove()
     MANAGER.discard(model)
 
 
-def release(module: nn.Module, model: ManagedModel) -> None:
-    model.give_back()
-    _stop_noticing(module, model)
-    model.device.empty_cache()
+def release(model: ManagedModel) -> None:
+    model.detach()
+    _stop_noticing(model)
 
 
-def _vacate(module: nn.Module, model: ManagedModel) -> None:
+def _vacate(model: ManagedModel) -> None:
     """Leaves placeholders, from which the next manager takes each weight where it lies."""
     model.offload(to_ram=False)
-    model.custody.unwire_calls()
-    _stop_noticing(module, model)
+    model.wiring.unhook()
+    model.state = State.DETACHED
+    _stop_noticing(model)
 
 
 def release_scoped(module: nn.Module) -> None:
@@ -136,7 +156,7 @@ def release_scoped(module: nn.Module) -> None:
     for model in MANAGER.ours():
         if isinstance(model, ManagedModel) and model.label.owner == "scope":
             if (held := model.module) is not None and held in inside:
-                _vacate(held, model)
+                _vacate(model)
 
 
 def transfer(
@@ -146,11 +166,11 @@ def transfer(
     if device == model.device:
         return model
     model.offload(to_ram=False)
-    rules = model.custody.inventory.rules
+    rules = model.inventory.rules
     successor = ManagedModel(module, device, model.label, rules)
-    successor.takes_turns_in = model.takes_turns_in
+    successor.group = model.group
     admit(successor, model.policy)
-    _vacate(module, model)
+    _vacate(model)
     take_over(module, successor, moves_inputs)
     return successor
 

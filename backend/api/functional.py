@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..hardware.device import Device, DeviceLike
-from .manual_cast import cleanup_cache, start_fetching, using
+from .manual_cast import bring, cleanup_cache
 
 _WITH_WEIGHTS = {
     getattr(functional, name)
@@ -33,6 +33,8 @@ def _updated_in_place(func: Any, kwargs: dict[str, Any]) -> list[int | str]:
 
 
 class _MovingWeights(TorchFunctionMode):
+    """Brings the tensors of each such call to one device."""
+
     def __init__(self, device: torch.device | None) -> None:
         super().__init__()
         self._device = device
@@ -49,14 +51,10 @@ class _MovingWeights(TorchFunctionMode):
             for name, value in given.items()
             if isinstance(value, torch.Tensor) and value.device != device
         }
-        copies, signal = start_fetching(list(away.values()), x, device, None)
-        given.update(zip(away, copies, strict=True))
-        with using(copies, signal):
-            result = func(
-                *map(given.get, range(len(args))), **{name: given[name] for name in kwargs}
-            )
-            for name in away.keys() & _updated_in_place(func, kwargs):
-                away[name].detach().copy_(given[name].detach())
+        given.update(zip(away, bring(list(away.values()), x, device, None, self), strict=True))
+        result = func(*map(given.get, range(len(args))), **{name: given[name] for name in kwargs})
+        for name in away.keys() & _updated_in_place(func, kwargs):
+            away[name].detach().copy_(given[name].detach())
         return result
 
 

@@ -11,11 +11,11 @@ from torch import nn
 
 from ..errors import PolicyError
 from ..hardware.device import Device, DeviceLike
-from ..manager.events import because
+from ..manager.events import Why, because
 from ..planning.policy import Mode, Policy
 from ..runtime.inventory import Rules
-from ..runtime.model import ManagedModel
 from ..runtime.report import Label
+from ..runtime.serving import ManagedModel
 from .entries import admit, release, take_over, transfer
 from .manage import check_manageable
 
@@ -23,10 +23,14 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class NotInGroupError(PolicyError, KeyError):
+    """A group was asked about a module that is not one of its members."""
+
     __str__ = Exception.__str__  # a KeyError would put quotes round the message
 
 
 class _ModelGroup:
+    """What both kinds of group share: their members, and their device."""
+
     _mode: ClassVar[Mode]
 
     def __init__(self, device: DeviceLike) -> None:
@@ -51,7 +55,7 @@ class _ModelGroup:
             if module not in self:
                 check_manageable(module)
                 member = ManagedModel(module, self._device, Label(type(module).__name__), Rules())
-                member.takes_turns_in = self._turns
+                member.group = self._turns
                 admit(member, Policy(self._mode))
                 take_over(module, member, moves_inputs=True)
                 self._members[module] = member
@@ -60,7 +64,7 @@ class _ModelGroup:
     def uninstall(self, *models: nn.Module) -> None:
         """Leaves ordinary modules, on the device that they came from."""
         for module in models:
-            release(module, self._member(module))
+            release(self._member(module))
             del self._members[module]
 
     def uninstall_all(self) -> None:
@@ -96,7 +100,7 @@ class LazilyLoadedModelGroup(_ModelGroup):
         self._turns = object()
 
     def offload_current(self) -> None:
-        with because("its group was told to offload"):
+        with because(Why.GROUP):
             for member in list(self._members.values()):
                 member.evict(member.held_bytes)
         self._device.empty_cache()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..errors import CheckpointError
-from .manual_cast import main_stream_worker, weights_manual_cast
+from .manual_cast import weights_manual_cast
 
 log = logging.getLogger("memory_mode")
 
@@ -20,8 +20,9 @@ def _corners(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 class CastingLayer(nn.Module):
-    """Note [Unfilled weights]
+    """A layer that can bring its weights to its input's device and dtype at each call.
 
+    Note [Unfilled weights]
     Loaders fill weights in too many ways to watch. So a new weight gets NaN at both ends, which
     survives any move or cast, and the first call checks that it is gone.
     """
@@ -66,21 +67,24 @@ class CastingLayer(nn.Module):
         return output
 
     def forward_with_cast(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        weight, bias, signal = weights_manual_cast(self, x)
-        with main_stream_worker(weight, bias, signal):
-            return self.compute(x, weight, bias, *args, **kwargs)
+        weight, bias, _ = weights_manual_cast(self, x)
+        return self.compute(x, weight, bias, *args, **kwargs)
 
     def compute(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         raise NotImplementedError
 
 
 class _Convolution(CastingLayer):
+    """What the convolutions of all dimensions share."""
+
     def compute(self: Any, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
         output: torch.Tensor = self._conv_forward(x, weight, bias)
         return output
 
 
 class _TransposedConvolution(CastingLayer):
+    """What the transposed convolutions of all dimensions share."""
+
     def compute(
         self: Any, x: torch.Tensor, weight: Any, bias: Any, output_size: list[int] | None = None
     ) -> torch.Tensor:
@@ -96,41 +100,51 @@ class _TransposedConvolution(CastingLayer):
 
 
 class ForgeOperations:
+    """The casting layers, under the names of the torch layers that they replace."""
+
     class Linear(CastingLayer, nn.Linear):
+        """A linear layer that casts."""
+
         def compute(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
             return functional.linear(x, weight, bias)
 
     class Conv1d(_Convolution, nn.Conv1d):
-        pass
+        """A `Conv1d` that casts."""
 
     class Conv2d(_Convolution, nn.Conv2d):
-        pass
+        """A `Conv2d` that casts."""
 
     class Conv3d(_Convolution, nn.Conv3d):
-        pass
+        """A `Conv3d` that casts."""
 
     class ConvTranspose1d(_TransposedConvolution, nn.ConvTranspose1d):
-        pass
+        """A `ConvTranspose1d` that casts."""
 
     class ConvTranspose2d(_TransposedConvolution, nn.ConvTranspose2d):
-        pass
+        """A `ConvTranspose2d` that casts."""
 
     class ConvTranspose3d(_TransposedConvolution, nn.ConvTranspose3d):
-        pass
+        """A `ConvTranspose3d` that casts."""
 
     class GroupNorm(CastingLayer, nn.GroupNorm):
+        """A `GroupNorm` that casts."""
+
         has_default_values = True
 
         def compute(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
             return functional.group_norm(x, self.num_groups, weight, bias, self.eps)
 
     class LayerNorm(CastingLayer, nn.LayerNorm):
+        """A `LayerNorm` that casts."""
+
         has_default_values = True
 
         def compute(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
             return functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
     class RMSNorm(CastingLayer, nn.RMSNorm):  # type: ignore[misc]
+        """A `RMSNorm` that casts."""
+
         has_default_values = True
 
         def compute(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:

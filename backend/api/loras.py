@@ -16,7 +16,7 @@ from ..errors import CheckpointError, PolicyError
 from ..weights.adapters import Adapters, LowRank, Merger
 from ..weights.formats.safetensors import PathLike, open_sources
 from ..weights.sources import aligned, is_castable
-from ..weights.units import Unit
+from ..weights.units import Unit, plain_name
 from ..weights.weight import Patch
 
 _KEY = re.compile(
@@ -43,10 +43,15 @@ class Change:
     def add_to(self, total: torch.Tensor) -> None:
         if self.factors is None:
             assert self.difference is not None
-            total.add_(self.difference.to(total), alpha=self.scale)
+            total.add_(_sent_to(total, self.difference), alpha=self.scale)
         else:
-            down, up = (factor.to(total).flatten(1) for factor in self.factors)
+            down, up = (_sent_to(total, factor).flatten(1) for factor in self.factors)
             total.add_((up @ down).view(total.shape), alpha=self.scale)
+
+
+def _sent_to(total: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A merge may be part of every step, where a blocking copy would drain the device's queue."""
+    return tensor.to(total.device, non_blocking=total.device.type != "mps").to(total.dtype)
 
 
 def read_lora(
@@ -80,7 +85,7 @@ def read_lora(
 
 def _spellings(module: nn.Module) -> dict[str, list[str]]:
     """The layers that each name in a LoRA may mean. Underscores can hide which one."""
-    names = [name for name, _ in module.named_modules() if name]
+    names = list(dict.fromkeys(plain_name(name) for name, _ in module.named_modules() if name))
     spellings: dict[str, list[str]] = {}
     for prefix in _FLAT_PREFIXES:
         for name in names:
@@ -135,6 +140,8 @@ def _misfit(key: str, cause: str) -> CheckpointError:
 
 @dataclass
 class LoraSet:
+    """The LoRAs of one handle, by name."""
+
     by_name: dict[str, dict[str, Change]] = field(default_factory=dict)
     merger: Merger | None = None
 

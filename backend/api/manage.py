@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import CheckpointError, MemoryModeError, PolicyError, UnsupportedError
+from ..errors import CheckpointError, MemoryModeError, PolicyError
 from ..hardware.device import Device, DeviceLike
-from ..manager.events import because
+from ..manager.events import Why, because
 from ..manager.manager import MANAGER
 from ..planning.policy import Mode, Policy
 from ..runtime.inventory import Rules
-from ..runtime.model import ManagedModel
 from ..runtime.report import Label
+from ..runtime.serving import ManagedModel
 from ..weights.adapters import Merger
+from ..weights.compiling import uncompiled
 from ..weights.formats.safetensors import PathLike, open_sources
 from ..weights.forms import PLAIN
 from ..weights.locate import holds_same
@@ -56,10 +57,8 @@ class Handle:
         if to not in ("ram", "release"):
             raise PolicyError(f"A model cannot be offloaded to {to!r}. Choose 'ram' or 'release'.")
         model = self.model
-        with because("offload was called"):
-            freed = model.offload(to_ram=to == "ram")
-        model.device.empty_cache()
-        return freed
+        with because(Why.CALLED, "offload"):
+            return model.offload(to_ram=to == "ram")
 
     def stats(self) -> dict[str, Any]:
         return self.model.stats()
@@ -68,7 +67,7 @@ class Handle:
         self, name: str, weights: Mapping[str, torch.Tensor] | PathLike, strength: float = 1.0
     ) -> None:
         """Adds an adapter beside the weights, replacing any of that name."""
-        changes = read_lora(self.module, weights, strength)
+        changes = read_lora(uncompiled(self.module), weights, strength)
         self._set_loras(replace(self._loras, by_name={**self._loras.by_name, name: changes}))
 
     def remove_lora(self, name: str) -> None:
@@ -88,8 +87,8 @@ class Handle:
 
     def _set_loras(self, loras: LoraSet) -> None:
         model = self.model
-        before = model.custody.inventory.rules
-        adapters, patches = loras.split(self.module, model.custody.units)
+        before = model.inventory.rules
+        adapters, patches = loras.split(uncompiled(self.module), model.inventory.units)
         try:
             model.configure(model.policy, replace(before, adapters=adapters, patches=patches))
             model.check(model.policy)
@@ -98,15 +97,15 @@ class Handle:
             model.configure(model.policy, before)
             raise
         finally:
-            model.wire()
+            model.attach()
 
     def move_to(self, device: Device) -> None:
-        self._model = transfer(self.module, self.model, device)
+        self._model = transfer(uncompiled(self.module), self.model, device)
 
     def remove(self) -> None:
         """Leaves an ordinary module, on the device and in the dtypes that it came with."""
         if self._model is not None:
-            release(self.module, self._model)
+            release(self._model)
             self._model = None
 
 
@@ -141,10 +140,11 @@ def manage(
     describer = _Describer(tensors, compute_dtype)
     whole = (keep_whole,) if isinstance(keep_whole, type | str) else tuple(keep_whole)
     file_name = next((found.file.name for found in tensors.values()), None)
-    label = Label(name or file_name or type(module).__name__)
-    model = ManagedModel(module, target, label, Rules(keep_whole=whole, describe=describer))
+    root = uncompiled(module)
+    label = Label(name or file_name or type(root).__name__)
+    model = ManagedModel(root, target, label, Rules(keep_whole=whole, describe=describer))
     admit(model, policy, lambda: describer.finish(source is not None))
-    take_over(module, model)
+    take_over(root, model)
     return Handle(module, model)
 
 
@@ -153,11 +153,6 @@ def check_manageable(module: nn.Module) -> None:
         raise PolicyError(
             f"manage() takes a torch.nn.Module, not a {type(module).__name__}. "
             "For a pipeline, manage each of its modules."
-        )
-    if any(hasattr(inner, "_orig_mod") or inner._compiled_call_impl for inner in module.modules()):
-        raise UnsupportedError(
-            "Compilation (torch.compile) cannot follow weights that move. "
-            "Manage the module that was not compiled."
         )
     release_scoped(module)
     if MANAGER.managed_modules().intersection(module.modules()):

@@ -1,114 +1,177 @@
-"""Brings a layer's weights to its input for one call, on the copy stream."""
+"""Brings a layer's weights to its input for one call, through the engine's ring and copier."""
 
 from __future__ import annotations
 
 import threading
-from collections import deque
+import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..hardware.device import Device
-from ..hardware.streams import CopyStream, Mark
+from ..manager.manager import MANAGER
+from ..planning.plan import Buffers
+from ..planning.policy import Mode, Policy
+from ..planning.sizes import MB
+from ..runtime.report import Label, Tiers, model_stats
+from ..transfer.cleanup import finish_cleanup
+from ..transfer.meter import Meter
+from ..transfer.slots import Ring
+from ..transfer.transport import Transport
+from ..weights.compiling import never_compiled
 from ..weights.lazy import recast
-
-# One copy computes while the next arrives. The host runs far ahead, so more must be bounded.
-_COPIES_HELD = 2
-
-Weights = list[torch.Tensor | None]
+from ..weights.sources import Layout, TensorSource, aligned, is_dense
 
 
-class _Lane:
-    def __init__(self, device: torch.device) -> None:
-        self.stream = CopyStream(Device.of(device))
-        self.held: deque[tuple[Weights, Mark]] = deque()
+class _CastingRing:
+    """Two slots on one device for all casting layers: one computes while the next arrives.
 
-    def let_go(self, keep: int) -> None:
-        """Memory returns to the copy stream's pool, so that stream first waits for its last use."""
-        while len(self.held) > keep:
-            self.stream.copies_wait_for(self.held[0][1])
-            self.held.popleft()
+    The layers that use it keep it alive. To the memory manager it is a model like any other.
+    """
+
+    module, turns = None, set[object]()
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.last_used = device, time.perf_counter()
+        self._meter, self._lock = Meter(device.topology), threading.RLock()
+        self._transport = Transport(device, self._meter, MANAGER)
+        weakref.finalize(self, self._transport.abandon).atexit = False
+        MANAGER.add(self)
+
+    def fetch(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies that compute may use at once, and that hold their slot while they live."""
+        places, nbytes, transport = [], 0, self._transport
+        for tensor in tensors:
+            places.append((TensorSource(tensor.detach()), nbytes, tensor.dtype))
+            nbytes += aligned(tensor.nbytes)
+        with self._lock:
+            self.last_used = time.perf_counter()
+            try:
+                if transport.copier is None or transport.target.nbytes < 2 * nbytes:
+                    transport.start(Buffers.smallest(4 * MB, self.device.topology))
+                    transport.target = Ring(
+                        "ring", 2 * nbytes, self.device, self._meter, transport.stream
+                    )
+                ring, copier = transport.target, transport.copier
+                slot = ring.take(
+                    nbytes
+                )  # first, or it would wait for the slot that was just in use
+                ring.reclaim()
+                slot = slot or ring.take(nbytes) or ring.overflow(nbytes)
+                assert copier is not None
+                delivery = copier.order(copier.route(places))
+                copier.address(delivery, slot.data, slot.fences)
+                copier.receive(delivery)
+            except BaseException:
+                transport.stop()
+                raise
+            storage = slot.lend()
+        return [Layout.of(source.tensor).over(storage, offset) for source, offset, _ in places]
+
+    def follow(self) -> None:
+        self._transport.stream.compute.follow()
+
+    @property
+    def evictable_bytes(self) -> int:
+        return self._meter.device_bytes
+
+    def evict(self, nbytes: int) -> int:
+        with self._lock:
+            freed = self._meter.device_bytes
+            self._transport.stop()
+            return freed
+
+    def unpin(self) -> None:
+        """It pins only its staging, which comes before any weights."""
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._transport.forget()
+
+    def stats(self) -> dict[str, Any]:
+        label, policy = Label("Casting layers"), Policy(Mode.LAYER)
+        return model_stats(
+            MANAGER.id_of(self), label, self.device, policy, None, Tiers(), self._meter
+        )
 
 
-_lanes: dict[torch.device, _Lane] = {}
-_lock = threading.RLock()
+_rings: weakref.WeakValueDictionary[torch.device, _CastingRing] = weakref.WeakValueDictionary()
+_users: weakref.WeakKeyDictionary[object, _CastingRing] = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Signal:
-    lane: _Lane
-    arrived: Mark
+@never_compiled
+def _through_ring(
+    tensors: Sequence[torch.Tensor], device: torch.device, user: object
+) -> list[torch.Tensor]:
+    ring = _rings.get(device) or _rings.setdefault(device, _CastingRing(Device.of(device)))
+    _users[user] = ring
+    return ring.fetch(tensors)
 
 
-def start_fetching(
+def bring(
     tensors: Sequence[torch.Tensor | None],
     x: torch.Tensor,
     device: torch.device,
     dtype: torch.dtype | None,
-) -> tuple[Weights, Signal | None]:
-    """For a call on `x`; use the results inside `using`. Only floating-point tensors are cast."""
-    results: Weights = []
-    lane = None
-    records = torch.is_grad_enabled()
-    with _lock:
-        for tensor in tensors:
-            wanted = dtype if tensor is not None and tensor.is_floating_point() else None
-            if tensor is None or (tensor.device == device and wanted in (None, tensor.dtype)):
-                results.append(tensor)
-            elif records and tensor.requires_grad:
-                results.append(tensor.to(device, wanted))
-            elif records and x.requires_grad and tensor.dim() > 1:
-                results.append(recast(tensor, device, wanted))
-            elif tensor.device.type != "cpu" or device.type in ("cpu", "meta"):
-                results.append(tensor.to(device, wanted))
-            else:
-                if lane is None:
-                    lane = _lanes.get(device) or _lanes.setdefault(device, _Lane(device))
-                    lane.let_go(keep=_COPIES_HELD - 1)
-                copy = lane.stream.fetch(tensor, wanted)
-                if records:  # a backward pass may read it much later
-                    lane.stream.lend_to_compute(copy)
-                results.append(copy)
-        return results, None if lane is None else Signal(lane, lane.stream.mark_copies())
+    user: object,
+) -> list[Any]:
+    """The tensors on `device`, for a call on `x`. Only floating-point ones are cast."""
+    results, away, records = list(tensors), [], torch.is_grad_enabled()
+    for index, tensor in enumerate(tensors):
+        wanted = dtype if tensor is not None and tensor.is_floating_point() else None
+        if tensor is None or (tensor.device == device and wanted in (None, tensor.dtype)):
+            continue
+        is_saved = records and (x.requires_grad or tensor.requires_grad)  # for the backward pass
+        if is_saved and not tensor.requires_grad and tensor.dim() > 1:
+            results[index] = recast(tensor, device, wanted)
+        elif (
+            is_saved or not tensor.is_cpu or device.type in ("cpu", "meta") or not _is_plain(tensor)
+        ):
+            results[index] = tensor.to(device, wanted)
+        else:
+            away.append((index, tensor, wanted))
+    if away:
+        copies = _through_ring([tensor for _, tensor, _ in away], device, user)
+        for (index, _, wanted), copy in zip(away, copies, strict=True):
+            results[index] = copy.to(dtype=wanted)
+    return results
 
 
-@contextmanager
-def using(tensors: Weights, signal: Signal | None) -> Iterator[None]:
-    if signal is None:
-        yield
-        return
-    signal.lane.stream.compute_waits_for(signal.arrived)
-    try:
-        yield
-    finally:
-        with _lock:
-            signal.lane.held.append((tensors, signal.lane.stream.mark_compute()))
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_tensor = (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    )
+    return is_tensor and tensor.numel() > 0 and is_dense(tensor)
 
 
 def weights_manual_cast(
     layer: torch.nn.Module, x: torch.Tensor, skip_dtype: bool = False
-) -> tuple[torch.Tensor | None, torch.Tensor | None, Signal | None]:
+) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
     """Starts copying `layer.weight` and `layer.bias` to the device and dtype of `x`."""
     dtype = x.dtype if x.is_floating_point() and not skip_dtype else None
-    tensors = [getattr(layer, name, None) for name in ("weight", "bias")]
-    (weight, bias), signal = start_fetching(tensors, x, x.device, dtype)
-    return weight, bias, signal
+    tensors = [getattr(layer, "weight", None), getattr(layer, "bias", None)]
+    user = layer if isinstance(layer, torch.nn.Module) else _CastingRing
+    weight, bias = bring(tensors, x, x.device, dtype, user)
+    return weight, bias, None
 
 
 @contextmanager
 def main_stream_worker(
-    weight: torch.Tensor | None, bias: torch.Tensor | None, signal: Signal | None
+    weight: torch.Tensor | None, bias: torch.Tensor | None, signal: None
 ) -> Iterator[None]:
-    """Compute inside waits for the copies, which then stay alive until it has finished."""
-    with using([weight, bias], signal):
-        yield
+    """Compute inside may use the copies, on any stream. They keep their slot while they live."""
+    ring = None if weight is None else _rings.get(weight.device)
+    if ring is not None:
+        ring.follow()
+    yield
 
 
 def cleanup_cache() -> None:
-    """Waits for all copies, and the compute that reads them, and drops them."""
-    with _lock:
-        for lane in _lanes.values():
-            lane.let_go(keep=0)
-            lane.stream.drain()
+    """Waits for all copies, and gives back the memory that they came through."""
+    for ring in list(_rings.values()):
+        ring.evict(0)
+    _users.clear()
+    finish_cleanup()

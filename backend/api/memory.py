@@ -8,10 +8,10 @@ import torch
 
 from ..errors import PolicyError
 from ..hardware.device import Device, DeviceLike
-from ..manager.events import because
-from ..manager.limits import UNLIMITED
-from ..manager.manager import MANAGER
+from ..manager.events import Why, because
+from ..manager.manager import MANAGER, UNLIMITED
 from ..planning.sizes import parse_budget
+from ..transfer.cleanup import finish_cleanup
 
 
 def get_torch_device() -> torch.device:
@@ -38,11 +38,12 @@ def free_memory(memory_required: float | str, device: DeviceLike | None = None) 
     Returns the bytes freed.
     """
     target = resolve_device(device)
-    with because("free_memory was called"):
+    with because(Why.CALLED, "free_memory"):
         return MANAGER.free(required_bytes(memory_required, target, "memory_required"), target)
 
 
 def soft_empty_cache() -> None:
     """Returns the memory that torch keeps cached but unused to the driver."""
+    finish_cleanup()
     for device in {MANAGER.compute_device(), *(model.device for model in MANAGER.ours())}:
         device.empty_cache()

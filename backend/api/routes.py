@@ -91,7 +91,7 @@ def _free_request(body: dict[str, Any]) -> FreeRequest:
         raise _refusal(web.HTTPBadRequest, message)
     ids = None if model is None else frozenset([model])
     try:
-        request = FreeRequest(body.get("to", "ram"), ids, "the panel or a script asked for it")
+        request = FreeRequest(body.get("to", "ram"), ids)
     except MemoryModeError as error:
         raise _refusal(web.HTTPBadRequest, str(error)) from None
     if model is not None and all(entry["id"] != model for entry in snapshot.model_entries()):
@@ -113,6 +113,8 @@ def _meters(devices: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 class _Routes:
+    """The handlers, and the state that they share."""
+
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._figures = _DeviceFigures()

@@ -15,15 +15,14 @@ from torch import nn
 
 from ..errors import MemoryModeError
 from ..hardware.device import Device, DeviceLike
-from ..manager.events import because
-from ..manager.limits import UNLIMITED
-from ..manager.manager import MANAGER
+from ..manager.events import Why, because
+from ..manager.manager import MANAGER, UNLIMITED
 from ..planning.policy import Policy
 from ..planning.sizes import GB, format_size
 from ..runtime.inventory import Rules
-from ..runtime.model import ManagedModel
 from ..runtime.placeholders import origin_of
 from ..runtime.report import Label
+from ..runtime.serving import ManagedModel
 from ..weights.units import find_bindings
 from ..weights.weight import Binding
 from .entries import admit, take_over
@@ -35,6 +34,8 @@ log = logging.getLogger("memory_mode")
 
 
 class Scope:
+    """Records the modules that are built or moved inside one `automatic_memory_management`."""
+
     def __init__(self) -> None:
         # By id, since a module may define equality and lose its hash.
         self._recorded: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -86,14 +87,14 @@ def _managing(
     memory_required: float | str, device: DeviceLike | None, node_id: str | None
 ) -> Iterator[Scope]:
     target, scope = resolve_device(device), Scope()
-    with because("a memory scope began"):
+    with because(Why.SCOPE_BEGAN):
         free_memory(memory_required, target.target)
     entered = time.perf_counter()
     try:
         with _PATCH.active(scope):
             yield scope
     finally:
-        with because("its memory scope ended"):
+        with because(Why.SCOPE_ENDED):
             _clean_up(scope, target, entered, node_id)
 
 

@@ -36,6 +36,8 @@ def _are_finite(tensors: list[torch.Tensor]) -> bool:
 
 
 class ModelShim:
+    """Runs, trains and saves one managed model, wherever its weights wait."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -162,7 +164,7 @@ class ModelShim:
         try:
             yield
         finally:
-            self.handle.model.replace_contents(before)
+            self.handle.model.replace_sources(before)
 
     def _replace(
         self, values: Mapping[str, torch.Tensor], complete: bool
@@ -176,7 +178,7 @@ class ModelShim:
                 "more. Give weights of this model, by their state_dict keys."
             )
         copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in values.items()}
-        return self.handle.model.replace_contents(
+        return self.handle.model.replace_sources(
             {k: WeightSource.of(t, k) for k, t in copies.items()}
         )
 

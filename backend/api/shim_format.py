@@ -20,6 +20,8 @@ _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, RuntimeError)
 
 @dataclass(frozen=True)
 class Stored:
+    """What a shim's bytes hold."""
+
     config: Any
     weights: dict[str, torch.Tensor]
     payload: bytes | None  # from the caller's own serialiser, in place of the weights

@@ -13,6 +13,7 @@ from ..hardware.device import Device, default_device
 from ..hardware.pinning import pinned_bytes
 from ..manager.manager import MANAGER
 from ..monitor.application import paged_bytes
+from ..transfer.cleanup import finish_cleanup
 
 T = TypeVar("T")
 
@@ -93,4 +94,5 @@ def snapshot(devices: list[dict[str, Any]], pending_free: bool = False) -> dict[
 
 
 def stats() -> dict[str, Any]:
+    finish_cleanup()
     return snapshot(device_entries())

@@ -35,6 +35,8 @@ def _indexed(device: torch.device) -> torch.device:
 
 @dataclass(frozen=True)
 class Device:
+    """The device that a model computes on: what it can do, and how much memory it has."""
+
     target: torch.device
     topology: Topology
 

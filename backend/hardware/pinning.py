@@ -1,113 +1,141 @@
-"""Page-locked RAM, bounded for the whole process. A failed pin only costs speed."""
+"""Page-locked RAM, which a device can copy from without the host. A failed pin only costs speed."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
+import logging
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, Protocol
 
 import torch
 
+from ..planning.sizes import format_size
 from . import ram
 from .device import Device
 
-# By address, over all models. It holds the tensors: if pinned memory were freed, the driver would
-# go on copying its old pages for whatever came to lie at that address.
-_pinned: dict[int, torch.Tensor] = {}
+log = logging.getLogger("memory_mode")
+
+# By address, over all models. It holds the memory: if that were freed while pinned, the driver
+# would go on copying its old pages for whatever came to lie at that address.
+_pinned: dict[int, torch.UntypedStorage] = {}
 
 
 def pinned_bytes() -> int:
-    return sum(tensor.nbytes for tensor in _pinned.copy().values())
+    return sum(storage.nbytes() for storage in _pinned.copy().values())
+
+
+class Allowance(Protocol):
+    """Decides how much RAM may be pinned. The memory manager is one."""
+
+    def grant_pins(self, nbytes: int) -> int:
+        """Tries to make room for that many more bytes, and returns the room that there is."""
+
+    def count_pins(self, change_bytes: int) -> None: ...
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
-    """Only whole storages are pinned, since CUDA refuses to copy a range that is partly so."""
     return 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-class Allowance:
-    """An application that pins RAM itself, or whose user forbade pinning, says so here."""
+def _is_pinnable(tensor: torch.Tensor) -> bool:
+    """Only whole storages are pinned, since CUDA refuses to copy a range that is partly so.
 
-    is_enabled = True
-    pinned_by_others: ClassVar[Any] = int  # a function that gives bytes
-
-    @classmethod
-    def room_bytes(cls) -> int:
-        # Windows counts pinned pages as shared GPU memory, of which it allows half of RAM.
-        limit = int(ram.total_bytes() * (0.4 if sys.platform == "win32" else 0.75))
-        return limit - pinned_bytes() - cls.pinned_by_others() if cls.is_enabled else 0
+    One that torch cannot resize is someone else's memory, most often a mapped file. Pinning that
+    fails if it is read-only, and otherwise turns its pages into RAM that cannot be reclaimed.
+    """
+    storage = tensor.untyped_storage()
+    return _is_whole(tensor) and (storage.resizable() or hasattr(storage, ram.OUR_MAPPING))
 
 
 class Pins:
-    """Tensors pinned where they lie. Drain the copy stream before letting any go."""
+    """The storages that one owner has pinned where they lie. Drain its copies before unpinning."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, allowance: Allowance) -> None:
+        self._device, self._allowance = device, allowance
         self._addresses: set[int] = set()
 
-    def _runtime(self) -> Any:
-        """CUDA and ROCm pin exact ranges; torch's own allocator rounds up and never frees."""
-        cudart = getattr(self._device.module, "cudart", None)
-        return cudart() if cudart and self._device.has_streams else None
+    @property
+    def nbytes(self) -> int:
+        return sum(_pinned[address].nbytes() for address in self._addresses)
 
     def can_copy_from(self, tensor: torch.Tensor) -> bool:
         """Whether it is pinned throughout, and not by a model that may unpin it during a copy."""
-        address = tensor.data_ptr()
-        if address in _pinned:
-            return address in self._addresses and _pinned[address].nbytes >= tensor.nbytes
+        storage = tensor.untyped_storage()
+        if (pinned := _pinned.get(storage.data_ptr())) is not None:
+            return storage.data_ptr() in self._addresses and pinned.nbytes() >= storage.nbytes()
         return _is_whole(tensor) and tensor.is_pinned()  # torch looks at a storage's first byte
 
-    def hold_only(self, tensors: Iterable[torch.Tensor]) -> None:
-        wanted = {tensor.data_ptr(): tensor for tensor in tensors if _is_whole(tensor)}
-        self._unpin(self._addresses - wanted.keys())
-        runtime = self._runtime() if wanted else None
-        if runtime is None:
+    def add(self, tensors: Iterable[torch.Tensor]) -> None:
+        """CUDA and ROCm pin exact ranges; torch's own allocator rounds up and never frees."""
+        if not (self._device.has_streams and hasattr(self._device.module, "cudart")):
             return
-        room = Allowance.room_bytes()
-        for address, tensor in wanted.items():
-            if address in _pinned or tensor.nbytes > room or tensor.is_pinned():
+        pinnable = {t.untyped_storage().data_ptr(): t for t in tensors if _is_pinnable(t)}
+        new = (t for address, t in pinnable.items() if address not in _pinned and not t.is_pinned())
+        storages = [tensor.untyped_storage() for tensor in new]
+        room = self._allowance.grant_pins(sum(s.nbytes() for s in storages)) if storages else 0
+        refused = 0
+        for storage in storages:
+            if storage.nbytes() > room:
                 continue
-            if self._check(runtime.cudaHostRegister(address, tensor.nbytes, 1)):  # 1: portable
-                _pinned[address] = tensor
-                self._addresses.add(address)
-                room -= tensor.nbytes
+            if self._call("cudaHostRegister", storage.data_ptr(), storage.nbytes(), 1):  # portable
+                self._note(storage)
+                room -= storage.nbytes()
+            else:
+                refused += storage.nbytes()
+        if refused:
+            size = format_size(refused)
+            log.warning(
+                "Memory Mode: the driver did not pin %s of RAM, so copies are slower.", size
+            )
 
-    def release(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._unpin({tensor.data_ptr() for tensor in tensors} & self._addresses)
+    def for_staging(self) -> Pins:
+        return Pins(self._device, self._allowance)
+
+    def allocate(self, nbytes: int, displacing: Pins | None = None) -> torch.Tensor:
+        """A staging buffer. All unpinned weights pass through it, so it is pinned first."""
+        is_from_torch = self._device.has_streams and not hasattr(self._device.module, "cudart")
+        if is_from_torch and nbytes <= self._allowance.grant_pins(nbytes):
+            with contextlib.suppress(RuntimeError), torch.inference_mode(False):
+                buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+                self._note(buffer.untyped_storage())
+                return buffer
+        buffer = ram.allocate(nbytes)
+        self.add([buffer])
+        if displacing is not None and not self._addresses and displacing._addresses:
+            displacing.release(nbytes)
+            self.add([buffer])
+        return buffer
+
+    def keep_only(self, tensors: Iterable[torch.Tensor] = ()) -> None:
+        self._unpin(self._addresses - {tensor.untyped_storage().data_ptr() for tensor in tensors})
+
+    def release(self, nbytes: int) -> None:
+        """Unpins at least that much, if it holds as much."""
+        for address in list(self._addresses):
+            if nbytes > 0:
+                nbytes -= _pinned[address].nbytes()
+                self._unpin({address})
+
+    def _note(self, storage: torch.UntypedStorage) -> None:
+        _pinned[storage.data_ptr()] = storage
+        self._addresses.add(storage.data_ptr())
+        self._allowance.count_pins(storage.nbytes())
 
     def _unpin(self, addresses: set[int]) -> None:
         for address in addresses:
-            self._check(self._runtime().cudaHostUnregister(address))
+            if hasattr(self._device.module, "cudart"):
+                self._call("cudaHostUnregister", address)
             self._addresses.remove(address)
-            del _pinned[address]
+            self._allowance.count_pins(-_pinned.pop(address).nbytes())
 
-    def _check(self, status: Any) -> bool:
-        if int(status) == 0:
-            return True
-        # The runtime reports the failure again at the next launch, so spend one launch on it.
-        with contextlib.suppress(RuntimeError):
-            torch.ones(1, device=self._device.target)
-        return False
-
-
-class Staging:
-    """One buffer, pinned if the device can pin at all."""
-
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self._pins = Pins(device)
-        self._from_torch = False
-        may_pin = device.has_streams and nbytes <= Allowance.room_bytes()
-        if may_pin and not hasattr(device.module, "cudart"):
-            with contextlib.suppress(RuntimeError), torch.inference_mode(False):
-                self.buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-                self._from_torch = True
-                _pinned[self.buffer.data_ptr()] = self.buffer
-        if not self._from_torch:
-            self.buffer = ram.allocate(nbytes)
-            self._pins.hold_only([self.buffer])
-
-    def close(self) -> None:
-        self._pins.hold_only([])
-        if self._from_torch:
-            del _pinned[self.buffer.data_ptr()]
+    def _call(self, function: str, *arguments: int) -> bool:
+        """On any other than our own device, the runtime would first make a context of 400 MB."""
+        module, target = self._device.module, self._device.target
+        on_our_device: Any = getattr(module, "device", contextlib.nullcontext)
+        with on_our_device(target):
+            if int(getattr(module.cudart(), function)(*arguments)) == 0:
+                return True
+            # The runtime reports the failure again at the next launch, so spend one launch on it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=target)
+            return False

@@ -18,6 +18,7 @@ from .container import Container
 
 _OWN_MAPPING_FROM = 256 * KB
 
+OUR_MAPPING = "memory_mode_ram"  # an attribute that tells such a storage from a mapped file's
 CONTAINER = Container()
 
 
@@ -70,7 +71,9 @@ def page_aligned(nbytes: int) -> torch.Tensor:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # kernels built without huge pages refuse
             mapping.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(mapping, dtype=torch.uint8)
+    buffer = torch.frombuffer(mapping, dtype=torch.uint8)
+    setattr(buffer.untyped_storage(), OUR_MAPPING, True)
+    return buffer
 
 
 def allocate(nbytes: int) -> torch.Tensor:

@@ -12,38 +12,38 @@ from ..planning.sizes import MB
 from . import ram
 from .device import Device
 from .files import ReadOnlyFile
-from .pinning import Staging
+from .pinning import Allowance, Pins
 
 _SAMPLE_BYTES, _SAMPLES = 4 * MB, 6
 
 _disks: weakref.WeakKeyDictionary[ReadOnlyFile, float | None] = weakref.WeakKeyDictionary()
 
 
-def link_rate(device: Device) -> float | None:
+def link_rate(device: Device, allowance: Allowance) -> float | None:
     """None for a device without a link to time. It takes milliseconds, so it is not kept."""
     nbytes = min(_SAMPLE_BYTES, device.free_bytes() // 4)
     if not device.has_streams or nbytes < PAGE_BYTES:
         return None
     try:
-        return _time_link(device, nbytes)
+        return _time_link(device, nbytes, Pins(device, allowance))
     except (torch.OutOfMemoryError, NotImplementedError):  # a hint is not worth a failed load
         return None
 
 
-def _time_link(device: Device, nbytes: int) -> float:
+def _time_link(device: Device, nbytes: int, pins: Pins) -> float:
     target = device.allocate(nbytes)
     start, end = (torch.Event(device.target, enable_timing=True) for _ in range(2))
     stream = torch.accelerator.current_stream(device.target)
-    staging = Staging(device, nbytes)
+    staging = pins.allocate(nbytes)
     try:
-        target.copy_(staging.buffer, non_blocking=True)  # the first copy also wakes the link
+        target.copy_(staging, non_blocking=True)  # the first copy also wakes the link
         start.record(stream)
         for _ in range(_SAMPLES):
-            target.copy_(staging.buffer, non_blocking=True)
+            target.copy_(staging, non_blocking=True)
         end.record(stream)
     finally:
         stream.synchronize()
-        staging.close()
+        pins.keep_only()
     return _SAMPLES * nbytes / max(start.elapsed_time(end) / 1000, 1e-9)
 
 

@@ -51,31 +51,28 @@ class Compute:
 
 
 class CopyStream:
+    """The stream that one model's weights are copied on, beside the streams that compute."""
+
     def __init__(self, device: Device) -> None:
         self.compute = Compute(device)
         self._device = device.target
         self._stream = torch.Stream(self._device) if device.has_streams else None
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        # An earlier call, in inference mode, may have chosen the target.
+    def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        # An earlier call, in inference mode, may have chosen the targets.
         with self._stream or contextlib.nullcontext(), torch.inference_mode():
-            target.copy_(source, non_blocking=self._stream is not None)
+            torch._foreach_copy_(targets, sources, non_blocking=self._stream is not None)
 
-    def fetch(self, source: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-        """A new copy, in this stream's own pool: it need not wait for compute to start."""
-        with self._stream or contextlib.nullcontext():
-            return source.to(self._device, non_blocking=self._stream is not None).to(dtype=dtype)
+    def mark_copies(self, timed: bool = False) -> Mark:
+        return None if self._stream is None else self._mark(self._stream, timed)
 
-    def lend_to_compute(self, tensor: torch.Tensor) -> None:
-        """For a fetched tensor whose last use nobody will mark."""
-        if self._stream is not None:
-            tensor.record_stream(self.compute.current())
+    def mark_compute(self, timed: bool = False) -> Mark:
+        return None if self._stream is None else self._mark(self.compute.current(), timed)
 
-    def mark_copies(self) -> Mark:
-        return None if self._stream is None else self._stream.record_event()
-
-    def mark_compute(self) -> Mark:
-        return None if self._stream is None else self.compute.current().record_event()
+    def _mark(self, stream: torch.Stream, timed: bool) -> Mark:
+        event = torch.Event(self._device, enable_timing=timed)
+        event.record(stream)
+        return event
 
     @staticmethod
     def has_passed(mark: Mark) -> bool:

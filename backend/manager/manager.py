@@ -1,81 +1,81 @@
-"""Who holds memory, in order of last use. It keeps no model alive."""
+"""The one place that decides how much room and how many pins a model gets, and who leaves."""
 
 from __future__ import annotations
 
 import itertools
+import os
+import sys
 import threading
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
 
+from ..hardware import ram
 from ..hardware.device import Device, default_device
+from ..hardware.pinning import pinned_bytes
+from ..planning.plan import Limit, Limits
+from ..planning.policy import AfterUse, Policy
+from ..planning.sizes import GB
+from ..transfer.cleanup import finish_cleanup
+from .events import Why, because
+from .holders import Client, Holder, Host
+
+UNLIMITED = 1 << 60
+
+H = TypeVar("H", bound=Holder)
 
 
-class Holder(Protocol):
-    """A model that holds memory: one of ours, or one that the host manages."""
-
-    @property
-    def device(self) -> Device: ...
-    @property
-    def module(self) -> torch.nn.Module | None: ...
-    @property
-    def last_used(self) -> float: ...
-    @property
-    def evictable_bytes(self) -> int:
-        """What it could give up on its compute device now; 0 while it runs."""
-
-    def evict(self, nbytes: int) -> int:
-        """Frees at least `nbytes` there if it can, and returns the bytes really freed."""
-
-    def stats(self) -> dict[str, Any]:
-        """Its entry in the snapshot. Must not block or touch tensor data."""
-
-
-class Host(Protocol):
-    """An application that manages models of its own beside ours."""
-
-    def compute_device(self) -> torch.device: ...
-    def holders(self) -> Sequence[Holder]: ...
-    def pinned_bytes(self) -> int: ...
-    def owns(self, module: torch.nn.Module) -> bool:
-        """Whether it is the host's, even while the host has not loaded it."""
-
-    def announce(self, model: Holder) -> None:
-        """`model` has been loaded; the host may want to evict it later."""
+def _oldest_first(holders: Iterable[H]) -> list[H]:
+    return sorted(holders, key=lambda holder: holder.last_used)
 
 
 class MemoryManager:
+    """Knows every holder of memory, on every device, and keeps none of them alive.
+
+    A model's room is always what is free, plus what it holds, less a headroom: the bytes that
+    must stay free for its activations and for other programs.
+    """
+
     def __init__(self) -> None:
         self.host: Host | None = None
-        self.reserved_device_bytes = 0  # what `auto` budgets leave free for other programs
+        self.reserved_device_bytes = 0  # the user's: what `auto` budgets leave for other programs
         self._lock = threading.RLock()
-        self._models: list[weakref.ref[Holder]] = []
-        self._ids: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
+        self._clients: list[weakref.ref[Client]] = []
+        self._ids: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count(1)
+        self._follows_forks = not hasattr(os, "register_at_fork")
 
-    def id_of(self, module: torch.nn.Module) -> str:
+    def id_of(self, module: object) -> str:
         """The same for a module's whole life, whoever manages it."""
         with self._lock:
             if module not in self._ids:
                 self._ids[module] = f"m{next(self._numbers)}"
             return self._ids[module]
 
-    def add(self, model: Holder) -> None:
+    def add(self, client: Client) -> None:
         with self._lock:
-            self._models = [*map(weakref.ref, self.ours()), weakref.ref(model)]
+            self._clients = [*map(weakref.ref, self.ours()), weakref.ref(client)]
+            if not self._follows_forks:
+                self._follows_forks = True
+                os.register_at_fork(after_in_child=self._after_fork)
 
-    def discard(self, model: Holder) -> None:
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        for client in self.ours():
+            client.after_fork()
+
+    def discard(self, client: Client) -> None:
         with self._lock:
-            self._models = [weakref.ref(other) for other in self.ours() if other is not model]
+            self._clients = [weakref.ref(other) for other in self.ours() if other is not client]
 
     def announce(self, model: Holder) -> None:
         if self.host is not None:
             self.host.announce(model)
 
-    def ours(self) -> list[Holder]:
-        return [model for reference in self._models if (model := reference()) is not None]
+    def ours(self) -> list[Client]:
+        return [client for reference in self._clients if (client := reference()) is not None]
 
     def holders(self) -> list[Holder]:
         return [*self.ours(), *(self.host.holders() if self.host else ())]
@@ -90,21 +90,97 @@ class MemoryManager:
     def compute_device(self) -> Device:
         return Device.of(self.host.compute_device() if self.host else default_device())
 
-    def _idle(self, device: Device, spare: Collection[Holder]) -> list[Holder]:
-        idle = (h for h in self.holders() if h.device == device and h not in spare)
-        return sorted((h for h in idle if h.evictable_bytes), key=lambda h: h.last_used)
+    # Room
 
-    def free(self, required_bytes: int, device: Device, spare: Collection[Holder] = ()) -> int:
-        """Evicts idle models, least recently used first, until that many bytes are free."""
+    def headroom(self, device: Device, activation_bytes: int | None = None) -> int:
+        """Without a figure for the activations, it guesses one from the device's size."""
+        if activation_bytes is None:
+            total = device.total_bytes()
+            return max(total // 10, min(GB, total // 4))
+        return activation_bytes + (self.host.reserved_bytes() if self.host else 0)
+
+    def room(self, device: Device, held_bytes: int, headroom: int) -> int:
+        finish_cleanup()
+        return device.free_bytes() + held_bytes - headroom
+
+    def limits(self, policy: Policy, device: Device, room: int, held_ram: int) -> Limits:
+        """The policy's budgets in bytes. `auto` stands for `room`, and for the spare RAM."""
+        room -= self.reserved_device_bytes * policy.vram_budget.is_auto
+        return Limits(
+            device.topology,
+            Limit(policy.vram_budget.resolve(device.total_bytes()), max(room, 0)),
+            Limit(policy.ram_budget.resolve(ram.total_bytes()), ram.spare_bytes() + held_ram),
+            has_spare_core=device.has_spare_core,
+            keeps_ram_copy=policy.after_use in (AfterUse.KEEP, AfterUse.RAM),
+        )
+
+    def overshoot(self, device: Device, capacity: int, keeps_reserves: bool) -> int:
+        """How far torch has gone past `capacity`, as it can where the driver spills to RAM."""
+        reserves = self.headroom(device, 0) + self.reserved_device_bytes if keeps_reserves else 0
+        return (device.reserved_bytes() or 0) + reserves - capacity
+
+    # Eviction
+
+    def idle(
+        self, device: Device, but: Holder | None = None, ours_only: bool = False
+    ) -> list[Holder]:
+        """Least recently used first."""
+        holders: Iterable[Holder] = self.ours() if ours_only else self.holders()
+        others = (holder for holder in holders if holder is not but and holder.device == device)
+        return _oldest_first(holder for holder in others if holder.evictable_bytes)
+
+    def free(self, required_bytes: int, device: Device, but: Holder | None = None) -> int:
+        """Evicts idle models until that many bytes are free. Returns the bytes freed."""
         freed = 0
-        for holder in self._idle(device, spare):
-            missing = required_bytes - device.free_bytes()
+        for holder in self.idle(device, but):
+            missing = -self.room(device, 0, required_bytes)
             if missing <= 0:
                 break
             freed += holder.evict(missing)
         if freed:
             device.empty_cache()
         return freed
+
+    def evict_ours(self, nbytes: int, but: Holder) -> int:
+        """During a call the host's models must stay, since it may be using one beside ours."""
+        freed = 0
+        for holder in self.idle(but.device, but, ours_only=True):
+            if freed < nbytes:
+                freed += holder.evict(nbytes - freed)
+        return freed
+
+    def take_turn(self, client: Client, name: str) -> None:
+        for other in self.ours() if client.turns else ():
+            if other.turns & client.turns and other.device == client.device:
+                if other is not client and other.evictable_bytes:
+                    with because(Why.TURN, name):
+                        other.evict(UNLIMITED)
+
+    # Pins
+
+    def pin_room(self) -> int:
+        limit = self.host.pin_limit() if self.host else None
+        if limit is None:
+            # Windows counts pinned pages as shared GPU memory, of which it allows half of RAM.
+            limit = int(ram.total_bytes() * (0.4 if sys.platform == "win32" else 0.75))
+        return limit - pinned_bytes() - (self.host.pinned_bytes() if self.host else 0)
+
+    def grant_pins(self, nbytes: int) -> int:
+        """Idle models yield their pins, ours and then the host's. Returns the room there is."""
+        self.yield_pins(nbytes)
+        if self.host is not None and nbytes > self.pin_room():
+            self.host.unpin_idle(nbytes - self.pin_room())
+        return self.pin_room()
+
+    def yield_pins(self, nbytes: int = 0) -> None:
+        """With no bytes wanted, it only makes up for what the host has pinned meanwhile."""
+        for client in _oldest_first(self.ours()):
+            if pinned_bytes() and nbytes > self.pin_room():
+                client.unpin()
+
+    def count_pins(self, change_bytes: int) -> None:
+        if self.host is not None:
+            self.host.count_pins(change_bytes)
 
 
 MANAGER = MemoryManager()

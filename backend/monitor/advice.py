@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from ..hardware import ram
 from ..hardware.speeds import link_rate
-from ..manager.events import Event
+from ..manager.events import Event, Why
+from ..manager.manager import MANAGER
 from ..planning.sizes import format_size
 from .accounts import NodeRun
 from .run import ModelUse
@@ -42,7 +43,7 @@ def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequenc
     for use in models:
         if use.waited_during_seconds >= _WAITING_MATTERS_FROM * seconds:
             # A GPU waits for a copy on its own stream, where the waiting is not timed.
-            rate = link_rate(use.holder.device)
+            rate = link_rate(use.holder.device, MANAGER)
             busy = use.transferred_bytes / rate if rate else 0
             if busy >= _LINK_IS_FULL_FROM * use.waited_during_seconds:
                 return _on_full_link(use, busy, _share(busy, seconds))
@@ -61,16 +62,16 @@ def _on_loading(loads: Sequence[Event], share: str) -> Advice:
     longest = max(loads, key=lambda event: event.seconds or 0)
     name = longest.model_name
     bottleneck = f"loading weights ({share}), most of all {name}: {longest.cause}."
-    if "first time" in longest.cause:
+    if longest.cause.why is Why.FIRST_USE:
         suggestion = (
             f"queue again to see a run without this load; after_use keep on {name} "
             "would also save it after other workflows."
         )
-    elif "after_use" in longest.cause:
+    elif longest.cause.why is Why.AFTER_USE:
         suggestion = f"set after_use to auto for {name}, if the memory can be spared between uses."
-    elif "asked for it" in longest.cause:
+    elif longest.cause.why is Why.ASKED:
         suggestion = f"leave {name} out when you free memory, if the memory can be spared."
-    elif "LoRA" in longest.cause:
+    elif longest.cause.why is Why.WEIGHTS_CHANGED:
         suggestion = f"set lora to runtime for {name}, so that a change of LoRA reloads nothing."
     elif longest.kind == "reread":
         suggestion = f"set after_use to keep for {name}, so that it keeps a copy in RAM."

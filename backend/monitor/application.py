@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 
 from ..hardware.device import Device
-from ..manager.manager import MANAGER, Holder
+from ..manager.holders import Holder
+from ..manager.manager import MANAGER
 
 
 class Application:

@@ -12,20 +12,25 @@ import psutil
 from ..errors import PolicyError
 from ..hardware import ram
 from ..hardware.device import Device
-from ..manager.limits import UNLIMITED
-from ..manager.manager import MANAGER, Holder
+from ..manager.events import Cause, Why
+from ..manager.holders import Holder
+from ..manager.manager import MANAGER, UNLIMITED
 from ..planning.sizes import format_size
-from ..runtime.model import ManagedModel
+from ..runtime.serving import ManagedModel
+from ..transfer.cleanup import finish_cleanup
 from .application import Application, HostedModel, paged_bytes
 
 DESTINATIONS = ("ram", "release")
+_BY_HAND = Cause(Why.ASKED, "the panel or a script")
 
 
 @dataclass(frozen=True)
 class FreeRequest:
+    """Which models are to leave, for where, and why."""
+
     to: str = "ram"
     model_ids: frozenset[str] | None = None  # None: every model
-    cause: str = ""
+    cause: Cause = _BY_HAND
 
     def __post_init__(self) -> None:
         if self.to not in DESTINATIONS:
@@ -37,6 +42,8 @@ class FreeRequest:
 
 @dataclass(frozen=True)
 class Freed:
+    """What a request gave back, as the system measures it."""
+
     freed_device_bytes: int
     freed_ram_bytes: int
     remaining_device_bytes: int  # what this process still holds there, models or not
@@ -110,6 +117,7 @@ def free(request: FreeRequest, application: Application) -> Freed:
         application.drop_buffers()
     if has_moved:  # a collection takes a good part of a second in ComfyUI
         gc.collect()
+    finish_cleanup()
     for device in devices:
         device.empty_cache()
     ram.trim_heap()

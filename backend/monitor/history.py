@@ -152,4 +152,5 @@ def _running_entry(account: OpenAccount) -> dict[str, Any]:
 def _event_entry(event: Event, node: Node | None) -> dict[str, Any]:
     entry = dict(vars(event))
     entry["bytes"] = entry.pop("nbytes")
+    entry |= {"cause": str(event.cause), "cause_kind": event.cause.why.name.lower()}
     return entry | {"node_id": node and node.id, "text": event_sentence(event, node)}

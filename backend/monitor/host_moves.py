@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from ..manager.events import EVENTS, Event, current_cause
+from ..manager.events import EVENTS, Cause, Event, Why, current_cause
 from ..manager.manager import MANAGER
 from .accounts import Node
 from .application import HostedModel, hosted_models
 
 _ABSENCES_KEPT = 256
-_DROPPED = "ComfyUI dropped its loader from the node cache"
+_DROPPED = Cause(Why.HOST_DROPPED, "loader from the node cache")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _look() -> dict[str, _Seen]:
 class HostMoves:
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
-        self._why_absent: OrderedDict[tuple[str, str], str] = OrderedDict()
+        self._why_absent: OrderedDict[tuple[str, str], Cause] = OrderedDict()
 
     def note(self, node: Node | None, settled: bool = True, seconds: float | None = None) -> None:
         """Until a node has `settled`, paging would fill the journal, so paged models wait."""
@@ -64,7 +64,7 @@ class HostMoves:
         for key in arrivals:
             self._arrive(key, now[key], changes[key], is_new=key not in before)
 
-    def _note_gone(self, key: str, seen: _Seen, cause: str, seconds: float | None) -> None:
+    def _note_gone(self, key: str, seen: _Seen, cause: Cause, seconds: float | None) -> None:
         if any(model.stats()["id"] == key for model in MANAGER.ours()):
             return  # a Memory Mode node took it over, and records its moves
         if seen.is_paged:
@@ -74,9 +74,9 @@ class HostMoves:
             self._depart("release", key, seen, nbytes, None, _DROPPED)
 
     def _depart(
-        self, kind: str, key: str, seen: _Seen, nbytes: int, seconds: float | None, cause: str
+        self, kind: str, key: str, seen: _Seen, nbytes: int, seconds: float | None, cause: Cause
     ) -> None:
-        self._why_absent[seen.name, seen.kind] = f"it had left because {cause}"
+        self._why_absent[seen.name, seen.kind] = cause.returning()
         if len(self._why_absent) > _ABSENCES_KEPT:
             self._why_absent.popitem(last=False)
         if nbytes:
@@ -84,14 +84,14 @@ class HostMoves:
 
     def _arrive(self, key: str, seen: _Seen, nbytes: int, is_new: bool) -> None:
         why = self._why_absent.pop((seen.name, seen.kind), None)
-        otherwise = "it was used for the first time" if is_new else "there was room for more of it"
+        otherwise = Cause(Why.FIRST_USE if is_new else Why.MORE_ROOM)
         kind = "reread" if is_new and why else "load"
         EVENTS.append(Event(kind, key, seen.name, nbytes, None, why or otherwise))
 
 
-def _eviction_cause(node: Node | None, arrivals: list[str]) -> str:
+def _eviction_cause(node: Node | None, arrivals: list[str]) -> Cause:
     if arrivals:
-        return f"ComfyUI needed room for {' and '.join(dict.fromkeys(arrivals))}"
+        return Cause(Why.HOST_NEEDED_ROOM, " and ".join(dict.fromkeys(arrivals)))
     if node is not None:
-        return f"ComfyUI made room for {node}"
-    return 'ComfyUI unloaded it, as "Unload models" does'
+        return Cause(Why.HOST_MADE_ROOM, str(node))
+    return Cause(Why.HOST_UNLOADED, ', as "Unload models" does')

@@ -7,7 +7,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from ..manager.manager import MANAGER, Holder
+from ..manager.holders import Holder
+from ..manager.manager import MANAGER
 from .accounts import NodeRun
 from .history import NODE_RUNS_KEPT
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from ..errors import PolicyError
-from ..manager.events import because
+from ..manager.events import Cause, Why, because
 from ..manager.manager import MANAGER
 from .accounts import Node
 from .application import Application
@@ -80,6 +80,7 @@ class Watcher:
     def look(self) -> None:
         """One round of the thread's work."""
         self.history.observe(with_moves=not self._is_freeing)
+        MANAGER.yield_pins()  # the host cannot ask for them, so we look at what it has pinned
         if self.run is None:
             if self._pending:
                 with self._application.between_prompts() as is_idle:
@@ -154,7 +155,7 @@ class Watcher:
             self.history.note_host_moves()  # earlier moves must not get this cause
             started, self._is_freeing = time.perf_counter(), True
             try:
-                with because(request.cause):
+                with because(request.cause.why, request.cause.subject):
                     freed = free(request, self._application)
                     self.history.note_host_moves(time.perf_counter() - started)
             finally:
@@ -183,5 +184,5 @@ class Watcher:
         with self._application.between_prompts() as is_idle:
             if is_idle:
                 self._released_after = last_busy
-                cause = f"nothing had run for {minutes:g} min"
+                cause = Cause(Why.IDLE, f"{minutes:g}")
                 log.info("Memory Mode: %s. %s", cause, self.free_now(FreeRequest(cause=cause)))

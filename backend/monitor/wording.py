@@ -36,7 +36,7 @@ def event_sentence(event: Event, node: Node | None) -> str:
     text = deed.format(size=format_size(event.nbytes), name=event.model_name)
     if event.seconds is not None:
         text += f" in {format_seconds(event.seconds)}"
-    if node is not None and str(node) not in event.cause:
+    if node is not None and str(node) not in event.cause.subject:
         text += f", during {node}"
     return f"{text}: {event.cause}."
 

@@ -10,6 +10,8 @@ from .plan import Plan, Topology, UnitSize
 
 @dataclass(frozen=True)
 class Forecast:
+    """One row of Memory Plan."""
+
     device_bytes: int  # weights, by where they wait
     ram_bytes: int
     file_bytes: int
@@ -32,7 +34,7 @@ def forecast(
 ) -> Forecast:
     kept = [unit for index, unit in enumerate(units) if index in plan.kept]
     streamed = [(unit, i in plan.cached) for i, unit in enumerate(units) if i not in plan.kept]
-    from_file = [unit for unit, cached in streamed if unit.on_file and not cached]
+    from_file = [unit for unit, cached in streamed if unit.read and not cached]
     kept_bytes = sum(unit.total for unit in kept)
     file_bytes = sum(unit.total for unit in from_file)
     ram_bytes = sum(unit.total for unit, _ in streamed) - file_bytes
@@ -41,7 +43,7 @@ def forecast(
     repeated = max((unit.work for unit, cached in streamed if not cached), default=0)
     peak = plan.device_bytes - work + max(work, repeated + activation_bytes)
     moved = sum(unit.kept if cached and unit.patched else unit.slot for unit, cached in streamed)
-    read = sum(unit.read for unit in from_file)
+    read = sum(unit.read for unit in from_file if unit.slot)
     if topology is Topology.CPU:
         return Forecast(0, kept_bytes + ram_bytes, file_bytes, peak + plan.ram_bytes, 0, read)
     link = moved if topology is Topology.DISCRETE else 0

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from .policy import Mode
@@ -11,8 +13,12 @@ READERS = 2
 STAGED_CHUNKS = 8
 PAGE_BYTES = 4096
 
+Group = tuple[int, ...]  # the indices of units that move together
+
 
 class Topology(Enum):
+    """How the compute device's memory relates to RAM."""
+
     DISCRETE = "discrete"  # the device has memory of its own
     UNIFIED = "unified"  # device tensors and RAM share one pool (Apple silicon)
     CPU = "cpu"
@@ -23,24 +29,31 @@ class UnitSize:
     """What one unit costs in each place, in bytes."""
 
     kept: int  # on the device for good; 0 if a CPU can use it where it lies
-    slot: int  # in the ring, while streamed
+    slot: int  # in the ring, while streamed; 0 for a table, which sends only rows
     total: int = 0  # its weights, wherever they are
     cached: int = 0  # as a copy in RAM; 0 if a copy would gain nothing
     owned: int = 0  # RAM that is its only home, and so is always held
     read: int = 0  # as it lies in the file
     scratch: int = 0  # its cast, while streamed
     work: int = 0  # temporaries while it is patched or laid out
-    unpacked: int = 0  # its decoded form, wherever it waits
+    dequantized: int = 0  # its decoded form, wherever it waits
     patched: bool = False
     fixed: bool = False  # cannot be streamed
 
-    @property
-    def on_file(self) -> bool:
-        return self.read > 0
+
+@dataclass(frozen=True)
+class Profile:
+    """What the planner knows of how a model runs. Units are named by their index."""
+
+    blocks: Sequence[Group] = ()
+    seconds: Mapping[int, float] = field(default_factory=dict)  # of compute, in call order
+    link_rate: float = math.inf  # bytes a second, as its weights really arrived
 
 
 @dataclass(frozen=True)
 class Limit:
+    """How much of one memory a model may have."""
+
     budget: int | None  # what the user gave; None for `auto`
     free: int  # what is there for the taking
 
@@ -64,12 +77,14 @@ class Limit:
 
 @dataclass(frozen=True)
 class Limits:
+    """All that the machine and the policy allow a model, at one moment."""
+
     topology: Topology
     vram: Limit
     ram: Limit
     has_spare_core: bool = True  # one that the model's own computing leaves idle
     keeps_ram_copy: bool = False  # of what is on the device too, as `swap` always does
-    disk_outruns_link: bool = False  # so a copy in RAM would gain nothing
+    disk_outruns_link: bool = field(default=False, compare=False)  # a RAM copy would gain nothing
 
 
 @dataclass(frozen=True)
@@ -94,16 +109,37 @@ class Buffers:
 
 @dataclass(frozen=True)
 class Plan:
-    """Units are named by their index. One that is not kept is streamed."""
+    """Where each unit waits, by its index. One that is not kept on the device is streamed."""
 
     mode: Mode
     reason: str
+    limits: Limits
     kept: frozenset[int]
-    cached: frozenset[int]
+    cached: frozenset[int]  # copied to RAM
     ring_bytes: int
+    slot_bytes: int  # the ring's fixed slots if whole blocks stream, and 0 if layers do
     scratch_bytes: int
-    unpacked_bytes: int
+    dequantized_bytes: int
     work_bytes: int  # set aside for merging, beyond the room that the ring has
     buffers: Buffers
     device_bytes: int  # the most that the plan holds on the compute device
     ram_bytes: int  # and in RAM besides
+    wants_vram: bool  # whether more of that memory would give a better plan
+    wants_ram: bool
+
+    @property
+    def total_ram_bytes(self) -> int:
+        is_apart = self.limits.topology is Topology.DISCRETE
+        return self.ram_bytes + (0 if is_apart else self.device_bytes)
+
+    def suits(self, limits: Limits, slack: int) -> bool:
+        """Free memory wavers, and following every waver would move weights for nothing."""
+        old = self.limits
+        memories = [(self.total_ram_bytes - slack, self.wants_ram, old.ram, limits.ram)]
+        if old.topology is not Topology.CPU:
+            memories.append((self.device_bytes, self.wants_vram, old.vram, limits.vram))
+        return replace(limits, vram=old.vram, ram=old.ram) == old and all(
+            (held <= now.usable or held > then.usable)  # past its limit, it is the least that works
+            and not (wants_more and now.usable > max(then.usable, held) + slack)
+            for held, wants_more, then, now in memories
+        )

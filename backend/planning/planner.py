@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ..errors import BudgetError
-from .plan import PAGE_BYTES, Buffers, Limit, Limits, Plan, Topology, UnitSize
+from .plan import PAGE_BYTES, Buffers, Limit, Limits, Plan, Profile, Topology, UnitSize
 from .policy import Mode
-from .sizes import KB, MB, format_size
+from .sizes import MB, format_size
+from .streaming import Streaming, StreamingPlanner, choose
 
-_ALLOCATION_STEP = 512
 _LARGEST_CHUNK = 4 * MB
-# Below this a transfer costs more in overhead than in bytes, so these are kept first.
-_SMALL_UNIT = 64 * KB
 
 
 def make_plan(
-    units: Sequence[UnitSize], mode: Mode, limits: Limits, kept_before: Collection[int] = ()
+    units: Sequence[UnitSize],
+    mode: Mode,
+    limits: Limits,
+    kept_before: Collection[int] = (),
+    cached_before: Collection[int] = (),
+    profile: Profile | None = None,
 ) -> Plan:
-    """`units` are in call order. The plan moves as few of `kept_before` as it can."""
-    return _Planner(units, mode, limits, kept_before).plan()
+    """The plan moves as few as it can of the units that are already on the device or in RAM."""
+    return _Planner(units, mode, limits).plan(kept_before, cached_before, profile or Profile())
 
 
 def smallest_device_bytes(units: Sequence[UnitSize]) -> int:
@@ -36,43 +37,13 @@ def smallest_device_bytes(units: Sequence[UnitSize]) -> int:
     return min(streaming, sum(unit.kept for unit in units)) + _work_bytes(units)
 
 
-def _unpacked_bytes(units: Sequence[UnitSize]) -> int:
-    return max((unit.unpacked for unit in units), default=0)
+def _dequantized_bytes(units: Sequence[UnitSize]) -> int:
+    return max((unit.dequantized for unit in units), default=0)
 
 
 def _work_bytes(units: Sequence[UnitSize]) -> int:
     """What the device needs in every mode, besides weights."""
-    return max((unit.work for unit in units), default=0) + _unpacked_bytes(units)
-
-
-def spread(candidates: Sequence[int], cost: Callable[[int], int], room: int) -> set[int]:
-    """As many candidates as fit in `room`, evenly spaced so that transfers never bunch up."""
-    total = sum(map(cost, candidates))
-    if total <= room:
-        return set(candidates)
-    chosen: set[int] = set()
-    seen = used = 0
-    for index in candidates:
-        size = cost(index)
-        seen += size
-        if used + size <= room and (2 * used + size) * total <= 2 * seen * room:
-            chosen.add(index)
-            used += size
-    for index in candidates:
-        if index not in chosen and used + cost(index) <= room:
-            chosen.add(index)
-            used += cost(index)
-    return chosen
-
-
-def _choose(groups: Sequence[Sequence[int]], cost: Callable[[int], int], room: int) -> set[int]:
-    """Fills `room` from each group in turn."""
-    chosen: set[int] = set()
-    for group in groups:
-        taken = spread([index for index in group if index not in chosen], cost, room)
-        room -= sum(map(cost, taken))
-        chosen |= taken
-    return chosen
+    return max((unit.work for unit in units), default=0) + _dequantized_bytes(units)
 
 
 def _power_of_two(nbytes: int) -> int:
@@ -80,63 +51,81 @@ def _power_of_two(nbytes: int) -> int:
 
 
 class _Planner:
-    def __init__(
-        self, units: Sequence[UnitSize], mode: Mode, limits: Limits, kept_before: Collection[int]
-    ) -> None:
-        self.units, self.mode, self.limits, self.kept_before = units, mode, limits, kept_before
+    """Checks the budgets, and divides them among weights, buffers and copies in RAM."""
+
+    def __init__(self, units: Sequence[UnitSize], mode: Mode, limits: Limits) -> None:
+        self.units, self.mode, self.limits = units, mode, limits
         self.topology = limits.topology
         self.shares_ram = self.topology is not Topology.DISCRETE
         self.movable = [i for i, unit in enumerate(units) if unit.kept and not unit.fixed]
+        self.fixed = sum(unit.kept for unit in units if unit.fixed)
         self.owned = sum(unit.owned for unit in units)
         self.work = _work_bytes(units)
         self.whole = sum(unit.kept for unit in units) + self.work
         self.must_fit = mode in (Mode.RESIDENT, Mode.SWAP)
         self.least = self.whole if self.must_fit else smallest_device_bytes(units)
 
-    def plan(self) -> Plan:
+    def plan(
+        self, kept_before: Collection[int], cached_before: Collection[int], profile: Profile
+    ) -> Plan:
         buffers = Buffers.smallest(self._chunk_bytes(), self.topology)
         moves = any(unit.kept for unit in self.units)
-        base_ram = self.owned + (buffers.nbytes if moves else 0)
-        self._check(base_ram)
-        room = max(self._device_room(base_ram), self.least)
+        self._check(self.owned + buffers.nbytes * moves)
+        room = max(self._device_room(self.owned + buffers.nbytes * moves), self.least)
         streams = self.whole > room or (self._keeps_nothing() and self._streaming_fits(room))
-        kept = set(range(len(self.units)))
-        cached: set[int] = set()
-        ring = scratch = lent = 0
+        way, lent = Streaming(set(self.movable), set()), 0
         if streams:
             read_ahead = self._read_ahead_bytes(room, buffers)
-            read_bytes = buffers.read_bytes + read_ahead
-            buffers = replace(
-                buffers, read_bytes=read_bytes, casts_ahead=self.limits.has_spare_core
-            )
-            base_ram += read_ahead
-            lent = self._work_that_the_ring_may_use(base_ram)
-            kept, cached, ring, scratch = self._stream(room - read_ahead, lent)
+            read_bytes, casts_ahead = buffers.read_bytes + read_ahead, self.limits.has_spare_core
+            buffers = replace(buffers, read_bytes=read_bytes, casts_ahead=casts_ahead)
+            lent = self._work_that_the_ring_may_use(self.owned + buffers.nbytes)
+            left = room - read_ahead - self.fixed - self.work + lent
+            planner = StreamingPlanner(self.units, self.movable, self.limits, profile, left, lent)
+            if self._keeps_nothing():
+                way = planner.only_buffers(2 if self.mode is Mode.LAYER else None)
+            else:
+                way = planner.best(kept_before)
+        slot = way.slot_bytes or max((self.units[i].slot for i in self.movable), default=0)
+        if self.topology is Topology.UNIFIED and way.ring_bytes >= 2 * slot:
+            # Each copy makes such a device finish its queue, so a slot's worth arrives in one.
+            way = replace(way, ring_bytes=way.ring_bytes - slot)
+            buffers = replace(buffers, staging_bytes=buffers.staging_bytes + slot)
+        base_ram = self.owned + buffers.nbytes * moves
+        kept = set(range(len(self.units))).difference(self.movable) | way.kept
+        cached, wanted = way.held_narrow, set(self.movable) - kept
         if not self.shares_ram:
-            cached = self._cache(kept, self.limits.ram.usable - base_ram)
+            tiers = self._cache_tiers(kept, cached_before, profile.blocks if way.slot_bytes else ())
+            wanted = {i for tier in tiers for group in tier for i in group}
+            spare = max(self.limits.ram.usable - base_ram, 0)
+            cached = choose(tiers, lambda i: self.units[i].cached, spare)
         mode = self.mode
         if mode is Mode.AUTO:
             mode = Mode.STREAM if streams else Mode.RESIDENT
-        standing_work = self.work - min(lent, ring)
+        work = self.work - min(lent, way.ring_bytes)
+        kept_bytes = sum(self.units[i].kept for i in kept)
         return Plan(
             mode=mode,
             reason=self._reason(room),
+            limits=self.limits,
             kept=frozenset(kept),
             cached=frozenset(cached),
-            ring_bytes=ring,
-            scratch_bytes=scratch,
-            unpacked_bytes=_unpacked_bytes(self.units),
-            work_bytes=standing_work - _unpacked_bytes(self.units),
+            ring_bytes=way.ring_bytes,
+            slot_bytes=way.slot_bytes,
+            scratch_bytes=way.scratch_bytes,
+            dequantized_bytes=_dequantized_bytes(self.units),
+            work_bytes=work - _dequantized_bytes(self.units),
             buffers=buffers,
-            device_bytes=sum(self.units[i].kept for i in kept) + ring + scratch + standing_work,
+            device_bytes=kept_bytes + way.ring_bytes + way.scratch_bytes + work,
             ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
+            wants_vram=streams,
+            wants_ram=streams if self.shares_ram else wanted != cached,
         )
 
     def _least_ram_for_weights(self) -> int:
         if self.shares_ram:
             return self.least
         if self.mode is Mode.SWAP:
-            return sum(unit.cached for unit in self.units if unit.on_file)
+            return sum(unit.cached for unit in self.units if unit.read)
         return 0
 
     def _chunk_bytes(self) -> int:
@@ -182,25 +171,21 @@ class _Planner:
             return self.topology is Topology.CPU and not self.limits.ram.explicit
         return self.mode is Mode.LAYER
 
-    def _stream_floor(self) -> tuple[int, int, int]:
-        """What streaming always holds, its cast scratch, and its largest slot."""
+    def _stream_floor(self) -> tuple[int, int]:
+        """What streaming always holds, and its largest slot."""
         movable = [self.units[i] for i in self.movable]
         scratch = max(unit.scratch for unit in movable)
-        fixed = sum(unit.kept for unit in self.units if unit.fixed)
-        return fixed + scratch + self.work, scratch, max(unit.slot for unit in movable)
+        return self.fixed + scratch + self.work, max(unit.slot for unit in movable)
 
     def _streaming_fits(self, room: int) -> bool:
-        if not self.movable:
-            return False
-        floor, _, slot = self._stream_floor()
-        return floor + slot <= room
+        return bool(self.movable) and sum(self._stream_floor()) <= room
 
     def _read_ahead_bytes(self, room: int, buffers: Buffers) -> int:
         """On a CPU, raw bytes are the cheapest lookahead: they are narrower, and need no slot."""
         if self.topology is not Topology.CPU or self.mode is Mode.LAYER:
             return 0
-        floor, _, slot = self._stream_floor()
-        largest_read = max(self.units[i].read for i in self.movable)
+        floor, slot = self._stream_floor()
+        largest_read = max(self.units[i].read * bool(self.units[i].slot) for i in self.movable)
         wanted = largest_read * 3 // 2
         # If it can, the ring holds any layer and the next, so that no cast keeps compute waiting.
         slots = [self.units[i].slot for i in self.movable]
@@ -218,60 +203,24 @@ class _Planner:
         has_ram = self.mode is not Mode.DISK or self.limits.ram.explicit
         if self.shares_ram or not has_ram or merged_copies > self.limits.ram.usable - base_ram:
             return 0
-        return self.work - _unpacked_bytes(self.units)
+        return self.work - _dequantized_bytes(self.units)
 
-    def _stream(self, room: int, lent: int) -> tuple[set[int], set[int], int, int]:
-        floor, scratch, slot = self._stream_floor()
-        room += lent - floor
-        everything = sum(self.units[i].slot for i in self.movable)
-        # A longer ring rides out uneven layers, but each of its bytes displaces a kept one.
-        wanted = min(max((everything - room) // 12, slot + 2 * self._typical_slot()), 8 * slot)
-        if self.mode is Mode.LAYER:
-            wanted = 2 * slot
-        ring = min(wanted, room, everything)
-
-        held: set[int] = set()
-        if not self._keeps_nothing():
-            held = _choose(self._keep_order(), self._holding_cost, room - max(ring, lent))
-            # What whole units cannot fill still serves as lookahead.
-            ring = min(room - sum(map(self._holding_cost, held)), everything)
-        ring -= ring % _ALLOCATION_STEP  # an allocator would round it up, past the budget
-        cached = {i for i in held if self._holding_cost(i) < self.units[i].kept}
-        kept = (set(range(len(self.units))) - set(self.movable)) | (held - cached)
-        return kept, cached, ring, scratch
-
-    def _typical_slot(self) -> int:
-        """The size of unit that the middle byte is in: one huge table must not set the ring's."""
-        slots = sorted(self.units[i].slot for i in self.movable)
-        totals = list(itertools.accumulate(slots))
-        return slots[bisect.bisect_left(totals, totals[-1] / 2)]
-
-    def _keep_order(self) -> list[list[int]]:
-        limit = max(_SMALL_UNIT, max(self.units[i].kept for i in self.movable) // 64)
-        small = [i for i in self.movable if self.units[i].kept <= limit]
-        before = [i for i in self.movable if i in self.kept_before]
-        # With separate RAM, a patched unit can wait there merged, so it needs no priority here.
-        patched = [i for i in self.movable if self.units[i].patched] if self.shares_ram else []
-        return [[i for i in small if i in self.kept_before], small, before, patched, self.movable]
-
-    def _holding_cost(self, index: int) -> int:
-        """A CPU holds a weight in the file's dtype if that is narrower than the layer's."""
-        unit = self.units[index]
-        if self.topology is Topology.CPU and unit.cached:
-            return min(unit.cached, unit.kept)
-        return unit.kept
-
-    def _cache(self, kept: set[int], room: int) -> set[int]:
+    def _cache_tiers(
+        self, kept: set[int], before: Collection[int], blocks: Sequence[Sequence[int]]
+    ) -> list[list[tuple[int, ...]]]:
+        """What to copy to RAM, the most useful first."""
         if self.mode is Mode.DISK and not self.limits.ram.explicit:
-            return set()
+            return []
         wanted = [i for i, unit in enumerate(self.units) if unit.cached]
-        streamed = [i for i in wanted if i not in kept]
-        groups = [[i for i in streamed if self.units[i].patched]]
+        streamed = dict.fromkeys(i for i in wanted if i not in kept and self.units[i].slot)
+        tiers: list[list[tuple[int, ...]]] = [[(i,) for i in streamed if self.units[i].patched]]
         if not self._leaves_ram_alone():
-            groups.append(streamed)
+            whole = [tuple(i for i in block if i in streamed) for block in blocks]
+            layers = [(i,) for i in streamed]
+            tiers += [[g for g in whole or layers if g and g[0] in before], whole, list(layers)]
         if self.mode is Mode.SWAP or self.limits.keeps_ram_copy:
-            groups.append([i for i in wanted if self.units[i].on_file])
-        return _choose(groups, lambda i: self.units[i].cached, max(room, 0))
+            tiers.append([(i,) for i in wanted if self.units[i].read])
+        return tiers
 
     def _leaves_ram_alone(self) -> bool:
         is_ours_to_choose = self.mode is Mode.AUTO and not self.limits.ram.explicit

@@ -13,6 +13,8 @@ E = TypeVar("E", bound=Enum)
 
 
 class Mode(str, Enum):
+    """Where a model's weights wait. docs/nodes.md describes each."""
+
     AUTO = "auto"
     RESIDENT = "resident"
     SWAP = "swap"
@@ -22,17 +24,23 @@ class Mode(str, Enum):
 
 
 class Storage(str, Enum):
+    """The format in which large weights are held."""
+
     NATIVE = "native"
     FP8 = "fp8"
     INT8 = "int8"
 
 
 class LoraMode(str, Enum):
+    """Whether a LoRA is merged into the weights or runs beside them."""
+
     MERGED = "merged"
     RUNTIME = "runtime"
 
 
 class AfterUse(str, Enum):
+    """Where a model goes once it has been used."""
+
     AUTO = "auto"
     KEEP = "keep"
     RAM = "ram"
@@ -49,6 +57,8 @@ def _choice(kind: type[E], name: str, value: object) -> E:
 
 @dataclass(frozen=True)
 class Policy:
+    """The choices that a Memory Mode node or `manage` was given for one model."""
+
     mode: Mode = Mode.AUTO
     vram_budget: Budget = AUTO
     ram_budget: Budget = AUTO

@@ -1,49 +1,102 @@
-"""Guesses which unit is used next. A wrong guess costs time, never correctness."""
+"""The order in which a model calls its blocks and layers, and how long each computes.
+
+All of it is kept by name, so it outlives plans, LoRAs and prompts. It is only a hint: a wrong
+guess costs time, never correctness.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Generic, TypeVar
-
-T = TypeVar("T", bound=Hashable)
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
 
 _UNSEEN_SEARCH = 32
+_NUMBER = re.compile(r"\d+")
 
 
-class CallOrder(Generic[T]):
-    """Remembers what followed each unit, and each pair, the last time.
+def _pattern(name: str) -> tuple[str, int]:
+    """The name without its first number, which the repeats of a block share, and that number."""
+    number = _NUMBER.search(name)
+    return _NUMBER.sub("#", name, count=1), int(number[0]) if number else 0
 
-    Pairs tell apart the uses of a unit that runs twice in a pass. Nothing marks where a pass
-    ends, so the first unit of the next pass is simply what follows the last of this one.
+
+class CallOrder:
+    """Remembers what followed each name, and each pair of names, the last time.
+
+    Pairs tell apart the uses of a layer that runs twice in a pass. Nothing marks where a pass
+    ends, so the first name of the next pass is simply what follows the last of this one.
     """
 
     def __init__(self) -> None:
-        self._after: dict[T, T] = {}
-        self._after_pair: dict[tuple[T | None, T], T] = {}
-        self._declared: Sequence[T] = ()
-        self._position: dict[T, int] = {}
-        self._first: T | None = None
-        self.recent: tuple[T | None, T | None] = (None, None)
+        self._after: dict[str, str] = {}
+        self._after_pair: dict[tuple[str | None, str], str] = {}
+        self._examples: dict[str, str] = {}  # for each pattern, the latest name that was followed
+        self._first: str | None = None
+        self.recent: tuple[str | None, str | None] = (None, None)
+        self.declare(())
 
-    def declare(self, units: Sequence[T]) -> None:
-        """The order to assume for units that have not been seen yet."""
-        self._declared = units
-        self._position = {unit: index for index, unit in enumerate(units)}
+    def declare(self, names: Sequence[str]) -> None:
+        """The order to assume for names that have not been seen yet."""
+        self.declared = names
+        self._position = {name: index for index, name in enumerate(names)}
 
-    def observe(self, unit: T) -> None:
+    def observe(self, name: str) -> None:
         before, last = self.recent
         if last is None:
-            self._first = unit
-        else:
-            self._after[last] = self._after_pair[before, last] = unit
-        self.recent = last, unit
+            self._first = name
+        elif name != last:
+            if last not in self._after:
+                self._examples[_pattern(last)[0]] = last
+            self._after[last] = self._after_pair[before, last] = name
+        if name != last:
+            self.recent = last, name
 
-    def predict(self, before: T | None, last: T) -> T | None:
-        known = self._after_pair.get((before, last)) or self._after.get(last)
+    def predict(self, before: str | None, last: str) -> str | None:
+        known = self._after_pair.get((before, last)) or self._after.get(last) or self._like(last)
         if known is not None:
             return known
-        start = self._position[last] + 1
-        for unit in self._declared[start : start + _UNSEEN_SEARCH]:
-            if unit not in self._after and unit != self.recent[1]:
-                return unit
-        return self._first
+        start = self._position.get(last, -1) + 1
+        unseen = (n for n in self.declared[start : start + _UNSEEN_SEARCH] if n not in self._after)
+        return next((name for name in unseen if name != self.recent[1]), self._first)
+
+    def _like(self, last: str) -> str | None:
+        """In its first pass, a block is taken to call its layers as the block before it did."""
+        pattern, number = _pattern(last)
+        example = self._examples.get(pattern)
+        if example is None:
+            return None
+        following, its_number = _pattern(self._after[example])
+        name = following.replace("#", str(its_number + number - _pattern(example)[1]))
+        return name if name in self._position and name not in self._after else None
+
+
+class Schedule:
+    """What one model's calls have shown. `by_block` chooses between blocks and layers."""
+
+    def __init__(self) -> None:
+        self.orders = {by_block: CallOrder() for by_block in (True, False)}
+        self.seconds: dict[str, float] = {}  # of compute, in call order
+        self.link_rate = math.inf
+        self.is_compiled = False  # it then needs whole blocks, whatever they cost
+        self.skips_blocks = False  # its layers were called without their blocks
+        self._size, self._timed = 0, set[bool]()
+
+    def wants_timing(self, size: int, last_size: int, by_block: bool) -> bool:
+        """Times depend on the inputs' size. Sizes that alternate are not worth following."""
+        if size == last_size != self._size:
+            self._timed.clear()
+        is_due = not self._timed or (size == self._size and by_block not in self._timed)
+        if is_due:
+            self._size = size
+            self._timed.add(by_block)
+        return is_due
+
+    def learn(self, seconds: Mapping[str, float], link_rate: float) -> None:
+        """The repeats of a block get their median, since the first also warms the kernels up."""
+        repeats: dict[str, list[float]] = {}
+        for name, taken in seconds.items():
+            repeats.setdefault(_pattern(name)[0], []).append(taken)
+        medians = {pattern: statistics.median(taken) for pattern, taken in repeats.items()}
+        self.seconds = {name: medians[_pattern(name)[0]] for name in seconds}
+        self.link_rate = link_rate

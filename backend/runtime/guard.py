@@ -1,103 +1,120 @@
-"""Gives weights' memory to activations, and redoes a call that ran out of it."""
+"""Guards a call into a model: weights yield to activations, and a failed call is redone."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 
 from ..errors import MemoryModeError
-from ..manager.events import because
-from ..manager.manager import MANAGER, Holder
+from ..manager.events import Why, because
+from ..manager.manager import MANAGER
+from ..planning.policy import Mode
 from ..planning.sizes import format_size
-from .model import ManagedModel
+from .serving import ManagedModel
 
 log = logging.getLogger("memory_mode")
 
 T = TypeVar("T")
+MayRedo = Callable[
+    [Exception], bool
+]  # whether it is a lack of memory, and the call bears repeating
 
 
-def _our_others(model: ManagedModel) -> list[Holder]:
-    others = (other for other in MANAGER.ours() if other is not model)
-    return sorted((o for o in others if o.device == model.device), key=lambda o: o.last_used)
-
-
-def _own_spare_bytes(model: ManagedModel) -> int:
-    return max(model.held_bytes - model.smallest_bytes(), 0)
+class ActivationsError(MemoryModeError, torch.OutOfMemoryError):
+    """Still torch's error, so that a caller's own fallback, such as tiling, takes over."""
 
 
 def evictable_bytes(model: ManagedModel) -> int:
     """What our models could give up on its device while this one goes on running."""
     if model.device.is_cpu:
         return 0
-    return _own_spare_bytes(model) + sum(other.evictable_bytes for other in _our_others(model))
+    others = MANAGER.idle(model.device, but=model, ours_only=True)
+    return model.spare_bytes + sum(other.evictable_bytes for other in others)
 
 
 def give_up(model: ManagedModel, nbytes: int) -> int:
     """Idle models yield first. Returns the bytes freed."""
-    freed = 0
-    for other in _our_others(model):
-        if freed < nbytes and other.evictable_bytes:
-            freed += other.evict(nbytes - freed)
-    own = min(nbytes - freed, _own_spare_bytes(model))
-    if own > 0:
-        before = model.held_bytes
+    freed, before = MANAGER.evict_ours(nbytes, but=model), model.held_bytes
+    if (own := min(nbytes - freed, model.spare_bytes)) > 0:
         model.shrink(own)
-        model.device.empty_cache()
         model.ensure_loaded()
-        freed += before - model.held_bytes
-    return freed
+    return freed + before - model.held_bytes
 
 
-def _random_state(model: ManagedModel) -> Callable[[], None]:
-    """Returns what puts it back, so that a second try draws what the first did."""
+def guarded(
+    model: ManagedModel,
+    inputs: Iterable[Any],
+    make_room: Callable[[], None],
+    prepare: Callable[[], tuple[Callable[[], T], MayRedo | None]],
+) -> T:
+    """Runs a thread's outermost call into a model. `prepare` gives the call, once it is loaded."""
+    device, is_alone, has_succeeded = model.device, not model.is_running, False
+    with model.running():
+        if not is_alone:  # the thread that came first looks after the room
+            return prepare()[0]()
+        try:
+            model.begin_call(sum(x.numel() for x in inputs if torch.is_tensor(x)), make_room)
+            call, may_redo = prepare()
+            allocated, reserved = device.allocated_bytes() or 0, device.reserved_bytes() or 0
+            capacity = device.free_bytes() + allocated if device.has_streams else None
+            result = call() if may_redo is None else _redoing(model, call, may_redo)
+            has_succeeded = True
+        except KeyboardInterrupt:
+            model.interrupted()
+            raise
+        finally:
+            model.last_used = time.perf_counter()
+            model.end_call(has_succeeded)
+        if capacity is not None:
+            _undo_spill(model, min(capacity, device.total_bytes()), reserved - allocated)
+        return result
+
+
+def _undo_spill(model: ManagedModel, capacity: int, cached_before: int) -> None:
+    """Windows lets an allocation spill into RAM instead of failing, which is ten times as slow."""
+    policy = model.policy
+    may_choose = policy.vram_budget.is_auto and policy.mode not in (Mode.RESIDENT, Mode.SWAP)
+    excess = MANAGER.overshoot(model.device, capacity, keeps_reserves=may_choose)
+    if excess <= 0 or not evictable_bytes(model):
+        return
+    model.device.empty_cache()
+    if excess > cached_before:  # or it may only be what earlier work left in torch's cache
+        _yield_to_activations(model, excess, "took more device memory than was free", "")
+
+
+def _yield_to_activations(model: ManagedModel, nbytes: int, what: str, then: str) -> None:
+    with because(Why.OUT_OF_MEMORY, model.label.name):
+        freed = format_size(max(give_up(model, nbytes), 0))
+    model.learned_headroom = model.device.free_bytes()
+    log.warning("Memory Mode: %s %s. Freed %s of weights%s.", model.label.name, what, freed, then)
+
+
+def _redoing(model: ManagedModel, call: Callable[[], T], may_redo: MayRedo) -> T:
     module, target = model.device.module, model.device.target
     on_cpu = torch.get_rng_state()
     on_device = module.get_rng_state(target) if hasattr(module, "get_rng_state") else None
-
-    def restore() -> None:
-        torch.set_rng_state(on_cpu)
-        if on_device is not None:
-            module.set_rng_state(on_device, target)
-
-    return restore
-
-
-def _as_torchs(error: Exception) -> Exception:
-    """MPS reports a lack of memory as a plain RuntimeError."""
-    is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
-    return torch.OutOfMemoryError(*error.args) if is_from_mps else error
-
-
-def redoing(model: ManagedModel, call: Callable[[], T], may_redo: Callable[[Exception], bool]) -> T:
-    """`may_redo` says whether an error is a lack of memory, and the call bears repeating."""
-    restore_random_state = _random_state(model)
     while True:
         try:
             return call()
         except Exception as error:
-            if not may_redo(_as_torchs(error)):
+            # MPS reports a lack of memory as a plain RuntimeError.
+            is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
+            if not may_redo(torch.OutOfMemoryError(*error.args) if is_from_mps else error):
                 raise
             if not evictable_bytes(model):
                 raise ActivationsError(
-                    f"{model.label.name} ran out of memory on {model.device.target} with only "
+                    f"{model.label.name} ran out of memory on {target} with only "
                     f"{format_size(model.held_bytes)} of weights there: its activations alone do "
                     "not fit. Use a smaller resolution, batch or number of frames."
                 ) from error
         # Only out here are the failed call's tensors gone.
         spare = evictable_bytes(model)
-        with because(f"{model.label.name} ran out of device memory"):
-            freed = give_up(model, min(max(spare // 3, model.device.total_bytes() // 16), spare))
-        model.activation_bytes = model.device.free_bytes()
-        log.warning(
-            "Memory Mode: %s ran out of device memory. Freed %s of weights; running that again.",
-            model.label.name,
-            format_size(max(freed, 0)),
-        )
-        restore_random_state()
-
-
-class ActivationsError(MemoryModeError, torch.OutOfMemoryError):
-    """Still torch's error, so that a caller's own fallback, such as tiling, takes over."""
+        nbytes = min(max(spare // 3, model.device.total_bytes() // 16), spare)
+        _yield_to_activations(model, nbytes, "ran out of device memory", "; running that again")
+        torch.set_rng_state(on_cpu)  # so that the second try draws what the first did
+        if on_device is not None:
+            module.set_rng_state(on_device, target)

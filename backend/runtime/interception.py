@@ -1,6 +1,6 @@
 """Runs our code around one method of one module, removably, with no hook and no cycle.
 
-Hooks would not do: torch skips them when a `BaseException` such as a cancel passes, and their
+Torch's hooks would not do: it skips them when a `BaseException` such as a cancel passes, and their
 presence turns off fused kernels, which changes the output.
 """
 
@@ -14,20 +14,23 @@ from typing import Any
 from torch import nn
 
 from ..errors import UnsupportedError
+from ..weights.compiling import CompiledCall, never_compiled, set_compiler
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Interception:
+    """Stands in a module's attributes for one method, and has `around` make each call of it."""
+
     def __init__(self, module: nn.Module, name: str, around: Around) -> None:
-        self._module, self._name = weakref.ref(module), name
-        self._around: Around | None = around
-        self._shadowed = vars(module).get(name)
+        self.module, self._name = weakref.ref(module), name
+        self.around: Around | None = around
+        self.shadowed = vars(module).get(name)
         vars(module)[name] = self
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._method_of(self._module(), self._shadowed)
+        return self._method_of(self.module(), self.shadowed)
 
     def _method_of(self, module: Any, shadowed: Any) -> Callable[..., Any]:
         method: Callable[..., Any] = shadowed or getattr(type(module), self._name).__get__(module)
@@ -40,41 +43,40 @@ class Interception:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._around is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self._around(self.__wrapped__, args, kwargs)
+        """Under `torch.compile` the graph breaks here, and the method is compiled on its own."""
+        compiler = set_compiler(None)
+        try:
+            call = self.__wrapped__
+            if compiler is not None:
+                call = CompiledCall(call, compiler)
+            return call(*args, **kwargs) if self.around is None else self.around(call, args, kwargs)
+        finally:
+            set_compiler(compiler)
+
+    never_compiled(__call__, nor_callees=False)
 
     def remove(self) -> None:
         """If someone has wrapped it since, it stays in their chain and does nothing."""
-        self._around = None
-        module = self._module()
+        self.around = None
+        module = self.module()
         if module is None:
             return
-        top = vars(module).get(self._name)
-        while isinstance(top, Interception) and top._around is None:
-            top = top._shadowed
-        if top is None:
-            vars(module).pop(self._name, None)
-        else:
-            vars(module)[self._name] = top
+        above = vars(module).get(self._name)
+        while isinstance(above, Interception) and self not in (above, above.shadowed):
+            above = above.shadowed
+        if above is self and self.shadowed is None:
+            del vars(module)[self._name]
+        elif above is self:
+            vars(module)[self._name] = self.shadowed
+        elif isinstance(above, Interception):
+            above.shadowed = self.shadowed
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
         """A copy of the module is an ordinary one, and must not call the original."""
-        return self._method_of(*copy.deepcopy((self._module(), self._shadowed), memo))
+        return self._method_of(*copy.deepcopy((self.module(), self.shadowed), memo))
 
     def __reduce__(self) -> Any:
         raise UnsupportedError(
             "A module under Memory Mode cannot be pickled. "
             "Save its state_dict, or call remove() on its handle first."
         )
-
-
-def interceptions_of(module: nn.Module, name: str) -> list[tuple[Interception, Around]]:
-    """The live ones that no foreign wrapper hides, outermost first."""
-    found = []
-    top = vars(module).get(name)
-    while isinstance(top, Interception):
-        if top._around is not None:
-            found.append((top, top._around))
-        top = top._shadowed
-    return found

@@ -10,12 +10,15 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError
+from ..hardware.device import Device
+from ..planning.plan import UnitSize
 from ..weights.adapters import Adapters
 from ..weights.forms import take_apart
 from ..weights.lazy import LazyTensor
 from ..weights.sources import Layout
-from ..weights.units import ModuleClasses, Unit, find_bindings, group_units
+from ..weights.units import Block, ModuleClasses, Unit, find_bindings, find_blocks, group_units
 from ..weights.weight import Binding, Patch, Weight, WeightSource
+from .costs import unit_size
 from .options import Options, is_torch_linear
 from .placeholders import Installed, origin_of
 
@@ -54,19 +57,19 @@ def _new_weight(bindings: list[Binding], tensor: torch.Tensor, rules: Rules) -> 
     if origin is not None and not rules.borrowed:
         earlier = origin.weight  # it was managed before, perhaps for another device
         patch = rules.patches.get(key)
-        return Weight(earlier.contents, bindings, earlier.home, earlier.declared_dtype, None, patch)
+        return Weight(earlier.source, bindings, earlier.home, earlier.declared_dtype, None, patch)
     if rules.describe is None:
-        contents = WeightSource.of(tensor, key, borrowed=rules.borrowed)
+        source = WeightSource.of(tensor, key, borrowed=rules.borrowed)
     else:
-        contents = rules.describe(bindings, tensor)
-    if any(source.tensor.is_meta for source in contents.tensor_sources()):
+        source = rules.describe(bindings, tensor)
+    if any(each.tensor.is_meta for each in source.tensor_sources()):
         raise CheckpointError(
             f"{key!r} is on the meta device and no source holds it, so it has no values. "
             "Give a source that has it, or create that tensor on the CPU."
         )
     home = torch.device("cpu") if tensor.is_meta else tensor.device
     original = tensor if rules.borrowed else None
-    return Weight(contents, bindings, home, tensor.dtype, original, rules.patches.get(key))
+    return Weight(source, bindings, home, tensor.dtype, original, rules.patches.get(key))
 
 
 def _finished(weight: Weight, rules: Rules) -> Weight:
@@ -90,12 +93,19 @@ def _grouped(root: nn.Module, weights: list[Weight], rules: Rules) -> list[Unit]
 
 
 class Inventory:
+    """Reads a module into weights, units and blocks, and knows what each unit costs."""
+
     def __init__(self, root: nn.Module, rules: Rules) -> None:
         self._root = weakref.ref(root)
         self.rules = rules
         self.units: list[Unit] = []
+        self.blocks: list[Block] = []
+        self.sizes: list[UnitSize] = []
+        self.owned_bytes = 0
+        self.is_stale = False  # whether units or their sources have changed since `measure`
         self.unit_of: dict[Weight, tuple[Unit, int]] = {}
         self.installed: dict[Weight, Installed] = {}
+        self._buffers: list[Binding] = []
         self._homes: dict[str, torch.device] = {}  # a replaced weight goes where the first was
         self._fingerprints: dict[Weight, Hashable] = {}
 
@@ -128,14 +138,14 @@ class Inventory:
             weights.append(_finished(_new_weight(bindings, tensor, rules), rules))
         return _grouped(root, weights, rules)
 
-    def refresh(self) -> bool:
-        """Reads the module again, and says whether any unit came or went.
+    def refresh(self) -> set[Unit]:
+        """Reads the module again, and returns the units that have gone.
 
         A weight or unit that is as it was stays the same object, so its copies stay valid.
         """
         root, recall = self.root, self._recaller()
         if root is None:
-            return False
+            return set()
         by_fingerprint = {(w.key, mark): w for w, mark in self._fingerprints.items()}
         weights: dict[Weight, None] = {}
         for bindings in _all_bindings(root, self.rules):
@@ -153,7 +163,7 @@ class Inventory:
             weight = self._renewed(known_weight, bindings, tensor, weights)
             weight.home = self._homes.setdefault(key, weight.home)
             weights[weight] = None
-            if mark is not None and (self.rules.borrowed or weight.contents.is_in_ram):
+            if mark is not None and (self.rules.borrowed or weight.source.is_in_ram):
                 self._fingerprints[weight] = mark
         self._fingerprints = {w: mark for w, mark in self._fingerprints.items() if w in weights}
         self.installed = {w: real for w, real in self.installed.items() if w in weights}
@@ -161,9 +171,22 @@ class Inventory:
         before = self.units
         known = {tuple(unit.weights): unit for unit in before}
         found = _grouped(root, list(weights), self.rules)
-        self.units = [known.get(tuple(unit.weights), unit) for unit in found]
-        self.unit_of = {w: (unit, i) for unit in self.units for i, w in enumerate(unit.weights)}
-        return self.units != before
+        units = [known.get(tuple(unit.weights), unit) for unit in found]
+        if units != before:
+            blocks = find_blocks(root, units)
+            places = {w: (unit, i) for unit in units for i, w in enumerate(unit.weights)}
+            self.units, self.blocks, self.unit_of, self.is_stale = units, blocks, places, True
+        return set(before) - set(units)
+
+    def measure(self, device: Device) -> None:
+        if self.is_stale:
+            self.sizes = [unit_size(unit, device) for unit in self.units]
+            self.owned_bytes = sum(size.owned for size in self.sizes)
+            self._buffers = [weight.bindings[0] for weight in self.unit_of if weight.is_buffer]
+            self.is_stale = False
+
+    def buffers(self) -> list[torch.Tensor]:
+        return [tensor for binding in self._buffers if (tensor := binding.get()) is not None]
 
     def _renewed(
         self,
@@ -174,7 +197,7 @@ class Inventory:
     ) -> Weight:
         if known is None:
             weight = _new_weight(bindings, tensor, self.rules)
-            weight.contents = weight.contents.brought_home()
+            weight.source = weight.source.brought_home()
             return _finished(weight, self.rules)
         patch = self.rules.patches.get(bindings[0].key)
         if known.absorbed is not None and patch == known.absorbed:
@@ -189,9 +212,11 @@ class Inventory:
 
     def clear(self) -> None:
         self.units, self.unit_of, self.installed, self._fingerprints = [], {}, {}, {}
+        self.blocks, self.is_stale = [], True
 
     def forget_source(self, weight: Weight) -> None:
-        """Its contents were replaced, so the tensor that it came from no longer names it."""
+        """Its source was replaced, so the tensor that it came from no longer names it."""
+        self.is_stale = True
         self._fingerprints.pop(weight, None)
 
     def holds_own_tensor(self, weight: Weight) -> bool:

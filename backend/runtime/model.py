@@ -2,85 +2,121 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import threading
+import time
 import traceback
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from enum import Enum, auto
+from typing import Any, TypeVar, cast
 
-import torch
 from torch import nn
 
 from ..errors import BudgetError
-from ..hardware import ram
 from ..hardware.device import Device
-from ..manager.events import because
-from ..manager.limits import (
-    UNLIMITED,
-    default_reserve,
-    disk_outruns_link,
-    is_worth_timing,
-    resolve_limits,
-)
-from ..manager.manager import MANAGER
-from ..planning.plan import Plan, Topology
-from ..planning.planner import make_plan, smallest_device_bytes, spread
-from ..planning.policy import Mode, Policy
-from ..weights.units import Unit
-from ..weights.weight import DeviceWeight, Weight, WeightSource
-from .activity import Movements, Running
+from ..hardware.ram import OutOfRamError
+from ..manager.events import Cause, Recorder, Why, because
+from ..manager.manager import MANAGER, UNLIMITED
+from ..planning.plan import Limit, Limits, Plan, Topology
+from ..planning.planner import make_plan, smallest_device_bytes
+from ..planning.policy import AfterUse, Mode, Policy
+from ..planning.schedule import Schedule
+from ..planning.streaming import spread
+from ..weights.compiling import never_compiled
+from ..weights.units import Unit, plain_name
+from ..weights.weight import WeightSource
 from .costs import unit_size
-from .custody import Custody
-from .decision import Decision
-from .inventory import Rules
+from .edits import Edits
+from .inventory import Inventory, Rules
 from .options import Options
+from .profiling import disk_outruns_link, profile_of
 from .report import Label, Tiers, decision_line, model_stats
-from .store import Progress
+from .store import Progress, WeightStore
+from .wiring import Wiring
 
 log = logging.getLogger("memory_mode")
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-class ManagedModel:
+
+class State(Enum):
+    """Where a model stands. docs/architecture.md has the diagram."""
+
+    DETACHED = auto()
+    """The module holds its own tensors and none of our hooks."""
+
+    UNLOADED = auto()
+    """No plan is in force. Copies may remain; the next use plans, and loads what is missing."""
+
+    SHRUNK = auto()
+    """Weights were evicted for a smaller plan. The next use allocates that plan's ring."""
+
+    LOADED = auto()
+    """It holds all that its plan says."""
+
+
+def locked(method: F) -> F:
+    """Runs under the model's lock, out of the compiler's sight, and safely under Ctrl-C."""
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with self.lock:
+            try:
+                return method(self, *args, **kwargs)
+            except KeyboardInterrupt:
+                self.interrupted()
+                raise
+
+    return cast(F, never_compiled(call))
+
+
+class Model:
+    """One module's state, plan and memory. `ManagedModel` adds what happens during its calls."""
+
     def __init__(self, root: nn.Module, device: Device, label: Label, rules: Rules) -> None:
-        self.id = MANAGER.id_of(root)
-        self.device, self.label = device, label
-        self.policy = Policy()
-        self.custody = Custody(root, device, rules)
-        self.meter = self.custody.residence.meter
-        self.decision: Decision | None = None
-        self.is_loaded = False
-        self._pending = False  # shrunk, and yet to allocate what its smaller plan needs
-        self.activation_bytes = 0  # what was free when a call that had run out was redone
-        self._input_elements = 0
-        self._owned_when_planned = 0  # more since then: a weight from the file has been edited
-        self.takes_turns_in: object | None = None  # one model with this value is loaded at a time
+        self.id, self.device, self.label = MANAGER.id_of(root), device, label
+        self.policy, self.state, self.schedule = Policy(), State.DETACHED, Schedule()
+        self.inventory = Inventory(root, rules)
+        self.store = WeightStore(self.inventory, device)
+        self.meter = self.store.meter
+        self.edits = Edits(self.inventory, self.store)
+        self.wiring = Wiring(self.inventory, self.store)
+        self.plan: Plan | None = None  # the last one to be in force
+        self.wanted_plan: Plan | None = None  # the last that its limits allowed, while it is valid
+        self.learned_headroom = 0  # what was free when a call that had run out was redone
+        self.group: object | None = None  # one model of a group is loaded at a time
         self.on_change: Callable[[], None] | None = None
-        self._tiers = Tiers()
-        self._lock = threading.RLock()
-        self._running = Running(self._lock)
-        self._movements = Movements(self.id, self.meter)
+        self.last_used = time.perf_counter()
+        self.lock = threading.RLock()
+        self._callers: dict[int, Any] = {}
+        self._limits: Limits | None = None
+        self._tiers, self._recorder = Tiers(), Recorder(self.id, self.meter)
         self._last_logged = ""
         MANAGER.add(self)
 
-    def running(self) -> Running:
-        return self._running
+    def running(self) -> Any:
+        """Marks this thread as inside the model. It is a lock since Ctrl-C cannot break one."""
+        thread = threading.get_ident()
+        return self._callers.get(thread) or self._callers.setdefault(thread, threading.RLock())
 
     @property
     def is_running(self) -> bool:
-        return self._running.depth > 0
-
-    @property
-    def is_streaming(self) -> bool:
-        return self.custody.residence.streamer is not None
+        for mark in list(self._callers.values()):
+            if mark._is_owned() or not mark.acquire(blocking=False):
+                return True
+            mark.release()
+        return False
 
     @property
     def module(self) -> nn.Module | None:
-        return self.custody.inventory.root
+        return self.inventory.root
 
     @property
-    def last_used(self) -> float:
-        return self._running.last_used
+    def turns(self) -> set[object]:
+        return {self.group, Mode.SWAP if self.policy.mode is Mode.SWAP else None} - {None}
 
     @property
     def held_bytes(self) -> int:
@@ -91,299 +127,334 @@ class ManagedModel:
     def copied_bytes(self) -> int:
         """Everywhere, less what has no other home."""
         is_apart = self.device.topology is Topology.DISCRETE
-        held = self.meter.ram_bytes + (self.meter.device_bytes if is_apart else 0)
-        return held - self.custody.owned_bytes
+        return (
+            self.meter.ram_bytes + self.meter.device_bytes * is_apart - self.inventory.owned_bytes
+        )
 
     @property
     def evictable_bytes(self) -> int:
-        return 0 if self._running.depth else self.held_bytes
+        return 0 if self.is_running else self.held_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        """What it could give up and still run."""
+        return max(self.held_bytes - smallest_device_bytes(self.inventory.sizes), 0)
 
     def stats(self) -> dict[str, Any]:
-        decision = self.decision
-        decided = (decision.limits, decision.placement.plan) if decision else None
+        limits, plan = self._limits, self.plan
+        decided = (limits, plan) if limits and plan else None
         return model_stats(
             self.id, self.label, self.device, self.policy, decided, self._tiers, self.meter
         )
 
+    @locked
     def configure(self, policy: Policy, rules: Rules | None = None) -> None:
         """Takes a new policy or new patches. Copies that stay valid are kept."""
-        with self._lock:
-            inventory = self.custody.inventory
-            inventory.rules = self._with_options(rules or inventory.rules, policy)
-            if policy != self.policy:
-                self.decision = None
-                self.is_loaded = self._pending = False
-            self.policy = policy
-            self._refresh()
-            self._publish()
-
-    def _with_options(self, rules: Rules, policy: Policy) -> Rules:
-        return replace(rules, options=Options.of(policy, self.device))
+        options = Options.of(policy, self.device)
+        self.inventory.rules = replace(rules or self.inventory.rules, options=options)
+        if policy != self.policy:
+            self._outdate()
+            self.plan = None
+        self.policy = policy
+        self.refresh()
 
     def check(self, policy: Policy, rules: Rules | None = None) -> Plan:
         """Refuses budgets that are too small. Moves nothing."""
-        sizes = self.custody.sizes
+        sizes = self.inventory.sizes
         if rules is not None:
-            units = self.custody.inventory.survey(self._with_options(rules, policy))
+            units = self.inventory.survey(replace(rules, options=Options.of(policy, self.device)))
             sizes = [unit_size(unit, self.device) for unit in units]
         return make_plan(
-            sizes, policy.mode, resolve_limits(policy, self.device, UNLIMITED, UNLIMITED)
+            sizes, policy.mode, MANAGER.limits(policy, self.device, UNLIMITED, UNLIMITED)
         )
 
-    def load(self, device_room: int | None = None, progress: Progress | None = None) -> None:
-        """`device_room` is what an `auto` budget stands for, if the caller has made room."""
-        with self._lock, self._running:
-            self._refresh()
-            self._owned_when_planned = self.custody.owned_bytes
-            self._evict_rivals()
-            if device_room is None:
-                device_room = self._make_room()
-            if self.policy.vram_budget.is_auto:
-                device_room -= MANAGER.reserved_device_bytes
-            held_ram = self.meter.ram_bytes
-            limits = resolve_limits(
-                self.policy, self.device, device_room, ram.spare_bytes() + held_ram
-            )
-            if is_worth_timing(self.policy, limits, self.custody.sizes):
-                limits = replace(
-                    limits, disk_outruns_link=disk_outruns_link(self.device, self.custody.units)
-                )
-            decision = Decision.make(self.custody, self.policy.mode, limits)
-            if (
-                self.is_loaded
-                and self.decision
-                and self.decision.is_as_good_as(decision, self.custody)
-            ):
-                self.custody.wire(self)
+    @locked
+    def refresh(self) -> None:
+        """Takes in whatever others did to the module."""
+        self.wiring.close_loans()
+        self.edits.find()
+        gone = self.inventory.refresh()
+        if self.inventory.is_stale:
+            if self.state is State.LOADED:
+                self._recorder.why_absent = Cause(Why.WEIGHTS_CHANGED)
+            self._outdate()
+            self.edits.save(gone)
+            # A removed adapter would point at us, should it be added again.
+            self.wiring.restore(unit for unit in gone if unit.weights[0].is_adapter)
+            self.store.trim(self.inventory.units, self.inventory.units)
+            self._settle()
+
+    def _outdate(self) -> None:
+        self.wanted_plan = None
+        self.interrupted()
+
+    def interrupted(self) -> None:
+        """Transfers may be in any state, so the next use throws them away and starts again."""
+        if self.state is not State.DETACHED:
+            self.state = State.UNLOADED
+
+    def _settle(self) -> None:
+        """Brings the sizes, the module and the stats in line with what the store holds."""
+        self.inventory.measure(self.device)
+        self.meter.hold("owned", ram=self.inventory.owned_bytes)
+        if self.state is not State.DETACHED:
+            by_layer = self.store.streamer is not None and self.plan and not self.plan.slot_bytes
+            self.wiring.wire(cast(Any, self), follows_layers=bool(by_layer))
+        self._tiers = Tiers.of(self.inventory, self.store)
+        if self.on_change is not None:
+            self.on_change()
+
+    @locked
+    def attach(self) -> None:
+        """Puts placeholders in the module, so that its first use loads it."""
+        if self.state is State.DETACHED:
+            self.state = State.UNLOADED
+        self._settle()
+
+    @locked
+    def load(self, room: int | None = None, progress: Progress | None = None) -> None:
+        """`room` is what an `auto` budget stands for, if the caller has made room."""
+        with self.running():
+            self.last_used = time.perf_counter()
+            self.refresh()
+            MANAGER.take_turn(self, self.label.name)
+            room = self._make_room() if room is None else room
+            limits = MANAGER.limits(self.policy, self.device, room, self.meter.ram_bytes)
+            plan, slack = self.wanted_plan, sum(size.kept for size in self.inventory.sizes) // 32
+            if plan is None or not plan.suits(limits, slack):
+                is_fast = disk_outruns_link(self.policy, limits, self.inventory, self.device)
+                plan = self._make_plan(self.policy.mode, replace(limits, disk_outruns_link=is_fast))
+            if self.state is State.LOADED and plan is self.plan:
+                self._settle()
                 return
-            is_new_policy = self.decision is None
-            with because("its policy or the free memory changed"):
-                self._trim_to(decision, decision.copies_to_load_from(self.custody))
-            if is_new_policy:
-                self.meter.reset_peaks()
-            self.meter.reset_outdated_peaks(limits)
-            self._fill(progress)
+            with because(Why.LIMITS_CHANGED):
+                self._adopt(plan, progress)
             MANAGER.announce(self)
             line = decision_line(self.stats(), self.label)
             log.log(logging.DEBUG if line == self._last_logged else logging.INFO, "%s", line)
             self._last_logged = line
 
-    def _refresh(self) -> None:
-        if self.custody.refresh():
-            if self.is_loaded:
-                self._movements.why_absent = "its LoRAs or weights changed"
-            self.is_loaded = self._pending = False
-            self.decision = self.decision and self.decision.outdated()
-            if self.custody.is_wired:
-                self.custody.wire(self)
-
-    def _evict_rivals(self) -> None:
-        for other in MANAGER.ours():
-            if isinstance(other, ManagedModel) and other is not self and self._is_rival(other):
-                with because(f"{self.label.name} took its turn on the device"):
-                    other.evict(UNLIMITED)
-
-    def _is_rival(self, other: ManagedModel) -> bool:
-        both_swap = self.policy.mode is other.policy.mode is Mode.SWAP
-        same_group = self.takes_turns_in is not None and other.takes_turns_in is self.takes_turns_in
-        return other.device == self.device and other.held_bytes > 0 and (both_swap or same_group)
-
     def _make_room(self) -> int:
         if self.device.is_cpu:
             return 0
-        reserve = max(default_reserve(self.device), self.activation_bytes)
-        wanted = self.check(self.policy).device_bytes - self.held_bytes
-        left_free = reserve + MANAGER.reserved_device_bytes
-        if wanted > 0:
-            with because(f"{self.label.name} needed room"):
-                MANAGER.free(wanted + left_free, self.device, spare=[self])
-        if self.policy.mode in (Mode.RESIDENT, Mode.SWAP):
-            reserve = default_reserve(self.device)  # one bad call must not bar it for good
-        return self.device.free_bytes() + self.held_bytes - reserve
+        usual = MANAGER.headroom(self.device)
+        headroom = max(usual, self.learned_headroom)
+        if (wanted := self.check(self.policy).device_bytes - self.held_bytes) > 0:
+            with because(Why.ROOM_FOR_MODEL, self.label.name):
+                MANAGER.free(wanted + headroom + MANAGER.reserved_device_bytes, self.device, self)
+        must_fit = self.policy.mode in (Mode.RESIDENT, Mode.SWAP)  # one bad call must not bar it
+        return MANAGER.room(self.device, self.held_bytes, usual if must_fit else headroom)
 
-    def expect_call(self, inputs: Iterable[Any]) -> None:
-        """What a large call taught about activations would only slow a smaller one."""
-        elements = sum(value.numel() for value in inputs if isinstance(value, torch.Tensor))
-        if elements < self._input_elements:
-            self.activation_bytes = 0
-        self._input_elements = elements
-
-    def _trim_to(self, decision: Decision, passing: Sequence[Unit] = ()) -> None:
-        self.decision, self.is_loaded = decision, False
-        self._trim(
-            decision.kept_while_merging(self.custody), [*decision.placement.cached, *passing]
+    def _make_plan(self, mode: Mode, limits: Limits) -> Plan:
+        inventory, units = self.inventory, self.inventory.units
+        kept, cached = (
+            {i for i, unit in enumerate(units) if unit in held}
+            for held in (self.store.kept, self.store.cached)
         )
+        profile = profile_of(inventory.units, inventory.blocks, self.schedule)
+        plan = make_plan(inventory.sizes, mode, limits, kept, cached, profile)
+        note = inventory.rules.options.note
+        return replace(plan, reason=f"{plan.reason}; {note}") if note else plan
 
-    def _trim(self, kept: Collection[Unit], cached: Collection[Unit]) -> None:
-        with self._movements.departure(self.label.name):
-            self.custody.trim(self, kept, cached)
-        self._publish()
+    def _adopt(self, plan: Plan, progress: Progress | None = None) -> None:
+        is_new_policy, self.wanted_plan, self._limits = self.plan is None, plan, plan.limits
+        self._trim_for(plan, State.UNLOADED)
+        if is_new_policy:
+            self.meter.reset_peaks()
+        self.meter.reset_outdated_peaks(plan.limits)
+        try:
+            self._fill(progress)
+            return
+        except OutOfRamError:
+            # The system has less to give than it said, so more weights must wait in the file.
+            ram = replace(plan.limits.ram, free=plan.total_ram_bytes * 3 // 4)
+            smaller = self._make_plan(self.policy.mode, replace(plan.limits, ram=ram))
+            if smaller.total_ram_bytes >= plan.total_ram_bytes:
+                raise
+        self._adopt(smaller, progress)
+
+    @locked
+    def replan(self) -> None:
+        """Within the same limits, for what the schedule or the sizes now show."""
+        self.refresh()
+        old = self.plan
+        if old is None or self.state is State.DETACHED:
+            return
+        is_wanted = old.limits is self._limits
+        plan = self._make_plan(self.policy.mode if is_wanted else old.mode, old.limits)
+        if self.state is State.LOADED and plan == old:
+            return
+        with because(Why.SCHEDULE_CHANGED):
+            if is_wanted:
+                self._adopt(plan)
+            else:
+                self.wanted_plan = None
+                self._trim_for(replace(plan, reason=old.reason), State.SHRUNK)
+                self._fill()
+
+    @contextlib.contextmanager
+    def _trimming(self, kept: Collection[Unit], state: State) -> Iterator[None]:
+        """Inside, the store is trimmed. The driver then gets back what that freed."""
+        self.state, held = state, self.meter.device_bytes
+        self.wiring.close_loans()
+        self.edits.find()
+        self.edits.save(self.store.kept.keys() - set(kept))
+        with self._recorder.moves(self.label.name):
+            yield
+            self._settle()
+            if self.meter.device_bytes < held:
+                self.device.empty_cache()
+
+    def _trim_for(self, plan: Plan, state: State) -> None:
+        self.plan, kept = plan, self.store.kept_for(plan)
+        with self._trimming(kept, state):
+            self.store.trim(kept, self.store.cached_for(plan))
 
     def _fill(self, progress: Progress | None = None) -> None:
-        assert self.decision is not None
-        self._pending = False
+        assert self.plan is not None
+        self.state = State.UNLOADED
         try:
-            with self._movements.arrival(self.label.name):
-                self.custody.fill(self, self.decision.placement, progress)
-            self.is_loaded = True
+            with self._recorder.moves(self.label.name):
+                self.store.fill(self.plan, self.schedule, progress)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
-            self.custody.trim(self, (), self.custody.units)
+            self._leave(keep_ram=True)
             raise
-        finally:
-            self._publish()
+        self._settle()
+        self.state = State.LOADED
 
-    def evict(self, nbytes: int) -> int:
-        """Gives up memory unless it is running, here or on another thread."""
-        if not self._lock.acquire(blocking=False):
+    @locked
+    def ensure_loaded(self) -> None:
+        if self.state is State.SHRUNK:
+            self.refresh()
+        if self.state is State.SHRUNK:
+            with self.running():
+                self._fill()
+        elif self.state is not State.LOADED:
+            self.load()
+
+    def _if_idle(self, action: Callable[[], int]) -> int:
+        """Never waits, so that models which want each other's memory cannot deadlock."""
+        if not self.lock.acquire(blocking=False):
             return 0
         try:
-            return 0 if self._running.depth else self.shrink(nbytes)
+            return 0 if self.is_running else action()
         finally:
-            self._lock.release()
+            self.lock.release()
 
+    def evict(self, nbytes: int) -> int:
+        return self._if_idle(lambda: self.shrink(nbytes))
+
+    def unpin(self) -> None:
+        def unpin() -> int:
+            self.interrupted()
+            self.store.transport.close()
+            return 0
+
+        if self.store.transport.pins.nbytes:
+            self._if_idle(unpin)
+
+    def after_fork(self) -> None:
+        self.lock, self._callers = threading.RLock(), {}
+        self.store.transport.forget()
+        self.interrupted()
+
+    @locked
     def shrink(self, nbytes: int) -> int:
         """Streams more, or leaves the device if that is not enough. Returns the bytes freed."""
-        with self._lock:
-            self._refresh()
-            before = self.held_bytes
-            target = before - nbytes
-            if self.decision is None or self.device.is_cpu or target < self.smallest_bytes():
-                return self._leave(keep_ram=not self.device.is_cpu)
-            try:
-                self._trim_to(self.decision.squeezed_into(target, self.custody))
-            except BudgetError:  # its weights have outgrown the budget; its next load says so
-                return self._leave(keep_ram=True)
-            self._pending = True
-            return before - self.held_bytes
-
-    def smallest_bytes(self) -> int:
-        return smallest_device_bytes(self.custody.sizes)
+        self.refresh()
+        before, plan = self.held_bytes, self.plan
+        if plan is None or self.device.is_cpu or nbytes > self.spare_bytes or not before:
+            return self._leave(keep_ram=not self.device.is_cpu)
+        mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
+        try:
+            plan = self._make_plan(mode, replace(plan.limits, vram=Limit(None, before - nbytes)))
+        except BudgetError:  # its weights have outgrown the budget; its next load says so
+            return self._leave(keep_ram=True)
+        self._trim_for(replace(plan, reason=Why.OTHER_WORK.value), State.SHRUNK)
+        return before - self.held_bytes
 
     def _leave(self, keep_ram: bool) -> int:
         before = self.held_bytes
-        self.is_loaded = self._pending = False
-        self._trim((), self.custody.units if keep_ram else ())
+        with self._trimming((), State.DETACHED if self.state is State.DETACHED else State.UNLOADED):
+            self.store.trim((), self.inventory.units if keep_ram else (), idle=True)
         return before - self.held_bytes
 
+    @locked
     def offload(self, to_ram: bool) -> int:
         """Leaves the device. Returns the bytes freed there."""
-        with self._lock:
-            self._refresh()
-            if to_ram and self.device.is_cpu:
-                return 0
-            freed = self._leave(keep_ram=to_ram)
-            if to_ram and self.device.topology is Topology.DISCRETE:
-                self._park()
-            return freed
+        self.refresh()
+        if to_ram and self.device.is_cpu:
+            return 0
+        freed = self._leave(keep_ram=to_ram)
+        if to_ram and self.device.topology is Topology.DISCRETE:
+            self._park()
+        return freed
 
     def _park(self) -> None:
         """Copies to RAM what would otherwise wait in the file, as far as the budget allows."""
-        limit = resolve_limits(
-            self.policy, self.device, 0, ram.spare_bytes() + self.meter.ram_bytes
-        ).ram
+        limit = MANAGER.limits(self.policy, self.device, 0, self.meter.ram_bytes).ram
         if self.policy.mode is Mode.DISK and not limit.explicit:
             return
         buffers = self.check(self.policy).buffers
-        room = limit.usable - self.meter.ram_bytes - buffers.nbytes
-        units, sizes, residence = self.custody.units, self.custody.sizes, self.custody.residence
+        sizes = zip(self.inventory.units, self.inventory.sizes, strict=True)
         on_file = [
-            i for i, size in enumerate(sizes) if size.on_file and units[i] not in residence.cached
+            (u, size.cached) for u, size in sizes if size.read and u not in self.store.cached
         ]
-        chosen = spread(on_file, lambda index: sizes[index].cached, max(room, 0))
-        if chosen:
-            residence.park([units[index] for index in sorted(chosen)], buffers)
-            self._publish()
+        room = max(limit.usable - self.meter.ram_bytes - buffers.nbytes, 0)
+        chosen = sorted(spread([nbytes for _, nbytes in on_file], room))
+        by_block = bool(self.plan and self.plan.slot_bytes)
+        with contextlib.suppress(OutOfRamError):  # they can go on waiting in the file
+            self.store.park([on_file[index][0] for index in chosen], buffers, by_block)
+        self._settle()
 
-    def replace_contents(self, replacements: Mapping[str, WeightSource]) -> dict[str, WeightSource]:
+    def leave_after_use(self) -> None:
+        choice = self.policy.after_use
+        held = {AfterUse.RAM: self.held_bytes, AfterUse.RELEASE: self.copied_bytes}.get(choice)
+        if held and not self.is_running:
+            with because(Why.AFTER_USE, choice.value):
+                self.offload(to_ram=choice is AfterUse.RAM)
+
+    @locked
+    def replace_sources(self, replacements: Mapping[str, WeightSource]) -> dict[str, WeightSource]:
         """Gives weights other values, by key. Returns what they had, wherever that lies."""
-        with self._lock:
-            self._refresh()
-            self.is_loaded = self._pending = False
-            before = self.custody.replace_contents(self, replacements)
-            self._publish()
-            return before
+        self.refresh()
+        places = self.inventory.unit_of
+        by_key = {binding.key: weight for weight in places for binding in weight.bindings}
+        weights = {key: by_key[plain_name(key)] for key in replacements}
+        others = set(self.inventory.units) - {places[weight][0] for weight in weights.values()}
+        self.wanted_plan = None
+        with self._trimming(others, State.UNLOADED):
+            before = {key: weight.source for key, weight in weights.items()}
+            for key, weight in weights.items():
+                weight.source = replacements[key].as_dtype(before[key].parts[0].layout.dtype)
+                self.inventory.forget_source(weight)
+            self.store.trim(others, others)
+        return before
 
-    def refresh(self) -> None:
-        with self._lock:
-            self._refresh()
-            self._publish()
+    @locked
+    def detach(self, keep_ram: bool = False, in_finaliser: bool = False) -> None:
+        """Leaves the module as it was before it was attached, but for the caller's own changes."""
+        if in_finaliser:
+            self.store.transport.abandon()
+        self.refresh()
+        self.edits.save(list(self.store.kept))
+        self.state = State.DETACHED
+        with self._recorder.moves(self.label.name):
+            self.store.trim((), self.inventory.units if keep_ram else (), idle=True)
+            self.wiring.unhook()
+            self.wiring.restore(self.inventory.units)
+            self.inventory.installed.clear()
+        self._settle()
+        if not in_finaliser:
+            self.device.empty_cache()
 
-    def give_back(self, keep_ram: bool = False) -> None:
-        """Leaves an ordinary module behind."""
-        with self._lock:
-            self.custody.refresh()
-            self.is_loaded = self._pending = False
-            if not keep_ram:
-                self.custody.residence.cached.clear()
-            with self._movements.departure(self.label.name):
-                self.custody.give_back()
-            self._publish()
-
+    @locked
     def forget(self) -> None:
-        """Drops every reference to the module's tensors. Only for one that was given back."""
-        with self._lock:
-            self.custody.forget()
-            self.decision = None
-
-    def _publish(self) -> None:
-        self._tiers = Tiers.of(self.custody)
-        if self.on_change is not None:
-            self.on_change()
-
-    def wire(self) -> None:
-        """Puts placeholders in the module, so that its first use loads it."""
-        with self._lock:
-            self.custody.wire(self)
-
-    def enter(self) -> None:
-        """At a call into the model. The outermost one takes back memory that was given up."""
-        with self._lock:
-            squeezed = self.decision is not None and self.decision.squeezed
-            if self._running.depth == 1:
-                self._evict_rivals()
-                if squeezed or self.custody.owned_bytes > self._owned_when_planned:
-                    self.load()
-            self.ensure_loaded()
-
-    def ensure_loaded(self) -> None:
-        if self.is_loaded:
-            return
-        self._refresh()
-        if self._pending:
-            self._fill()
-        else:
-            self.load()
-
-    def fetch(self, weight: Weight, unpack: bool = True) -> DeviceWeight:
-        with self._lock, self._running:
-            custody = self.custody
-            # A look at a buffer, such as a table of sigmas, is no reason to load a whole model.
-            is_a_look = weight.is_buffer and not self.is_loaded and not custody.is_kept(weight)
-            if custody.serves(weight) and not is_a_look:
-                self.ensure_loaded()
-            if custody.serves(weight) and not is_a_look:
-                return custody.fetch(weight, unpack)
-            # A placeholder that outlived its place in the module still has its values.
-            ready = weight.derived(weight.contents.read(self.device.target))
-            return (
-                DeviceWeight.of(ready.tensor(), weight.key)
-                if unpack and weight.quantized
-                else ready
-            )
-
-    def peek(self, weight: Weight) -> DeviceWeight | None:
-        """The weight in RAM, if that is to be had without loading the model."""
-        if self.is_loaded or weight.is_derived or self.custody.is_kept(weight):
-            return None
-        return weight.contents.read(torch.device("cpu"))
-
-    def done_with(self, unit: Unit) -> None:
-        with self._lock:
-            streamer = self.custody.residence.streamer
-            if streamer is not None:
-                streamer.done_with(unit)
-
-    def changed(self, weight: Weight, ready: DeviceWeight) -> None:
-        with self._lock:
-            self.custody.changed(weight, ready)
+        """Drops every reference to the module's tensors. Only for one that is detached."""
+        self.store.transport.abandon()
+        self.inventory.clear()
+        self.store.trim((), ())
+        self.inventory.measure(self.device)
+        self.meter.hold("owned")
+        self.plan = self.wanted_plan = None

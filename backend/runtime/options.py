@@ -28,6 +28,8 @@ def is_torch_linear(layer: nn.Module) -> bool:
 
 @dataclass(frozen=True)
 class Options:
+    """The dtypes that the lossy options come to on one device."""
+
     codes_dtype: torch.dtype | None = None  # for every large weight
     product_dtype: torch.dtype | None = None  # for linear layers, which then multiply in it
     note: str = ""
@@ -48,13 +50,13 @@ class Options:
     def choose(
         self, weight: Weight, is_plain_linear: Callable[[nn.Module], bool]
     ) -> tuple[Quantized | None, bool]:
-        """How to pack the weight, and whether its layer multiplies in fp8."""
+        """How to quantize the weight, and whether its layer multiplies in fp8."""
         if self.codes_dtype is None and self.product_dtype is None:
             return None, False
         binding, layout = weight.bindings[0], weight.layouts()[0]
         layer = binding.module()
         is_matrix = (
-            binding.name == "weight" and weight.contents.form is PLAIN and not weight.is_buffer
+            binding.name == "weight" and weight.source.form is PLAIN and not weight.is_buffer
         )
         # A lookup would decode its whole table, and tables are sensitive.
         is_table = any(isinstance(other.module(), nn.Embedding) for other in weight.bindings)

@@ -2,46 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
 
+from ..hardware.device import Device
+from ..planning.schedule import Schedule
+from ..transfer.manifest import Views
 from ..weights.adapters import unmergeable
 from ..weights.forms import PLAIN, WatchedParameter
 from ..weights.lazy import LazyTensor, Origin, as_parameter, aten, recast, replay
-from ..weights.units import Unit
+from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
 
 
 class Supplier(Protocol):
-    """What the wiring needs of the model that it serves."""
+    """What hooks and placeholders need of the model that they serve."""
+
+    schedule: Schedule
 
     @property
+    def device(self) -> Device: ...
+    @property
     def is_running(self) -> bool: ...
-    def fetch(self, weight: Weight, unpack: bool = True) -> DeviceWeight: ...
-    def peek(self, weight: Weight) -> DeviceWeight | None: ...
-    def done_with(self, unit: Unit) -> None: ...
+    @property
+    def open_loans(self) -> dict[Loan, None]: ...
     def running(self) -> AbstractContextManager[None]: ...
-    def changed(self, weight: Weight, ready: DeviceWeight) -> None: ...
+    def passing(self, unit: Unit) -> None: ...
+    def enter_block(self, block: Block, is_compiled: bool) -> Views | None: ...
+    def leave_block(self, views: Views, is_untouched: bool) -> None: ...
+    def lendable(self, block: Block, views: Views | None) -> dict[Unit, list[DeviceWeight]]: ...
+    def fetch(self, weight: Weight, decode: bool = True) -> DeviceWeight: ...
+    def fetch_all(self, weights: Sequence[Weight]) -> list[DeviceWeight]: ...
+    def done_with(self, unit: Unit) -> None: ...
+    def is_streamed_table(self, weight: Weight) -> bool: ...
+    def look_up(self, weight: Weight, indices: torch.Tensor) -> torch.Tensor | None: ...
+    def peek(self, weight: Weight) -> DeviceWeight | None: ...
+    def changed(self, weight: Weight, loaded: DeviceWeight) -> None: ...
 
 
 class WeightOrigin(Origin):
-    """A `bare` one leaves out the weight's adapters, as its own layer must."""
+    """Gives a placeholder its data. A `bare` one leaves out adapters, as their own layer must."""
 
-    def __init__(
-        self, supplier: Supplier, weight: Weight, index: int, device: torch.device, bare: bool
-    ) -> None:
+    def __init__(self, supplier: Supplier, weight: Weight, index: int, bare: bool) -> None:
         self.supplier, self.weight, self._index, self._bare = supplier, weight, index, bare
-        self.layout, self.device = weight.layouts()[index], device
+        self.layout, self.device = weight.layouts()[index], supplier.device.target
+
+    def look_up(self, indices: torch.Tensor) -> torch.Tensor | None:
+        return self.supplier.look_up(self.weight, indices)
 
     def read(self) -> torch.Tensor:
         weight = self.weight
         data = self.supplier.fetch(weight).plains[self._index]
         if self._index or not self._shows_adapters:
             return data
-        if weight.adapters is None or weight.contents.form is not PLAIN:
+        if weight.adapters is None or weight.source.form is not PLAIN:
             raise unmergeable(weight.key)
         return weight.adapters.merged_into(data, weight.key)
 
@@ -54,33 +71,41 @@ class WeightOrigin(Origin):
 
     @contextmanager
     def edit(self) -> Iterator[torch.Tensor]:
-        ready = self.supplier.fetch(self.weight)
+        loaded = self.supplier.fetch(self.weight)
         try:
-            yield ready.plains[self._index]
+            yield loaded.plains[self._index]
         finally:
-            self.supplier.changed(self.weight, ready)
+            self.supplier.changed(self.weight, loaded)
 
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
         if func is not aten._to_copy.default:
             return NotImplemented
         target = kwargs.get("device") or self.device
         if target.type == "cpu" and self.device.type != "cpu" and not self._shows_adapters:
-            ready = self.supplier.peek(self.weight)
-            if ready is not None:
-                return func(replay(tensor.steps, ready.plains[self._index]), **kwargs)
+            loaded = self.supplier.peek(self.weight)
+            if loaded is not None:
+                return func(replay(tensor.steps, loaded.plains[self._index]), **kwargs)
         keeps_order = kwargs.get("memory_format") in (None, torch.preserve_format)
         is_frozen_cast = target == self.device and keeps_order and not tensor.requires_grad
-        if is_frozen_cast and torch.is_grad_enabled() and self.supplier.is_running:
+        # Autograd would keep a real cast, and a real cast of a table would fetch all its rows.
+        is_put_off = torch.is_grad_enabled() or self.supplier.is_streamed_table(self.weight)
+        if is_frozen_cast and is_put_off and self.supplier.is_running:
             return recast(tensor, target, kwargs.get("dtype"))
         return NotImplemented
 
 
-def placeholder_for(
-    supplier: Supplier, weight: Weight, device: torch.device, bare: bool = False
-) -> torch.Tensor:
-    indices = range(len(weight.contents.parts))
-    origins = [WeightOrigin(supplier, weight, index, device, bare) for index in indices]
-    return weight.contents.form.placeholder(origins)
+def placeholder_for(supplier: Supplier, weight: Weight, bare: bool = False) -> torch.Tensor:
+    indices = range(len(weight.source.parts))
+    return weight.source.form.placeholder(
+        [WeightOrigin(supplier, weight, i, bare) for i in indices]
+    )
+
+
+def placeholder_of(weight: Weight) -> torch.Tensor | None:
+    """What is in the weight's place, if that is its own placeholder."""
+    current = weight.bindings[0].get()
+    origin = origin_of(current)
+    return current if origin is not None and origin.weight is weight else None
 
 
 def origin_of(tensor: torch.Tensor | None) -> WeightOrigin | None:
@@ -95,13 +120,13 @@ def origin_of(tensor: torch.Tensor | None) -> WeightOrigin | None:
 class Installed:
     """A real tensor in a weight's place, which can tell whether it has been written to."""
 
-    def __init__(self, weight: Weight, ready: DeviceWeight, requires_grad: bool = False) -> None:
+    def __init__(self, weight: Weight, loaded: DeviceWeight, requires_grad: bool = False) -> None:
         self.weight = weight
-        self.tensor = ready.tensor()
+        self.tensor = loaded.tensor()
         if not weight.is_buffer:
-            wrap = WatchedParameter if ready.form is PLAIN else as_parameter
+            wrap = WatchedParameter if loaded.form is PLAIN else as_parameter
             self.tensor = wrap(self.tensor, requires_grad)
-        self._is_plain = ready.form is PLAIN
+        self._is_plain = loaded.form is PLAIN
         self._stamp = self._read_stamp()
         self._kind = self.tensor.device, self.tensor.dtype, self.tensor.size()
 
@@ -117,3 +142,56 @@ class Installed:
     @property
     def is_changed(self) -> bool:
         return self._stamp != self._read_stamp()
+
+
+class Loan:
+    """Real tensors that take their placeholders' places for one call."""
+
+    def __init__(self) -> None:
+        self.swaps: list[tuple[dict[str, Any], str, Any, Any]] = []  # None stands for no entry
+        self.placeholders: list[torch.Tensor] = []
+        self.real: list[Installed] = []
+
+    def add(self, weight: Weight, tensor: torch.Tensor) -> None:
+        placeholder = weight.bindings[0].get()
+        for binding in weight.bindings:
+            if (module := binding.module()) is not None:
+                self.swaps.append((binding.table(module), binding.name, placeholder, tensor))
+
+    def add_real(self, weight: Weight, loaded: DeviceWeight) -> None:
+        if (placeholder := placeholder_of(weight)) is not None:
+            self.placeholders.append(placeholder)
+            self.real.append(Installed(weight, loaded, placeholder.requires_grad))
+            self.add(weight, self.real[-1].tensor)
+
+    def during(
+        self, supplier: Supplier, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Leaves alone a place where someone has put a tensor of their own."""
+        # Autocast would keep its cast of each lent weight, and with it that weight's slot.
+        # With gradients it sees placeholders instead, and its cache decides how they add up.
+        # Compiled code has no such cache, and would be compiled again for the other setting.
+        may_cache = torch.is_grad_enabled() or supplier.schedule.is_compiled
+        was_caching = torch.is_autocast_cache_enabled()
+        supplier.open_loans[self] = None
+        try:
+            torch.set_autocast_cache_enabled(was_caching and may_cache)
+            for table, name, usual, lent in self.swaps:
+                if table.get(name) is usual and lent is None:
+                    del table[name]
+                elif table.get(name) is usual:
+                    table[name] = lent
+            return call(*args, **kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(was_caching)
+            self.close()
+            supplier.open_loans.pop(self, None)
+
+    def close(self) -> None:
+        for table, name, usual, lent in self.swaps:
+            if table.get(name) is lent:
+                table[name] = usual
+
+    def report_edits(self, supplier: Supplier) -> None:
+        for real in (real for real in self.real if real.is_changed):
+            supplier.changed(real.weight, DeviceWeight.of(real.tensor, real.weight.key))

@@ -14,7 +14,8 @@ from ..transfer.meter import Meter
 from ..weights.units import Unit
 from ..weights.weight import Weight
 from .costs import ready_bytes
-from .custody import Custody
+from .inventory import Inventory
+from .store import WeightStore
 
 _TIERS = ("device_bytes", "ram_bytes", "disk_bytes")
 _MOST_BLOCKS = 128
@@ -32,6 +33,8 @@ MODEL_FIELDS = (
 
 @dataclass(frozen=True)
 class Label:
+    """How the stats and the log name a model."""
+
     name: str
     kind: str = "module"
     owner: str = "memory_mode"
@@ -50,26 +53,25 @@ class Tiers:
     blocks: tuple[dict[str, Any], ...] = ()
 
     @classmethod
-    def of(cls, custody: Custody) -> Tiers:
+    def of(cls, inventory: Inventory, store: WeightStore) -> Tiers:
         blocks: dict[str, dict[str, Any]] = {}
         borrowed: dict[int, int] = {}
-        for unit in custody.units:
+        for unit in inventory.units:
             name = _block_name(unit.name)
             block = blocks.setdefault(name, {"name": name, **dict.fromkeys(_TIERS, 0)})
             for weight in unit.weights:
-                block[_tier_of(weight, unit, custody)] += ready_bytes(weight)
-                for source in weight.contents.fastest.tensor_sources():
+                block[_tier_of(weight, unit, store)] += ready_bytes(weight)
+                for source in weight.source.fastest.tensor_sources():
                     if source.borrowed:
                         borrowed[source.tensor.data_ptr()] = source.tensor.nbytes
         device, in_ram, disk = (sum(block[tier] for block in blocks.values()) for tier in _TIERS)
         return cls(device, in_ram, disk, sum(borrowed.values()), _coarsened(list(blocks.values())))
 
 
-def _tier_of(weight: Weight, unit: Unit, custody: Custody) -> str:
-    residence = custody.residence
-    if unit in residence.kept:
-        return "ram_bytes" if custody.device.is_cpu else "device_bytes"
-    return "ram_bytes" if unit in residence.cached or weight.contents.is_in_ram else "disk_bytes"
+def _tier_of(weight: Weight, unit: Unit, store: WeightStore) -> str:
+    if unit in store.kept:
+        return "ram_bytes" if store.device.is_cpu else "device_bytes"
+    return "ram_bytes" if unit in store.cached or weight.source.is_in_ram else "disk_bytes"
 
 
 def _block_name(unit_name: str) -> str:

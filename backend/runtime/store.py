@@ -2,201 +2,265 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 
+import torch
+
+from ..hardware import ram
 from ..hardware.device import Device
-from ..hardware.pinning import Pins
-from ..hardware.streams import CopyStream
-from ..planning.plan import Buffers, Plan
-from ..transfer.dequantizer import Dequantizer
-from ..transfer.loading import load_to_device, load_to_ram
+from ..hardware.streams import Compute
+from ..manager.manager import MANAGER
+from ..planning.plan import Buffers, Plan, Topology
+from ..planning.schedule import Schedule
+from ..transfer.loading import Allocate, carving, load_to_device, load_to_ram
+from ..transfer.manifest import Supply
 from ..transfer.meter import Meter
-from ..transfer.streamer import Streamer, Supply
-from ..transfer.transit import Transit
+from ..transfer.slots import Ring
+from ..transfer.streamer import Streamer
+from ..transfer.transport import Transport
+from ..weights.forms import PLAIN
+from ..weights.quantizing import Quantized
 from ..weights.sources import aligned
-from ..weights.units import Unit
-from ..weights.weight import DeviceWeight, WeightSource
+from ..weights.units import Block, Unit
+from ..weights.weight import DeviceWeight, Weight
 from .costs import kept_bytes, ready_bytes, stays_in_place
+from .inventory import Inventory
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
-@dataclass(frozen=True)
-class Placement:
-    """A plan, with units in place of their indices."""
-
-    plan: Plan
-    kept: list[Unit]
-    cached: list[Unit]
-    streamed: list[Unit]
-
-    @classmethod
-    def of(cls, plan: Plan, units: Sequence[Unit]) -> Placement:
-        return cls(
-            plan,
-            [unit for index, unit in enumerate(units) if index in plan.kept],
-            [unit for index, unit in enumerate(units) if index in plan.cached],
-            [unit for index, unit in enumerate(units) if index not in plan.kept],
-        )
-
-
 class WeightStore:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    """Holds the copies of one model's weights: kept on the device, cached in RAM, or streaming."""
+
+    def __init__(self, inventory: Inventory, device: Device) -> None:
+        self.device, self._inventory = device, inventory
         self.meter = Meter(device.topology)
+        self.transport = Transport(device, self.meter, MANAGER)
         self.kept: dict[Unit, list[DeviceWeight]] = {}
         self.cached: dict[Unit, Supply] = {}
-        self.streamer: Streamer | None = None
-        self.unpacker: Dequantizer | None = None
-        self._stream: CopyStream | None = None
-        self._pins = Pins(device)
-        self._transit: Transit | None = None
+        self._decoded: Ring | None = None  # what `storage` holds in eight bits is decoded into it
+        self._compute = Compute(device)
+        weakref.finalize(self, self.transport.abandon).atexit = False
 
-    def supply(self, unit: Unit) -> Supply:
-        return self.cached.get(unit) or Supply([weight.contents for weight in unit.weights])
+    @property
+    def streamer(self) -> Streamer | None:
+        streamer: Streamer | None = self.transport.target
+        return streamer
+
+    def _supply(self, unit: Unit) -> Supply:
+        return self.cached.get(unit) or Supply([weight.source for weight in unit.weights])
 
     def _fastest(self, unit: Unit) -> Supply:
-        return self.cached.get(unit) or Supply([weight.contents.fastest for weight in unit.weights])
+        return self.cached.get(unit) or Supply([weight.source.fastest for weight in unit.weights])
 
-    def trim(self, kept: Collection[Unit], cached: Collection[Unit]) -> None:
-        """Stops streaming, and drops every copy but these. Allocates nothing."""
-        self._stop_moving()
-        if self.unpacker is not None:
-            self.unpacker.close()
-            self.unpacker = None
-        kept, cached = set(kept), set(cached)
-        self.kept = {unit: held for unit, held in self.kept.items() if unit in kept}
-        self.cached = {unit: held for unit, held in self.cached.items() if unit in cached}
-        # A lender may want to pin its own tensors once we are idle.
-        self._pin(list(self.cached.values()), borrowed=False)
-        self._count()
+    def fetch(self, weight: Weight, decode: bool) -> DeviceWeight:
+        unit, index = self._inventory.unit_of[weight]
+        weights = self.kept.get(unit) or self.transport.target.fetch(unit)
+        loaded: DeviceWeight = weights[index]
+        form = loaded.form
+        if not (decode and isinstance(form, Quantized) and self._decoded):
+            return loaded
+        self._compute.follow()
+        self._decoded.reclaim()
+        nbytes = aligned(form.decoded.nbytes)
+        slot = self._decoded.take(nbytes) or self._decoded.overflow(nbytes)
+        decoded = form.decoded.over(slot.lend())
+        with torch.no_grad():
+            form.decode_into(decoded, *loaded.plains)
+        return DeviceWeight(PLAIN, [decoded])
 
-    def fill(self, placement: Placement, progress: Progress | None = None) -> None:
-        """Adds what a trimmed residence lacks. On failure, `trim` again."""
-        if placement.plan.unpacked_bytes:
-            self.unpacker = Dequantizer(self.device, placement.plan.unpacked_bytes, self.meter)
-        for unit in self.cached.keys() & set(placement.streamed):
-            # It was parked unmerged, and the plan has no room to merge it at each step.
-            if any(weight.is_derived for weight in unit.weights) and not self.cached[unit].merged:
-                self.unpin(self.cached.pop(unit).contents)
-        to_cache = [unit for unit in placement.cached if unit not in self.cached]
-        to_keep = [unit for unit in placement.kept if unit not in self.kept]
-        for unit in to_keep:
-            if stays_in_place(unit, self.device):
-                self.kept[unit] = [w.contents.read(self.device.target, False) for w in unit.weights]
-        to_keep = [unit for unit in to_keep if unit not in self.kept]
-        if not (to_cache or to_keep or placement.streamed):
-            return
-        transit = self._start_moving(placement.plan.buffers)
-        arrived = _tally([*to_cache, *to_keep], progress)
-        self._cache(to_cache, transit, arrived, merge=True)
-        streamed = {unit: self.supply(unit) for unit in placement.streamed}
-        self._pin([*map(self.supply, placement.cached), *streamed.values()], borrowed=True)
+    def look_up(self, weight: Weight, indices: torch.Tensor) -> torch.Tensor:
+        """Sends only these rows of a table that is not on the device."""
+        part = self._fastest(self._inventory.unit_of[weight][0]).sources[0].parts[0]
+        rows, positions = indices.cpu().unique(return_inverse=True)
+        if len(rows) and not 0 <= rows[0] <= rows[-1] < part.layout.shape[0]:
+            raise IndexError(
+                f"An index is outside the {part.layout.shape[0]} rows of {weight.key}."
+            )
+        found = part.read_rows(rows.tolist())
+        self.meter.disk_read_bytes += len(rows) * part.file_bytes // part.layout.shape[0]
+        # As bytes, since a CPU cannot index every dtype.
+        found = found.view(torch.uint8)[positions].view(found.dtype)
+        self.meter.transferred_bytes += found.nbytes * (not self.device.is_cpu)
+        return found.to(self.device.target)
 
-        self._count(arriving=to_keep)
-        supplies = {unit: self._fastest(unit) for unit in to_keep}
-        with closing(load_to_device(supplies, transit)) as arrivals:
-            for unit, readies in arrivals:
-                self.kept[unit] = readies
-                arrived(unit)
-        for unit in self.cached.keys() - set(placement.cached):  # they only served this load
-            self.unpin(self.cached.pop(unit).contents)
-        self._count()
-        if streamed:
-            plan = placement.plan
-            self.streamer = Streamer(streamed, transit, plan.ring_bytes, plan.scratch_bytes)
-        else:
-            self._stop_moving()
+    def trim(self, kept: Collection[Unit], cached: Collection[Unit], idle: bool = False) -> None:
+        """Stops streaming, and drops every copy but these. Allocates nothing.
 
-    def park(self, units: Sequence[Unit], buffers: Buffers) -> None:
-        """Copies these units to RAM, without using the device."""
-        try:
-            self._cache(units, self._start_moving(buffers), lambda unit: None, merge=False)
-        finally:
-            self._stop_moving()
+        An `idle` model also unpins the tensors that it has borrowed, which their lender may pin.
+        """
+        self.transport.stop()
+        self._decoded = None
+        self.meter.hold("decoded")
+        self.kept = {unit: self.kept[unit] for unit in kept if unit in self.kept}
+        self.cached = self._whole_slabs(cached)
+        self._unpin(self.cached if idle else self._inventory.units, borrowed=not idle)
 
-    def forget(self, unit: Unit) -> None:
-        """Drops the copies of a unit whose contents have changed."""
-        if self.streamer is not None and unit not in self.kept:
-            self.streamer.resupply(unit, Supply([weight.contents for weight in unit.weights]))
-        if unit in self.cached:
-            self.unpin(self.cached.pop(unit).contents)
-            self._count()
+    def kept_for(self, plan: Plan) -> list[Unit]:
+        """A unit that will wait in RAM is merged on the device, in room lent by the kept ones."""
+        units, sizes = self._inventory.units, self._inventory.sizes
+        merged = {
+            unit
+            for unit, supply in self._whole_slabs(self.cached_for(plan)).items()
+            if supply.merged
+        }
+        waiting = (
+            i for i in plan.cached - plan.kept if sizes[i].patched and units[i] not in merged
+        )
+        missing = max((sizes[i].slot for i in waiting), default=0)
+        missing -= sum(sizes[i].kept for i in plan.kept if units[i] not in self.kept)
+        kept = []
+        for index in sorted(plan.kept, reverse=True):
+            if missing > 0 and units[index] in self.kept and not sizes[index].fixed:
+                missing -= sizes[index].kept
+            else:
+                kept.append(units[index])
+        return kept
 
-    def unpin(self, outdated: Sequence[WeightSource]) -> None:
-        tensors = [source.tensor for each in outdated for source in each.tensor_sources()]
-        if self._stream is not None:
-            self._stream.drain()
-        self._pins.release(tensors)
+    def cached_for(self, plan: Plan) -> list[Unit]:
+        """The plan's RAM copies, and those that spare its load a read of the file if they fit.
 
-    def _cache(
-        self, units: Sequence[Unit], transit: Transit, arrived: Callable[[Unit], None], merge: bool
-    ) -> None:
-        patched = {unit for unit in units if merge and any(w.is_derived for w in unit.weights)}
-        supplies = {unit: self._fastest(unit) for unit in units if unit not in patched}
-        with closing(load_to_ram(supplies, transit)) as arrivals:
-            for unit, supply in arrivals:
-                self.cached[unit] = supply
-                arrived(unit)
-        for unit in (unit for unit in units if unit in patched):
-            self.cached[unit] = self._merged(unit, transit)
-            arrived(unit)
-        self._count()
-
-    def _merged(self, unit: Unit, transit: Transit) -> Supply:
-        """Patched on the device, since another processor would round differently."""
-        self.meter.hold("merging", device=_device_bytes([unit], self.device))
-        try:
-            ((_, readies),) = load_to_device({unit: self._fastest(unit)}, transit)
-            unpatched = self._fastest(unit).contents
-            contents = [
-                base if not weight.is_derived and base.is_in_ram else ready.download()
-                for weight, ready, base in zip(unit.weights, readies, unpatched, strict=True)
-            ]
-        finally:
-            self.meter.hold("merging")
-        return Supply(contents, merged=True)
-
-    def _pin(self, supplies: Sequence[Supply], borrowed: bool) -> None:
-        self._pins.hold_only(
-            source.tensor
-            for supply in supplies
-            for contents in supply.contents
-            for source in contents.tensor_sources()
-            if borrowed or not source.borrowed
+        One that was parked unmerged is read again, as the plan has no room to merge it each step.
+        """
+        units, sizes = self._inventory.units, self._inventory.sizes
+        unmerged = {u for u, supply in self.cached.items() if u.is_derived and not supply.merged}
+        planned = (units[i] for i in plan.cached if i in plan.kept or units[i] not in unmerged)
+        cached = list(self._whole_slabs(list(planned)))
+        passing = self._whole_slabs([units[i] for i in plan.kept - plan.cached])
+        needed = sum(
+            size.cached for unit, size in zip(units, sizes, strict=True) if unit in passing
+        )
+        is_apart = self.device.topology is Topology.DISCRETE
+        return cached + list(passing) * (
+            is_apart and plan.ram_bytes + needed <= plan.limits.ram.usable
         )
 
-    def _start_moving(self, buffers: Buffers) -> Transit:
-        self._stream = self._stream or CopyStream(self.device)
-        self._transit = Transit(self.device, self._stream, self._pins, self.meter, buffers)
-        return self._transit
+    def _whole_slabs(self, units: Collection[Unit]) -> dict[Unit, Supply]:
+        """A slab is freed whole or not at all, so one that loses a unit is read again."""
+        held = {unit: self.cached[unit] for unit in units if unit in self.cached}
+        sharers = Counter(id(supply.slab) for supply in held.values())
+        return {unit: s for unit, s in held.items() if sharers[id(s.slab)] == s.sharers}
 
-    def _stop_moving(self) -> None:
-        streamer, transit, self.streamer, self._transit = self.streamer, self._transit, None, None
-        if streamer is not None:
-            streamer.close()
-        if transit is not None:
-            transit.close()
+    def fill(self, plan: Plan, schedule: Schedule, progress: Progress | None) -> None:
+        """Adds what a store that was trimmed for the plan lacks. On failure, `trim` again."""
+        units, blocks = self._inventory.units, self._inventory.blocks
+        kept, cached = ([units[i] for i in sorted(chosen)] for chosen in (plan.kept, plan.cached))
+        streamed = [unit for index, unit in enumerate(units) if index not in plan.kept]
+        for unit in (u for u in kept if u not in self.kept and stays_in_place(u, self.device)):
+            self.kept[unit] = [w.source.read(self.device.target, False) for w in unit.weights]
+        to_cache = [unit for unit in cached if unit not in self.cached]
+        to_keep = [unit for unit in kept if unit not in self.kept]
+        arrived = _tally([*to_cache, *to_keep], progress)
+        if plan.dequantized_bytes:
+            self._decoded = Ring("decoded", plan.dequantized_bytes, self.device, self.meter)
+        homes = self._allocate_slabs(to_cache, blocks if plan.slot_bytes else ())
+        self._cache({u: h for u, h in homes.items() if not u.is_derived}, plan.buffers, arrived)
+        if to_cache or to_keep or streamed:
+            self.transport.start(plan.buffers)
+        for unit in (unit for unit in to_cache if unit.is_derived):
+            self._merge(unit, *homes.pop(unit))
+            arrived(unit)
+        del homes
+        travelling = [*cached, *(unit for unit in streamed if not unit.is_table)]
+        self._unpin([*travelling, *self.cached], borrowed=True)
+        self.transport.pins.add(self._in_ram(travelling, borrowed=True))
+        self._count(arriving=to_keep)
+        supplies = {unit: self._fastest(unit) for unit in to_keep}
+        with closing(load_to_device(supplies, self.transport)) as arrivals:
+            for unit, weights in arrivals:
+                self.kept[unit] = weights
+                arrived(unit)
+        self.cached = {unit: self.cached[unit] for unit in cached}  # others only served this load
+        del supplies
+        self._unpin(travelling, borrowed=True)
+        if not streamed:
+            self.transport.stop()
+            return
+        groups = blocks if plan.slot_bytes else [u for u in units if not (u.fixed or u.is_table)]
+        supplies = {unit: self._supply(unit) for unit in streamed}
+        self.transport.target = Streamer(plan, supplies, groups, schedule, self.transport)
+
+    def park(self, units: Sequence[Unit], buffers: Buffers, by_block: bool) -> None:
+        """Copies these units to RAM, without using the device."""
+        try:
+            homes = self._allocate_slabs(units, self._inventory.blocks if by_block else ())
+            self._cache(homes, buffers, lambda unit: None)
+        finally:
+            self.transport.stop()
+            self._count()
+
+    def forget(self, unit: Unit) -> None:
+        """Drops the copies of a unit whose source has changed."""
+        self.cached.pop(unit, None)
+        if self.streamer is not None and unit not in self.kept:
+            self.streamer.resupply(unit, self._supply(unit))
+        self._unpin(self._inventory.units, borrowed=True)
+
+    def _allocate_slabs(
+        self, units: Sequence[Unit], blocks: Sequence[Block]
+    ) -> dict[Unit, tuple[Allocate, Supply]]:
+        """One slab for the units of each block, and one for each other unit."""
+        sizes = dict(zip(self._inventory.units, self._inventory.sizes, strict=True))
+        block_of = {unit: block for block in blocks for unit in block.units}
+        groups: dict[Block | Unit, list[Unit]] = {}
+        for unit in units:
+            groups.setdefault(block_of.get(unit, unit), []).append(unit)
+        homes = {}
+        for group in groups.values():
+            slab, start = ram.allocate(sum(sizes[unit].cached for unit in group)), 0
+            for unit in group:
+                allocate = carving(slab, start, start := start + sizes[unit].cached)
+                homes[unit] = allocate, Supply((), slab=slab, sharers=len(group))
+        return homes
+
+    def _cache(
+        self,
+        homes: dict[Unit, tuple[Allocate, Supply]],
+        buffers: Buffers,
+        arrived: Callable[[Unit], None],
+    ) -> None:
+        if not homes:
+            return
+        self.transport.start(buffers, to_ram=True)
+        supplies = {unit: (self._fastest(unit), allocate) for unit, (allocate, _) in homes.items()}
+        with closing(load_to_ram(supplies, self.transport)) as arrivals:
+            for unit, sources in arrivals:
+                self.cached[unit] = replace(homes[unit][1], sources=sources)
+                arrived(unit)
+
+    def _merge(self, unit: Unit, allocate: Allocate, empty: Supply) -> None:
+        """On the device, since another processor would round differently."""
+        self._count(arriving=[unit])
+        unpatched = self._fastest(unit)
+        ((_, weights),) = load_to_device({unit: unpatched}, self.transport)
+        sources = [
+            base if not weight.is_derived and base.is_in_ram else merged.download(allocate)
+            for weight, merged, base in zip(unit.weights, weights, unpatched.sources, strict=True)
+        ]
+        self.cached[unit] = replace(empty, sources=sources, merged=True)
+
+    def _in_ram(self, units: Collection[Unit], borrowed: bool) -> Iterator[torch.Tensor]:
+        for supply in map(self._supply, units):
+            if supply.slab is not None:
+                yield supply.slab
+            sources = (each for source in supply.sources for each in source.tensor_sources())
+            yield from (source.tensor for source in sources if borrowed or not source.borrowed)
+
+    def _unpin(self, but: Collection[Unit], borrowed: bool) -> None:
+        self.transport.unpin(self._in_ram(but, borrowed))
+        self._count()
 
     def _count(self, arriving: Sequence[Unit] = ()) -> None:
-        self.meter.hold("kept", device=_device_bytes([*self.kept, *arriving], self.device))
-        self.meter.hold("cached", ram=sum(_copied_bytes(*entry) for entry in self.cached.items()))
-
-
-def _device_bytes(units: Sequence[Unit], device: Device) -> int:
-    return sum(
-        kept_bytes(weight, device, mirrors=True) for unit in units for weight in unit.weights
-    )
-
-
-def _copied_bytes(unit: Unit, supply: Supply) -> int:
-    homes = {
-        source for weight in unit.weights for source in weight.contents.fastest.tensor_sources()
-    }
-    sources = (source for contents in supply.contents for source in contents.tensor_sources())
-    return sum(aligned(source.tensor.nbytes) for source in sources if source not in homes)
+        weights = (weight for unit in (*self.kept, *arriving) for weight in unit.weights)
+        self.meter.hold(
+            "kept", device=sum(kept_bytes(w, self.device, mirrors=True) for w in weights)
+        )
+        slabs = {id(s.slab): s.slab.nbytes for s in self.cached.values() if s.slab is not None}
+        self.meter.hold("cached", ram=sum(slabs.values()))
 
 
 def _tally(units: Sequence[Unit], progress: Progress | None) -> Callable[[Unit], None]:

@@ -48,6 +48,8 @@ class _FusedAttention(TorchFunctionMode):
 
 
 class _LiveBytes(TorchDispatchMode):
+    """Counts the bytes of the storages that operations make, until they die."""
+
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0

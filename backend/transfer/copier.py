@@ -1,61 +1,81 @@
-"""Carry bytes from sources to targets without making the caller wait.
+"""Carries bytes from sources into a buffer, without making the caller wait.
 
-A delivery is ordered, later addressed to its flat targets, and received when it is needed.
-Only the caller's thread talks to the device, so copies run in the order they were addressed.
+A delivery is ordered, later addressed to its buffer, and received when it is needed. Copies run
+in the order in which they were addressed.
 """
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from ..hardware.device import Device
-from ..hardware.pinning import Pins, Staging
+from ..hardware.pinning import Pins
 from ..hardware.streams import CopyStream, Mark
-from ..planning.plan import STAGED_CHUNKS
-from ..weights.sources import Source, TensorSource, aligned, flat
+from ..planning.plan import Buffers
+from ..weights.sources import TensorSource, aligned, bytes_of
 from .meter import Meter
-from .reader import Reader, Request
+from .reader import Place, Reader, Request
+from .reader_pool import ReaderPool
 from .slots import Arena, Slot
 
 
 @dataclass(eq=False)
+class Piece:
+    """The range of a buffer that one copy fills: from `pinned`, or from `places` by staging."""
+
+    start: int
+    end: int
+    pinned: torch.Tensor | None = None
+    places: list[Place] = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Delivery:
-    sources: Sequence[Source]
+    """One buffer's worth of sources, on its way."""
+
+    route: Sequence[Piece]
     again: bool
     request: Request | None = None
     fences: list[Mark] = field(default_factory=list)
-    pieces_left: int = 0
+    copies_left: int = 0
+    started: Mark = None  # only while transfers are timed
     arrived: Mark = None
 
 
-class RamCourier:
-    """For targets in RAM, which the reader threads fill by themselves."""
+class RamCopier:
+    """For buffers in RAM, which the reader threads fill by themselves."""
+
+    is_timing = False
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
 
     @property
     def wants_orders(self) -> bool:
-        """Whether it would start on a delivery that has no targets yet."""
+        """Whether it would start on a delivery that has no buffer yet."""
         return self._reader.wants_more
 
-    def order(self, sources: Sequence[Source], again: bool = False) -> Delivery:
-        return Delivery(sources, again, self._reader.request(sources, again))
+    def route(self, places: Sequence[Place]) -> list[Piece]:
+        """How these sources are to travel. It holds for as long as the pins do."""
+        return [Piece(0, 0, places=list(places))]
+
+    def order(self, route: Sequence[Piece], again: bool = False) -> Delivery:
+        return Delivery(route, again, self._reader.request(route[0].places, again))
 
     def address(
-        self, delivery: Delivery, targets: Sequence[torch.Tensor], fences: Sequence[Mark] = ()
+        self, delivery: Delivery, buffer: torch.Tensor, fences: Sequence[Mark] = ()
     ) -> None:
         assert delivery.request is not None
-        self._reader.address(delivery.request, targets)
-
-    def advance(self) -> None:
-        """The readers need no help."""
+        self._reader.address(delivery.request, buffer)
 
     def receive(self, delivery: Delivery) -> None:
+        """Returns once compute may be queued; a copy to a device may still be under way."""
         assert delivery.request is not None
         self._reader.wait(delivery.request)
 
@@ -63,124 +83,196 @@ class RamCourier:
         self._reader.cancel([delivery.request for delivery in deliveries if delivery.request])
 
     def close(self) -> None:
-        """Holds nothing."""
+        self._reader.close()
 
 
 @dataclass(eq=False)
-class _Piece:
+class _Copy:
+    """Pieces of one delivery that are all pinned, or one piece that is staged."""
+
     delivery: Delivery
-    source: Source
-    target: torch.Tensor
-    staged: torch.Tensor | None = None  # what the device copies from
-    block: Slot | None = None
+    targets: list[torch.Tensor]
+    sources: list[torch.Tensor]
+    places: Sequence[Place] = ()
+    slot: Slot | None = None
     read: Request | None = None
 
 
-class DeviceCourier:
-    """Copies pinned sources as they are, and all others through a ring of pinned staging."""
+class DeviceCopier(RamCopier):
+    """Copies pinned sources as they are, and all others through a ring of pinned staging.
 
-    # The host runs ahead of the device, so targets are known early enough.
-    wants_orders = False
+    A thread keeps the staging moving, so the file is read while the caller waits for a kernel.
+    """
+
+    wants_orders = False  # the host runs ahead of the device, so buffers are known early enough
 
     def __init__(
-        self, device: Device, stream: CopyStream, pins: Pins, reader: Reader, meter: Meter
+        self, device: Device, stream: CopyStream, pins: Pins, buffers: Buffers, meter: Meter
     ) -> None:
-        self._stream, self._pins, self._reader, self._meter = stream, pins, reader, meter
-        self._staging = Staging(device, STAGED_CHUNKS * reader.chunk_bytes)
-        self._ring = Arena(self._staging.buffer.nbytes, self._staging.buffer)
-        self._waiting: deque[_Piece] = deque()
-        self._reading: deque[_Piece] = deque()
+        super().__init__(Reader(buffers, meter))
+        self._device, self._stream, self._pins, self._meter = device, stream, pins, meter
+        self._staging_pins = pins.for_staging()
+        self._staging = self._staging_pins.allocate(buffers.staging_bytes, displacing=pins)
+        self._arena = Arena(buffers.staging_bytes)
+        # Without a stream each copy makes the device finish its queue, so copies are few and large.
+        self._piece_bytes = buffers.chunk_bytes if device.has_streams else buffers.staging_bytes
+        self._lock = threading.RLock()
+        self._pool, self._is_pumping = ReaderPool("memory_mode_copier"), False
+        self._waiting: deque[_Copy] = deque()
+        self._reading: deque[_Copy] = deque()
         self._copying: deque[tuple[Slot, Mark]] = deque()
 
-    def order(self, sources: Sequence[Source], again: bool = False) -> Delivery:
-        return Delivery(sources, again)
+    def route(self, places: Sequence[Place]) -> list[Piece]:
+        pieces: list[Piece] = []
+        for source, offset, dtype in places:
+            is_as_is = isinstance(source, TensorSource) and source.layout.dtype == dtype
+            if is_as_is and source.layout.numel and self._pins.can_copy_from(source.read()):
+                _add_pinned(pieces, bytes_of(source.read()), offset)
+            else:
+                self._add_staged(pieces, (source, offset, dtype))
+        return pieces
+
+    def _add_staged(self, pieces: list[Piece], place: Place) -> None:
+        (source, offset, dtype), done = place, 0
+        while done < source.layout.numel:
+            start = offset + done * dtype.itemsize
+            is_full = not pieces or start >= pieces[-1].start + self._piece_bytes
+            if is_full or pieces[-1].pinned is not None:
+                pieces.append(Piece(start, start))
+            piece = pieces[-1]
+            room = (piece.start + self._piece_bytes - start) // dtype.itemsize
+            count = min(source.layout.numel - done, room)
+            piece.places.append((source.elements(done, count), start - piece.start, dtype))
+            piece.end, done = start + count * dtype.itemsize, done + count
+
+    def order(self, route: Sequence[Piece], again: bool = False) -> Delivery:
+        return Delivery(route, again)
 
     def address(
-        self, delivery: Delivery, targets: Sequence[torch.Tensor], fences: Sequence[Mark] = ()
+        self, delivery: Delivery, buffer: torch.Tensor, fences: Sequence[Mark] = ()
     ) -> None:
-        pairs = zip(delivery.sources, targets, strict=True)
-        pieces = [
-            piece for source, target in pairs for piece in self._cut(delivery, source, target)
-        ]
-        delivery.fences, delivery.pieces_left = list(fences), len(pieces)
-        self._waiting += pieces
-        self.advance()
+        pinned, staged = _Copy(delivery, [], []), []
+        for piece in delivery.route:
+            target = buffer[piece.start : piece.end]
+            if piece.pinned is None:
+                staged.append(_Copy(delivery, [target], [], piece.places))
+            else:
+                pinned.targets.append(target)
+                pinned.sources.append(piece.pinned)
+        copies = [pinned, *staged] if pinned.targets else staged
+        delivery.fences, delivery.copies_left = list(fences), len(copies)
+        with self._lock:
+            self._waiting += copies
+            self._advance()
+            if (
+                self._device.has_streams
+                and (self._waiting or self._reading)
+                and not self._is_pumping
+            ):
+                self._is_pumping = self._pool.start(self._pump, 0)
 
-    def _cut(self, delivery: Delivery, source: Source, target: torch.Tensor) -> Iterator[_Piece]:
-        if isinstance(source, TensorSource) and source.tensor.dtype == target.dtype:
-            if target.numel() and self._pins.can_copy_from(source.tensor):
-                yield _Piece(delivery, source, target, staged=flat(source.tensor))
-                return
-        step = self._reader.chunk_bytes // max(source.layout.dtype.itemsize, target.dtype.itemsize)
-        for start in range(0, target.numel(), step):
-            piece = target[start : start + step]
-            yield _Piece(delivery, source.elements(start, piece.numel()), piece)
-
-    def advance(self) -> None:
+    def _advance(self) -> None:
         """Does all that needs no waiting."""
         while self._copying and self._stream.has_passed(self._copying[0][1]):
-            self._ring.give_back(self._copying.popleft()[0])
+            self._arena.give_back(self._copying.popleft()[0])
         while self._waiting and self._start_reading(self._waiting[0]):
             self._reading.append(self._waiting.popleft())
         # A failed read stays at the head, to be raised by whoever needs its delivery.
         while self._reading and ((read := self._reading[0].read) is None or read.has_succeeded):
-            self._start_copy(self._reading.popleft())
+            self._start_copy(self._reading[0])
+            self._reading.popleft()
 
-    def _start_reading(self, piece: _Piece) -> bool:
-        if piece.staged is not None:
-            return True
-        piece.block = self._ring.take(aligned(piece.target.nbytes))
-        if piece.block is None:
-            return False
-        piece.staged = piece.block.view(0, piece.target.nbytes, piece.target.dtype)
-        piece.read = self._reader.request([piece.source], piece.delivery.again, [piece.staged])
+    def _start_reading(self, copy: _Copy) -> bool:
+        if copy.places:
+            nbytes = copy.targets[0].nbytes
+            copy.slot = self._arena.take(aligned(nbytes))
+            if copy.slot is None:
+                return False
+            copy.sources = [self._staging[copy.slot.start : copy.slot.start + nbytes]]
+            copy.read = self._reader.request(copy.places, copy.delivery.again, copy.sources[0])
         return True
 
-    def _start_copy(self, piece: _Piece) -> None:
-        assert piece.staged is not None
-        delivery = piece.delivery
+    def _start_copy(self, copy: _Copy) -> None:
+        delivery = copy.delivery
         self._pass_fences(delivery)
-        self._stream.copy(piece.target, piece.staged)
-        self._meter.transferred_bytes += piece.target.nbytes
-        delivery.pieces_left -= 1
-        if piece.block is not None or not delivery.pieces_left:
-            delivery.arrived = self._stream.mark_copies()
-        if piece.block is not None:
-            self._copying.append((piece.block, delivery.arrived))
+        if self.is_timing and delivery.started is None:
+            delivery.started = self._stream.mark_copies(timed=True)
+        self._stream.copy(copy.targets, copy.sources)
+        self._meter.transferred_bytes += sum([target.nbytes for target in copy.targets])
+        if copy.slot is not None or delivery.copies_left == 1:
+            delivery.arrived = self._stream.mark_copies(timed=delivery.started is not None)
+        if copy.slot is not None:
+            self._copying.append((copy.slot, delivery.arrived))
+        delivery.copies_left -= 1
 
     def _pass_fences(self, delivery: Delivery) -> None:
         while delivery.fences:
             self._stream.copies_wait_for(delivery.fences.pop())
 
+    def _wait_for_progress(self) -> None:
+        """Waits, without the lock, for the oldest read or else the oldest staged copy."""
+        with self._lock:
+            read = self._reading[0].read if self._reading else None
+            oldest = self._copying[0] if self._waiting and self._copying else None
+        if read is not None:
+            self._reader.wait(read)
+        elif oldest is not None:
+            self._stream.host_waits_for(oldest[1])
+        with self._lock:
+            if read is None and self._copying and self._copying[0] is oldest:
+                self._arena.give_back(self._copying.popleft()[0])
+            self._advance()
+
+    def _pump(self) -> None:
+        torch.accelerator.set_device_index(self._device.target)  # or CUDA would use the first GPU
+        with contextlib.suppress(Exception):  # the caller meets the same error in `receive`
+            while self._pool.is_open:
+                with self._lock:
+                    if not (self._waiting or self._reading):
+                        self._is_pumping = False
+                        return
+                self._wait_for_progress()
+        self._is_pumping = False
+
     def receive(self, delivery: Delivery) -> None:
-        """Returns once compute may be queued; the copy itself may still be under way."""
-        self.advance()
-        while delivery.pieces_left:
-            if self._reading:
-                read = self._reading[0].read
-                assert read is not None
-                self._reader.wait(read)
-            else:
-                block, copied = self._copying.popleft()
-                self._stream.host_waits_for(copied)
-                self._ring.give_back(block)
-            self.advance()
-        self._pass_fences(delivery)
+        while delivery.copies_left:
+            self._wait_for_progress()
+        if delivery.fences:
+            with self._lock:
+                self._pass_fences(delivery)
         self._stream.compute_waits_for(delivery.arrived)
 
     def cancel(self, deliveries: Sequence[Delivery]) -> None:
         """Copies that have started run to their end, ahead of any later one."""
-        dropped = set(deliveries)
-        stopped = [piece for piece in self._reading if piece.delivery in dropped]
-        self._waiting = deque(piece for piece in self._waiting if piece.delivery not in dropped)
-        self._reading = deque(piece for piece in self._reading if piece.delivery not in dropped)
-        self._reader.cancel([piece.read for piece in stopped if piece.read is not None])
-        for piece in stopped:
-            if piece.block is not None:
-                self._ring.give_back(piece.block)
-        for delivery in deliveries:
-            self._pass_fences(delivery)  # the next copy into that memory relies on them
+        with self._lock:
+            dropped = set(deliveries)
+            stopped = [copy for copy in self._reading if copy.delivery in dropped]
+            self._waiting = deque(copy for copy in self._waiting if copy.delivery not in dropped)
+            self._reading = deque(copy for copy in self._reading if copy.delivery not in dropped)
+            self._reader.cancel([copy.read for copy in stopped if copy.read is not None])
+            for slot in filter(None, (copy.slot for copy in stopped)):
+                self._arena.give_back(slot)
+            for delivery in deliveries:
+                self._pass_fences(delivery)  # the next copy into that memory relies on them
 
     def close(self) -> None:
-        self._stream.drain()
-        self._staging.close()
+        super().close()
+        self._pool.close()
+        with self._lock:
+            self._stream.drain()
+            self._waiting.clear()
+            self._reading.clear()
+        self._staging_pins.keep_only()
+
+
+def _add_pinned(pieces: list[Piece], data: torch.Tensor, offset: int) -> None:
+    """Weights that lie in one slab as they will in the buffer make one piece."""
+    last = pieces[-1].pinned if pieces else None
+    if last is not None and last.untyped_storage() is data.untyped_storage():
+        start = pieces[-1].start
+        if data.data_ptr() - last.data_ptr() == offset - start:
+            data, offset = (
+                last.as_strided((offset - start + data.nbytes,), (1,)),
+                pieces.pop().start,
+            )
+    pieces.append(Piece(offset, offset + data.nbytes, data))

@@ -4,124 +4,129 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 
 import torch
 
 from ..hardware.device import Device
-from ..weights.sources import FileSource, Layout, Part, Source, TensorSource, aligned, flat
+from ..weights.sources import FileSource, Layout, Part, TensorSource, aligned, bytes_of
 from ..weights.units import Unit
 from ..weights.weight import DeviceWeight, WeightSource
 from .copier import Delivery
-from .streamer import Supply, derive
-from .transit import Courier, Transit
+from .manifest import Supply, derive
+from .transport import Transport
 
-_TargetFor = Callable[[Part], torch.Tensor | None]  # None: the source serves where it lies
+Allocate = Callable[[Layout], torch.Tensor]
+_Tensors = list[list[torch.Tensor]]  # by weight, then by part
 
 
 def is_in_place(part: Part, device: Device) -> bool:
     return device.is_cpu and part.is_usable_in_place
 
 
-def _empty(layout: Layout, device: Device) -> torch.Tensor:
-    return layout.over(device.allocate(layout.nbytes).untyped_storage())
+def carving(slab: torch.Tensor, start: int, end: int) -> Allocate:
+    """Lays tensors one after another in a range of a slab, as they will lie in a slot."""
 
+    def allocate(layout: Layout) -> torch.Tensor:
+        nonlocal start
+        offset, start = start, start + aligned(layout.nbytes)
+        return layout.over(slab.untyped_storage(), offset) if start <= end else layout.in_ram()
 
-@dataclass
-class _Arrival:
-    tensors: list[list[torch.Tensor]]  # by weight, then by part
-    delivery: Delivery
-
-
-def _send(courier: Courier, transit: Transit, supply: Supply, target_for: _TargetFor) -> _Arrival:
-    sources: list[Source] = []
-    targets: list[torch.Tensor] = []
-    tensors: list[list[torch.Tensor]] = []
-    for contents in supply.contents:
-        tensors.append([])
-        for part in contents.parts:
-            target = target_for(part)
-            tensors[-1].append(part.source.read() if target is None else target)
-            if target is not None:
-                sources.append(part.source)
-                targets.append(flat(target))
-    transit.stream.adopt_allocations()
-    delivery = courier.order(sources)
-    courier.address(delivery, targets)
-    return _Arrival(tensors, delivery)
+    return allocate
 
 
 def _deliver(
-    courier: Courier,
-    transit: Transit,
+    transport: Transport,
     supplies: Mapping[Unit, Supply],
-    target_for: _TargetFor,
-) -> Generator[tuple[Unit, list[list[torch.Tensor]]], None, None]:
-    """Yields each unit as it arrives. All start at once, but those that shrink on arrival."""
-    pending: dict[Unit, _Arrival] = {}
+    target_for: Callable[[Unit, Part], torch.Tensor | None],
+) -> Generator[tuple[Unit, _Tensors], None, None]:
+    """Yields each unit as it arrives. A part with no target serves where it lies."""
+    if not supplies:
+        return
+    copier, stream = transport.copier, transport.stream
+    assert copier is not None
+    tensors: dict[Unit, _Tensors] = {}
+    pending: dict[Unit, list[tuple[Delivery, torch.Tensor]]] = {}
+
+    def send(unit: Unit, part: Part) -> torch.Tensor:
+        target = target_for(unit, part)
+        if target is None:
+            return part.source.read()
+        if not target.is_cpu:
+            stream.adopt_allocations()
+        delivery = copier.order(copier.route([(part.source, 0, target.dtype)]))
+        pending[unit].append((delivery, target))
+        copier.address(delivery, bytes_of(target))
+        return target
+
+    def start(unit: Unit) -> None:
+        pending[unit] = []
+        tensors[unit] = [[send(unit, part) for part in s.parts] for s in supplies[unit].sources]
+
     try:
-        for unit, supply in supplies.items():
+        for unit, supply in supplies.items():  # all start at once, but those that shrink on arrival
             if supply.merged or not any(weight.quantized for weight in unit.weights):
-                pending[unit] = _send(courier, transit, supply, target_for)
-        for unit, supply in supplies.items():
+                start(unit)
+        for unit in supplies:
             if unit not in pending:
-                pending[unit] = _send(courier, transit, supply, target_for)
-            courier.receive(pending[unit].delivery)
-            yield unit, pending.pop(unit).tensors
+                start(unit)
+            for delivery in [delivery for delivery, _ in pending[unit]]:
+                copier.receive(delivery)
+            del pending[unit]
+            yield unit, tensors.pop(unit)
     finally:
-        courier.cancel([arrival.delivery for arrival in pending.values()])
         if pending:
-            transit.stream.drain()
+            copier.close()  # no copy may outlive its target
+            tensors.clear()
+            pending.clear()
 
 
 def load_to_device(
-    supplies: Mapping[Unit, Supply], transit: Transit
+    supplies: Mapping[Unit, Supply], transport: Transport
 ) -> Generator[tuple[Unit, list[DeviceWeight]], None, None]:
-    device = transit.device
+    device, meter = transport.device, transport.meter
 
-    def target_for(part: Part) -> torch.Tensor | None:
-        if is_in_place(part, device):
-            return None
-        return _empty(part.source.layout.as_dtype(part.layout.dtype), device)
+    def empty(layout: Layout) -> torch.Tensor:
+        return layout.over(device.allocate(layout.nbytes).untyped_storage())
+
+    def target_for(_: Unit, part: Part) -> torch.Tensor | None:
+        layout = part.source.layout.as_dtype(part.layout.dtype)
+        return None if is_in_place(part, device) else empty(layout)
 
     def laid_out(part: Part, arrived: torch.Tensor) -> torch.Tensor:
         if Layout.of(arrived) == part.layout:
             return arrived
         if Layout.of(arrived).same_order(part.layout):
             return part.layout.over(arrived.untyped_storage())
-        with transit.meter.working(aligned(part.layout.nbytes)):
-            return _empty(part.layout, device).copy_(arrived)
+        with meter.working(aligned(part.layout.nbytes)):
+            return empty(part.layout).copy_(arrived)
 
-    with closing(_deliver(transit.to_device, transit, supplies, target_for)) as arrivals:
+    with closing(_deliver(transport, supplies, target_for)) as arrivals:
         for unit, tensors in arrivals:
-            supply = supplies[unit]
-            readies = [
-                DeviceWeight(contents.form, list(map(laid_out, contents.parts, tensors.pop(0))))
-                for contents in supply.contents
+            weights = [
+                DeviceWeight(source.form, list(map(laid_out, source.parts, tensors.pop(0))))
+                for source in supplies[unit].sources
             ]
-            if not supply.merged:
-                readies = derive(unit, readies, transit.meter)
-            yield unit, readies
-            del readies
+            if not supplies[unit].merged:
+                weights = derive(unit, weights, meter)
+            yield unit, weights
+            del weights
 
 
 def load_to_ram(
-    supplies: Mapping[Unit, Supply], transit: Transit
-) -> Generator[tuple[Unit, Supply], None, None]:
+    homes: Mapping[Unit, tuple[Supply, Allocate]], transport: Transport
+) -> Generator[tuple[Unit, list[WeightSource]], None, None]:
     """Copies what is in a file, as it waits and travels."""
+    supplies = {unit: supply for unit, (supply, _) in homes.items()}
 
-    def target_for(part: Part) -> torch.Tensor | None:
-        return part.packed.in_ram() if isinstance(part.source, FileSource) else None
+    def target_for(unit: Unit, part: Part) -> torch.Tensor | None:
+        return homes[unit][1](part.narrow) if isinstance(part.source, FileSource) else None
 
     def cached(part: Part, tensor: torch.Tensor) -> Part:
         return (
             Part(TensorSource(tensor), part.layout) if isinstance(part.source, FileSource) else part
         )
 
-    with closing(_deliver(transit.to_ram, transit, supplies, target_for)) as arrivals:
+    with closing(_deliver(transport, supplies, target_for)) as arrivals:
         for unit, tensors in arrivals:
-            pairs = zip(supplies[unit].contents, tensors, strict=True)
-            yield (
-                unit,
-                Supply([WeightSource(c.form, tuple(map(cached, c.parts, t))) for c, t in pairs]),
-            )
+            pairs = zip(supplies[unit].sources, tensors, strict=True)
+            yield unit, [WeightSource(s.form, tuple(map(cached, s.parts, t))) for s, t in pairs]

@@ -9,6 +9,8 @@ from ..planning.plan import Limits, Topology
 
 
 class Meter:
+    """The bytes that one model holds, in named accounts, and the bytes that it has moved."""
+
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._accounts: dict[str, tuple[int, int]] = {}

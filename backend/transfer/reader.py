@@ -6,233 +6,224 @@ keeps working while the targets are still in use, and a cast costs the caller no
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from ..hardware import ram
-from ..planning.plan import PAGE_BYTES, READERS
-from ..weights.sources import FileSource, Source, as_memoryview, flat
+from ..planning.plan import PAGE_BYTES, READERS, Buffers
+from ..weights.sources import FileSource, Source, as_memoryview
 from .meter import Meter
 from .reader_pool import ReaderPool
 from .slots import Arena, Slot
 
+Place = tuple[Source, int, torch.dtype]  # a source, and the offset and dtype that it gets
+
+
+@dataclass(eq=False)
+class _Chunk:
+    """One read's worth of a source. It has `data` once it is in RAM."""
+
+    source: Source
+    offset: int
+    dtype: torch.dtype
+    data: torch.Tensor | None = None
+    slot: Slot | None = None
+
 
 @dataclass(eq=False)
 class Request:
-    """Some sources, to be copied once they have targets."""
+    """Some sources, to be copied into one buffer as soon as that is known."""
 
     again: bool  # read every step, and so not worth a place in the page cache
-    chunks: list[_Chunk] = field(default_factory=list)
+    buffer: torch.Tensor | None = None
     unplaced: int = 0
     active: int = 0
+    ready: deque[_Chunk] = field(default_factory=deque)  # read, and yet to be placed
     is_cancelled: bool = False
-    for_the_waiter: deque[_Chunk] = field(default_factory=deque)
-    error: BaseException | None = None
+    error: Exception | None = None
 
     @property
     def has_succeeded(self) -> bool:
         return not self.unplaced and self.error is None
 
 
-@dataclass(eq=False)
-class _Chunk:
-    request: Request
-    index: int  # of its source
-    start: int
-    count: int
-    unread: FileSource | None
-    data: torch.Tensor | None = None
-    target: torch.Tensor | None = None
-    block: Slot | None = None
+_Job = tuple[Request, _Chunk]
 
 
 class Reader:
-    def __init__(
-        self, chunk_bytes: int, buffer_bytes: int, meter: Meter, has_spare_core: bool
-    ) -> None:
-        """With no spare core, a cast on a thread would stall the model's whole team of threads.
+    """Serves requests in the order in which they are made.
 
-        So whoever waits for a request that is read every step then places it, on all cores.
-        """
-        self.chunk_bytes, self._meter, self._has_spare_core = chunk_bytes, meter, has_spare_core
-        self._buffer = Arena(buffer_bytes, ram.page_aligned(buffer_bytes))
-        self._crew = ReaderPool("memory_mode_reader")
-        self._changed = threading.Condition()
-        self._unread: deque[_Chunk] = deque()
-        self._placeable: deque[_Chunk] = deque()
+    With no spare core, a cast on a thread would stall the model's whole team of threads. So
+    whoever waits for a request that is read every step then places it, on all cores.
+    """
+
+    def __init__(self, buffers: Buffers, meter: Meter) -> None:
+        self._buffers, self._meter = buffers, meter
+        self._raw, self._arena = ram.page_aligned(buffers.read_bytes), Arena(buffers.read_bytes)
+        self._pool = ReaderPool("memory_mode_reader")
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._unread: deque[_Job] = deque()
+        self._addressed: dict[Request, None] = {}  # those that the threads are to place
         self._unread_bytes = self._workers = self._reading = 0
 
     @property
     def wants_more(self) -> bool:
         """Whether the disk could run out of requests before the caller is back."""
-        return self._unread_bytes < self._buffer.nbytes
+        return self._unread_bytes < self._buffers.read_bytes
 
     def request(
-        self, sources: Sequence[Source], again: bool, targets: Sequence[torch.Tensor] = ()
+        self, places: Sequence[Place], again: bool, buffer: torch.Tensor | None = None
     ) -> Request:
-        """Starts reading. Requests are read in the order they are made."""
-        request = Request(again)
-        for index, source in enumerate(sources):
+        request, unread = Request(again), []
+        for source, offset, dtype in places:
             total = source.layout.numel
-            step = self.chunk_bytes // source.layout.dtype.itemsize
+            step = self._buffers.chunk_bytes // source.layout.dtype.itemsize
             for start in range(0, total, step):
-                chunk = _Chunk(request, index, start, min(step, total - start), None)
-                if isinstance(source, FileSource):
-                    chunk.unread = source.elements(start, chunk.count)
+                run = source.elements(start, min(step, total - start))
+                chunk = _Chunk(run, offset + start * dtype.itemsize, dtype)
+                if isinstance(run, FileSource):
+                    unread.append((request, chunk))
                 else:
-                    chunk.data = flat(source.tensor)[start : start + chunk.count]
-                request.chunks.append(chunk)
-        request.unplaced = len(request.chunks)
-        with self._changed:
-            for chunk in request.chunks:
-                if chunk.unread is not None:
-                    self._unread.append(chunk)
-                    self._unread_bytes += chunk.unread.layout.nbytes
-            if targets:
-                self.address(request, targets)
-            self._start_worker()
+                    chunk.data = run.tensor
+                    request.ready.append(chunk)
+        request.unplaced, request.buffer = len(unread) + len(request.ready), buffer
+        with self._lock:
+            self._unread += unread
+            self._unread_bytes += sum(chunk.source.layout.nbytes for _, chunk in unread)
+        self.address(request, buffer)
         return request
 
-    def address(self, request: Request, targets: Sequence[torch.Tensor]) -> None:
-        """Gives each source its flat target. Address requests in the order they were made."""
-        with self._changed:
-            for chunk in request.chunks:
-                chunk.target = targets[chunk.index][chunk.start : chunk.start + chunk.count]
-                if chunk.data is not None:
-                    self._queue(chunk)
+    def address(self, request: Request, buffer: torch.Tensor | None) -> None:
+        """Address requests in the order in which they were made."""
+        with self._lock:
+            request.buffer = buffer
+            by_threads = self._buffers.casts_ahead or not request.again
+            if buffer is not None and request.unplaced and by_threads:
+                self._addressed[request] = None
             self._start_worker()
 
     def wait(self, request: Request) -> None:
         """The caller has nothing else to do, so it helps to place this request."""
-        with self._changed:
-            while request.unplaced and request.error is None:
-                if request.for_the_waiter:
-                    self._perform(request.for_the_waiter.popleft(), _place)
-                elif self._placeable and self._placeable[0].request is request:
-                    self._perform(self._placeable.popleft(), _place)
-                elif self._workers or not (self._read_next() or self._place_next()):
+        while True:
+            with self._lock:
+                if not request.unplaced or request.error or request.is_cancelled:
+                    break
+                job = self._take_ready([request]) or (None if self._workers else self._take_any())
+                if job is None:
                     self._changed.wait()
+                    continue
+            self._perform(*job)
         if request.error is not None:
-            raise request.error
+            raise copy.copy(request.error)  # the raised one's traceback leads back to the request
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        """Returns once nothing writes to their targets any more."""
-        with self._changed:
+        """Returns once nothing writes to their buffers any more."""
+        with self._lock:
             for request in requests:
                 request.is_cancelled = True
+                self._addressed.pop(request, None)
+            self._unread = deque(job for job in self._unread if not job[0].is_cancelled)
+            self._unread_bytes = sum(chunk.source.layout.nbytes for _, chunk in self._unread)
             self._changed.wait_for(lambda: not any(request.active for request in requests))
-            self._placeable = deque(c for c in self._placeable if not c.request.is_cancelled)
-            self._unread = deque(c for c in self._unread if not c.request.is_cancelled)
-            self._unread_bytes = sum(c.unread.layout.nbytes for c in self._unread if c.unread)
             for request in requests:
-                request.error = None  # its traceback leads back here, and holds the targets
-                request.for_the_waiter.clear()
-                while request.chunks:
-                    self._release(request.chunks.pop())
+                while request.ready:
+                    self._release(request.ready.pop())
             self._start_worker()
+            self._changed.notify_all()
 
     def close(self) -> None:
-        self._crew.close()  # chunks hold what they write to
-
-    def _queue(self, chunk: _Chunk) -> None:
-        by_threads = self._has_spare_core or not chunk.request.again
-        (self._placeable if by_threads else chunk.request.for_the_waiter).append(chunk)
+        self._pool.close()  # a request holds the buffer that it writes to
 
     def _start_worker(self) -> None:
         can_read = self._unread and self._reading < READERS
         # One thread more than may read, so that a cast never waits for the disk.
-        if self._workers <= READERS and (self._placeable or can_read):
-            self._workers += self._crew.start(self._work, self._workers)
+        if self._workers <= READERS and (can_read or any(r.ready for r in self._addressed)):
+            self._workers += self._pool.start(self._work, self._workers)
 
     def _work(self) -> None:
-        with self._changed:
-            try:
-                while self._crew.is_on_duty and (self._read_next() or self._place_next()):
-                    pass
-            finally:
-                self._workers -= 1
-                if not self._crew.is_on_duty:
-                    self._changed.notify_all()  # whoever waits must now do the work
+        while True:
+            with self._lock:
+                job = self._take_any() if self._pool.is_open else None
+                if job is None:
+                    self._workers -= 1
+                    self._changed.notify_all()  # with no worker left, whoever waits does the work
+                    return
+                self._start_worker()
+            self._perform(*job)
 
-    def _place_next(self) -> bool:
-        if not self._placeable:
-            return False
-        self._perform(self._placeable.popleft(), _place)
-        return True
+    def _take_any(self) -> _Job | None:
+        if self._unread and self._reading < READERS:
+            request, chunk = self._unread[0]
+            nbytes = chunk.source.layout.nbytes
+            chunk.slot = self._arena.take((-(-nbytes // PAGE_BYTES) + 1) * PAGE_BYTES)
+            if chunk.slot is not None:
+                self._unread_bytes -= nbytes
+                self._meter.disk_read_bytes += nbytes
+                self._reading += 1
+                request.active += 1
+                return self._unread.popleft()
+        return self._take_ready(list(self._addressed))
 
-    def _read_next(self) -> bool:
-        if not self._unread or self._reading >= READERS:
-            return False
-        chunk = self._unread[0]
-        assert chunk.unread is not None
-        nbytes = chunk.unread.layout.nbytes
-        chunk.block = self._buffer.take((-(-nbytes // PAGE_BYTES) + 1) * PAGE_BYTES)
-        if chunk.block is None:
-            return False
-        self._unread.popleft()
-        self._unread_bytes -= nbytes
-        self._meter.disk_read_bytes += nbytes
-        self._reading += 1
-        self._perform(chunk, _read)
-        self._reading -= 1
-        return True
+    def _take_ready(self, requests: Sequence[Request]) -> _Job | None:
+        for request in requests:
+            if request.ready:
+                request.active += 1
+                return request, request.ready.popleft()
+        return None
 
-    def _perform(self, chunk: _Chunk, step: Callable[[_Chunk], torch.Tensor | None]) -> None:
-        """Runs `step` without the lock. It returns the chunk's data, or None once it is placed."""
-        request, data = chunk.request, None
-        if request.is_cancelled:
-            return
-        request.active += 1
-        self._start_worker()
-        self._changed.release()
+    def _perform(self, request: Request, chunk: _Chunk) -> None:
+        """Reads the chunk or places it, without the lock."""
+        is_read, data, chunk.data = chunk.data is None, chunk.data, None
         try:
             with torch.inference_mode():
-                data = step(chunk)
-        except BaseException as error:  # noqa: BLE001 - raised by whoever waits for the request
-            request.error = error
-        finally:
-            self._changed.acquire()
-        request.active -= 1
-        chunk.data = data
-        if data is None:
-            request.unplaced -= 1
-            self._release(chunk)
+                target = None
+                if request.buffer is not None:
+                    end = chunk.offset + chunk.source.layout.numel * chunk.dtype.itemsize
+                    target = request.buffer[chunk.offset : end].view(chunk.dtype)
+                if data is None:
+                    chunk.data = self._read(chunk, target, request.again)
+                elif target is not None:
+                    target.copy_(data)
+        except Exception as error:  # noqa: BLE001 - raised by whoever waits for the request
+            request.error = copy.copy(error)
+        with self._lock:
+            request.active -= 1
+            self._reading -= is_read
+            if chunk.data is not None:
+                request.ready.append(chunk)
+            else:
+                request.unplaced -= 1
+                self._release(chunk)
+            if not request.unplaced:
+                self._addressed.pop(request, None)
             self._start_worker()
-        elif chunk.target is not None:
-            self._queue(chunk)
-        if not request.unplaced:
-            request.chunks.clear()
-        self._changed.notify_all()
+            self._changed.notify_all()
 
     def _release(self, chunk: _Chunk) -> None:
-        if chunk.block is not None:
-            self._buffer.give_back(chunk.block)
-        chunk.block = chunk.data = chunk.target = None
+        if chunk.slot is not None:
+            self._arena.give_back(chunk.slot)
 
-
-def _place(chunk: _Chunk) -> None:
-    assert chunk.target is not None and chunk.data is not None
-    chunk.target.copy_(chunk.data)
-
-
-def _read(chunk: _Chunk) -> torch.Tensor | None:
-    source, target = chunk.unread, chunk.target
-    assert source is not None and chunk.block is not None and chunk.block.data is not None
-    buffer, nbytes, dtype = chunk.block.data, source.layout.nbytes, source.layout.dtype
-    pages = as_memoryview(buffer)
-    lead = source.file.read_direct(pages, source.offset, nbytes) if chunk.request.again else None
-    if lead is None:
-        if target is not None and target.dtype == dtype:
-            source.file.read_into(as_memoryview(target), source.offset)
-            return None
-        source.file.read_into(pages[:nbytes], source.offset)
-        lead = 0
-    elif lead % dtype.itemsize:
-        ctypes.memmove(buffer.data_ptr(), buffer.data_ptr() + lead, nbytes)
-        lead = 0
-    return buffer[lead : lead + nbytes].view(dtype)
+    def _read(self, chunk: _Chunk, target: torch.Tensor | None, again: bool) -> torch.Tensor | None:
+        """The chunk's data, or None if that went straight to its target."""
+        source = chunk.source
+        assert isinstance(source, FileSource) and chunk.slot is not None
+        raw = self._raw[chunk.slot.start : chunk.slot.end]
+        pages, nbytes, dtype = as_memoryview(raw), source.layout.nbytes, source.layout.dtype
+        lead = source.file.read_direct(pages, source.offset, nbytes) if again else None
+        if lead is None:
+            if target is not None and target.dtype == dtype:
+                source.file.read_into(as_memoryview(target), source.offset)
+                return None
+            source.file.read_into(pages[:nbytes], source.offset)
+            lead = 0
+        elif lead % dtype.itemsize:
+            ctypes.memmove(raw.data_ptr(), raw.data_ptr() + lead, nbytes)
+            lead = 0
+        return raw[lead : lead + nbytes].view(dtype)

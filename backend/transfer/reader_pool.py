@@ -21,7 +21,7 @@ import torch
 
 _PATIENCE_SECONDS = 2.0
 
-_crews: weakref.WeakSet[ReaderPool] = weakref.WeakSet()
+_pools: weakref.WeakSet[ReaderPool] = weakref.WeakSet()
 _is_exiting = threading.Event()
 
 
@@ -37,21 +37,23 @@ def _use_one_core() -> None:
 
 
 class ReaderPool:
+    """Runs jobs on daemon threads, which it starts as they are needed."""
+
     def __init__(self, name: str) -> None:
         self._name, self._is_closed = name, False
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
-        _crews.add(self)
-        _dismiss_at_exit()
+        _pools.add(self)
+        _close_at_exit()
 
     @property
-    def is_on_duty(self) -> bool:
+    def is_open(self) -> bool:
         """A job returns at its next step once this is false."""
         return not (self._is_closed or _is_exiting.is_set())
 
     def start(self, job: Callable[[], None], running: int) -> bool:
         """Runs `job` beside that many others, and says whether a thread was to be had."""
-        if not self.is_on_duty:
+        if not self.is_open:
             return False
         if len(self._threads) <= running:
             thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
@@ -68,24 +70,24 @@ class ReaderPool:
         while (job := self._jobs.get()) is not None:
             job()
             del job  # an idle thread must keep nothing alive
+        self._jobs.put(None)  # for the next thread
 
     def close(self) -> None:
-        """Does not wait: a finaliser may call it from one of the threads."""
+        """Takes no lock and does not wait, so it is safe in any state and on any thread."""
         self._is_closed = True
-        for _ in self._threads:
-            self._jobs.put(None)
+        self._jobs.put(None)
 
 
 @functools.cache
-def _dismiss_at_exit() -> None:
-    atexit.register(_dismiss)
+def _close_at_exit() -> None:
+    atexit.register(_close_all)
 
 
-def _dismiss() -> None:
+def _close_all() -> None:
     """A thread that is still inside torch when Python ends would abort the process."""
     _is_exiting.set()
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    for crew in list(_crews):
-        crew.close()
-        for thread in crew._threads:
+    for pool in list(_pools):
+        pool.close()
+        for thread in pool._threads:
             thread.join(max(deadline - time.monotonic(), 0))

@@ -1,8 +1,8 @@
-"""One fixed buffer, handed out in blocks and reused.
+"""Fixed buffers, handed out in slots and reused.
 
 Note [Leases]
-A layer gets its block as a storage of its own. The block is reused only after that storage has
-died, so a view that a model keeps can never come to show another weight.
+A model gets its slot as a storage of its own. The slot is reused only after that storage has
+died, or is known to have no other user, so a view that a model keeps never shows another weight.
 """
 
 from __future__ import annotations
@@ -12,48 +12,47 @@ from dataclasses import dataclass, field
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..hardware.streams import Mark
+from ..hardware.device import Device
+from ..hardware.streams import CopyStream, Mark
 from ..weights.sources import ALIGNMENT
+from .meter import Meter
 
 _FENCES_KEPT = 64
 
 
 @dataclass(eq=False)
 class Slot:
+    """A range of a buffer, in use until it is given back."""
+
     start: int
     end: int
-    data: torch.Tensor | None
-    whole_storage: bool
     fences: list[Mark] = field(default_factory=list)  # the last uses of this memory
-    _lease: StorageWeakRef | None = None
+    data: torch.Tensor | None = None  # on the compute device, until the slot is leased
+    is_separate: bool = False  # its data is an allocation of its own
+    lease: StorageWeakRef | None = None
 
-    def view(self, offset: int, nbytes: int, dtype: torch.dtype) -> torch.Tensor:
+    def storage(self) -> torch.UntypedStorage:
         assert self.data is not None
-        return self.data[offset : offset + nbytes].view(dtype)
+        whole = self.data.untyped_storage()
+        return whole if self.is_separate else whole[self.start : self.end]
 
-    def lease(self) -> torch.UntypedStorage:
-        assert self.data is not None
-        storage = self.data.untyped_storage()
-        if not self.whole_storage:
-            storage = storage[self.start : self.end]
-        self.data, self._lease = None, StorageWeakRef(storage)
+    def lend(self, storage: torch.UntypedStorage | None = None) -> torch.UntypedStorage:
+        """The slot is the caller's for as long as the storage lives."""
+        storage = self.storage() if storage is None else storage
+        self.data, self.lease = None, StorageWeakRef(storage)
         return storage
-
-    @property
-    def is_returned(self) -> bool:
-        return self._lease is not None and self._lease.expired()
 
 
 class Arena:
-    """Without a buffer it only counts, and its blocks come without data.
+    """Finds room for slots in a buffer of `nbytes`.
 
-    One that `is_tight` holds only two or three large blocks. It sets them against its ends, so
+    One that `is_tight` holds only two or three large slots. It sets them against its ends, so
     that the gap between them is in one piece.
     """
 
-    def __init__(self, nbytes: int, buffer: torch.Tensor | None, is_tight: bool = False) -> None:
-        self.nbytes, self._buffer, self._is_tight = nbytes, buffer, is_tight
-        self.blocks: list[Slot] = []  # oldest first
+    def __init__(self, nbytes: int, is_tight: bool = False) -> None:
+        self._nbytes, self._is_tight = nbytes, is_tight
+        self.slots: list[Slot] = []  # oldest first
         self._fences: list[tuple[int, int, Mark]] = []
 
     def take(self, nbytes: int) -> Slot | None:
@@ -61,33 +60,98 @@ class Arena:
         if start is None:
             return None
         end = start + nbytes
-        data = None if self._buffer is None else self._buffer[start:end]
-        block = Slot(start, end, data, whole_storage=data is None)
-        # Copies run in order, so one wait on a fence serves every later block too.
-        block.fences = [mark for low, high, mark in self._fences if low < end and start < high]
+        # Copies run in order, so one wait on a fence serves every later slot too.
+        slot = Slot(
+            start, end, [mark for low, high, mark in self._fences if low < end and start < high]
+        )
         self._fences = [fence for fence in self._fences if fence[0] >= end or start >= fence[1]]
-        self.blocks.append(block)
-        return block
+        self.slots.append(slot)
+        return slot
 
     def _find(self, nbytes: int) -> int | None:
-        """The first gap after the newest block, so the memory that rested longest is reused."""
-        head = self.blocks[-1].end if self.blocks else 0
+        """The first gap after the newest slot, so the memory that rested longest is reused."""
+        head = self.slots[-1].end if self.slots else 0
         first_fit = None
         low = 0
-        for high, end in (*sorted((b.start, b.end) for b in self.blocks), (self.nbytes, 0)):
+        for high, end in (*sorted([(s.start, s.end) for s in self.slots]), (self._nbytes, 0)):
             if high - low >= nbytes:
                 if low >= head:
-                    at_the_end = self._is_tight and low > 0 and high == self.nbytes
+                    at_the_end = self._is_tight and low > 0 and high == self._nbytes
                     return (high - nbytes) // ALIGNMENT * ALIGNMENT if at_the_end else low
                 first_fit = low if first_fit is None else first_fit
             low = end
         return first_fit
 
-    def give_back(self, block: Slot, last_use: Mark = None) -> None:
-        self.blocks.remove(block)
+    def give_back(self, slot: Slot, last_use: Mark = None) -> None:
+        self.slots.remove(slot)
         if last_use is None:
             return
-        self._fences.append((block.start, block.end, last_use))
+        self._fences.append((slot.start, slot.end, last_use))
         if len(self._fences) > _FENCES_KEPT:
             (low, high, _), (next_low, next_high, later) = self._fences[:2]
             self._fences[:2] = [(min(low, next_low), max(high, next_high), later)]
+
+
+class Ring:
+    """An arena on the compute device. With no `stream` only compute uses it, without fences."""
+
+    def __init__(
+        self,
+        name: str,
+        nbytes: int,
+        device: Device,
+        meter: Meter,
+        stream: CopyStream | None = None,
+        is_tight: bool = False,
+    ) -> None:
+        self.nbytes = nbytes
+        self._name, self._device, self._meter, self._stream = name, device, meter, stream
+        self._arena = Arena(nbytes, is_tight)
+        self._buffer = device.allocate(nbytes) if device.has_plain_pointers else None
+        self._overflow: list[Slot] = []
+        self._note_allocation()
+
+    def take(self, nbytes: int) -> Slot | None:
+        slot = self._arena.take(nbytes)
+        if slot is not None and self._buffer is not None:
+            slot.data = self._buffer[slot.start : slot.end]
+        elif slot is not None:
+            try:
+                slot.data, slot.is_separate = self._device.allocate(nbytes), True
+            except BaseException:
+                self._arena.give_back(slot)
+                raise
+        return slot
+
+    def overflow(self, nbytes: int) -> Slot:
+        """Goes past the plan, for a model that holds more weights at once than fit in it."""
+        slot = Slot(0, nbytes, data=self._device.allocate(nbytes), is_separate=True)
+        self._overflow.append(slot)
+        self._note_allocation()
+        return slot
+
+    def give_back(self, slot: Slot, was_used: bool) -> None:
+        """One that was not used may still be the target of a copy."""
+        if slot not in self._overflow:
+            last_use = self._stream.mark_compute() if self._stream and was_used else None
+            self._arena.give_back(slot, last_use)
+            return
+        if self._stream and not was_used:
+            self._stream.drain()
+        self._overflow.remove(slot)
+        self._count()
+
+    def reclaim(self) -> None:
+        """Takes back the slots whose leases have ended."""
+        for slot in [
+            s for s in (*self._arena.slots, *self._overflow) if s.lease and s.lease.expired()
+        ]:
+            self.give_back(slot, was_used=True)
+
+    def _note_allocation(self) -> None:
+        self._count()
+        if self._stream is not None:
+            self._stream.adopt_allocations()
+
+    def _count(self) -> None:
+        self._meter.hold(self._name, device=self.nbytes + sum(s.end for s in self._overflow))

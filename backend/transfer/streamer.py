@@ -1,284 +1,300 @@
-"""Streams units through a fixed ring on the compute device, ahead of their use."""
+"""Streams weights through a fixed ring on the compute device, ahead of their use.
+
+If the plan has slots for whole blocks, it replays the schedule: a block arrives in one slot, whose
+views are made once. Any other use of a streamed weight fetches its unit on demand.
+"""
 
 from __future__ import annotations
 
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
 from ..errors import CheckpointError
-from ..hardware.device import Device
-from ..planning.plan import Topology
-from ..planning.schedule import CallOrder
+from ..planning.plan import Plan
+from ..planning.schedule import Schedule
 from ..planning.sizes import format_size
-from ..weights.sources import Layout, Part, aligned
-from ..weights.units import Unit
-from ..weights.weight import DeviceWeight, WeightSource
+from ..weights.sources import aligned
+from ..weights.units import Block, Unit
+from ..weights.weight import DeviceWeight
 from .copier import Delivery
-from .meter import Meter
-from .slots import Arena, Slot
-from .transit import Transit
+from .manifest import Manifest, Supply, Views, derive
+from .slots import Ring, Slot
+from .stopwatch import Stopwatch
+from .transport import Transport
 
 log = logging.getLogger("memory_mode")
 
-_LOOKAHEAD_UNITS = 48
-
-
-@dataclass(frozen=True)
-class Supply:
-    """Where a streamed unit's weights come from."""
-
-    contents: Sequence[WeightSource]
-    merged: bool = False  # already patched and packed
-
-
-def travel_layout(part: Part, device: Device) -> Layout:
-    """A GPU casts on arrival, to spare its link. Without one the readers cast: MPS lacks fp8."""
-    has_link = device.topology is Topology.DISCRETE
-    return part.packed if has_link else part.packed.as_dtype(part.layout.dtype)
-
-
-def needs_scratch(part: Part, device: Device) -> bool:
-    arriving = travel_layout(part, device)
-    return arriving.dtype != part.layout.dtype or not arriving.same_order(part.layout)
-
-
-class _Manifest:
-    """Where each part of a unit lies in its slot, and in the scratch if it is cast."""
-
-    def __init__(self, unit: Unit, supply: Supply, device: Device) -> None:
-        self.supply = supply
-        derived = [] if supply.merged else [w for w in unit.weights if w.is_derived]
-        self.derived_bytes = sum(aligned(held.nbytes) for w in derived for held in w.held_layouts())
-        self.places: list[tuple[Part, Layout, int, int | None]] = []
-        self.slot_bytes = self.scratch_bytes = 0
-        for part in (part for contents in supply.contents for part in contents.parts):
-            arriving = travel_layout(part, device)
-            cast_at = self.scratch_bytes if needs_scratch(part, device) else None
-            self.places.append((part, arriving, self.slot_bytes, cast_at))
-            self.slot_bytes += aligned(arriving.nbytes)
-            self.scratch_bytes += 0 if cast_at is None else aligned(part.layout.nbytes)
+_LOOKAHEAD = 48
 
 
 @dataclass(eq=False)
 class _Transfer:
-    unit: Unit
+    """A block or unit on its way. It has no slot while only its file is being read."""
+
+    group: Block | Unit
     delivery: Delivery
-    block: Slot | None = None  # none while only its file is being read
+    slot: Slot | None = None
 
 
 class Streamer:
+    """Serves the streamed units of one plan. `groups` are all that the schedule follows."""
+
     def __init__(
-        self, supplies: Mapping[Unit, Supply], transit: Transit, ring_bytes: int, scratch_bytes: int
+        self,
+        plan: Plan,
+        supplies: dict[Unit, Supply],
+        groups: Sequence[Block | Unit],
+        schedule: Schedule,
+        transport: Transport,
     ) -> None:
-        self._device, self._stream, self._meter = transit.device, transit.stream, transit.meter
-        self._courier = transit.to_device
-        self._manifests = {
-            unit: _Manifest(unit, supply, self._device) for unit, supply in supplies.items()
-        }
-        self._order: CallOrder[Unit] = CallOrder()
-        self._order.declare(list(supplies))
-        is_tight = ring_bytes < 2 * max(
-            manifest.slot_bytes for manifest in self._manifests.values()
-        )
-        self._ring, self._scratch = self._arena(ring_bytes, is_tight), self._arena(scratch_bytes)
-        self._stream.adopt_allocations()
-        self._meter.hold("ring", device=ring_bytes + scratch_bytes)
-        self._overflow: list[Slot] = []
-        self._has_warned = False
+        assert transport.copier is not None
+        device, stream, meter = transport.device, transport.stream, transport.meter
+        self._supplies, self._slot_bytes, self._copier = supplies, plan.slot_bytes, transport.copier
+        self._device, self._stream, self._meter = device, stream, meter
+        self._order = schedule.orders[bool(plan.slot_bytes)]
+        self._order.declare([group.name for group in groups])
+        self._streamed = {g.name: g for g in groups if any(u in supplies for u in g.units)}
+        self._manifests: dict[Block | Unit, Manifest] = {}
+        largest = max((self._manifest(g).slot_bytes for g in self._streamed.values()), default=0)
+        is_tight = plan.ring_bytes < 2 * largest
+        self._ring = Ring("ring", plan.ring_bytes, device, meter, stream, is_tight)
+        self._scratch = Ring("scratch", plan.scratch_bytes, device, meter)
         self._ahead: deque[_Transfer] = deque()
         self._cursor = self._order.recent
+        self._views: dict[tuple[Block, int, int], Views] = {}
+        self._entered: tuple[Block, Views, list[Slot]] | None = None
         self._current: tuple[Unit, list[DeviceWeight]] | None = None
         self._repeating: set[Unit] = set()
+        self._last_fetched: Unit | None = None
+        self._has_warned = False
+        self._stopwatch: Stopwatch | None = None
+        self._unscheduled: set[Unit] = set()  # fetched on demand although whole blocks stream
 
-    def _arena(self, nbytes: int, is_tight: bool = False) -> Arena:
-        cuttable = self._device.has_plain_pointers
-        return Arena(nbytes, self._device.allocate(nbytes) if cuttable else None, is_tight)
+    def _manifest(self, group: Block | Unit) -> Manifest:
+        if group not in self._manifests:
+            supplies = {
+                unit: self._supplies[unit] for unit in group.units if unit in self._supplies
+            }
+            self._manifests[group] = Manifest(supplies, self._device, self._copier)
+        return self._manifests[group]
+
+    def begin_call(self, is_timed: bool) -> None:
+        self._unscheduled.clear()
+        if is_timed:
+            self._stopwatch = Stopwatch(self._stream, most_laps=4 * len(self._order.declared))
+            self._copier.is_timing = True
+
+    def end_call(self) -> tuple[Stopwatch | None, float]:
+        """Its timing, and the share of the streamed units that it used outside their blocks."""
+        self._lap(None)
+        stopwatch, self._stopwatch, self._copier.is_timing = self._stopwatch, None, False
+        return stopwatch, len(self._unscheduled) / len(self._supplies)
+
+    def _lap(self, name: str | None) -> None:
+        if self._stopwatch is not None and self._copier.is_timing:
+            self._stopwatch.lap(name)
+            self._copier.is_timing = not self._stopwatch.is_full
+
+    def passing(self, group: Block | Unit) -> None:
+        """The model calls a block or layer whose weights are on the device."""
+        if isinstance(group, Block) == bool(self._slot_bytes):
+            self._order.observe(group.name)
+            self._lap(group.name)
+
+    def enter(self, block: Block) -> Views | None:
+        """The block's streamed weights until `leave`, or None if they must come on demand."""
+        if not self._slot_bytes or self._entered is not None:
+            return None
+        if block.name not in self._streamed:
+            self.passing(block)
+            return None
+        self._stream.compute.follow()
+        slots = self._receive(block, self._order.recent[1] == block.name)
+        key = block, slots[0].start, slots[-1].start
+        is_fixed = not (slots[0].is_separate or slots[-1].is_separate)
+        views = self._views.pop(key, None) if is_fixed else None
+        views = views or self._manifest(block).views([slot.storage() for slot in slots])
+        if is_fixed:
+            self._views[key] = views
+        self._entered = block, views, slots
+        views.cast()
+        return views
+
+    def leave(self, views: Views, is_untouched: bool) -> None:
+        """If the model wrote to the views or still holds one, they are never used again."""
+        if self._entered is None or self._entered[1] is not views:
+            return
+        (block, _, slots), self._entered = self._entered, None
+        for ring, slot, storage in zip((self._ring, self._scratch), slots, views.storages):  # noqa: B905
+            if is_untouched:
+                ring.give_back(slot, was_used=True)
+            else:
+                slot.lend(storage)
+                self._views.pop((block, slots[0].start, slots[-1].start), None)
+        self._look_ahead()
 
     def fetch(self, unit: Unit) -> list[DeviceWeight]:
         """The unit's weights. They stay valid while they live: see Note [Leases]."""
         self._stream.compute.follow()
-        repeats = unit is self._order.recent[1]
+        is_scheduled = self._streamed.get(unit.name) is unit
+        repeats = self._order.recent[1] == unit.name if is_scheduled else unit is self._last_fetched
+        self._last_fetched = unit
         if repeats:
             self._repeating.add(unit)
         if self._current is not None and self._current[0] is unit:
+            if is_scheduled and not repeats:
+                self.passing(unit)
             return self._current[1]
         self._drop_current()
-        self._reclaim()
-        if not repeats:
-            self._order.observe(unit)
-        try:
-            transfer = self._receive(unit, repeats)
-        except CheckpointError:  # the read may have failed long ago, on a drive that is back
-            transfer = self._receive(unit, repeats)
-        assert transfer.block is not None
-        readies = self._unpack(unit, transfer.block.lease())
-        self._current = unit, readies
-        if derived_bytes := self._manifests[unit].derived_bytes:
-            self._meter.hold("derived", device=derived_bytes)
-        return readies
-
-    def _receive(self, unit: Unit, repeats: bool) -> _Transfer:
-        transfer = self._claim(unit, repeats)
-        try:
-            self._look_ahead()
-            started = time.perf_counter()
-            self._courier.receive(transfer.delivery)
-            self._meter.wait_seconds += time.perf_counter() - started
-        except BaseException:
-            self._ahead.appendleft(transfer)
-            self._drop(len(self._ahead))
-            raise
-        return transfer
+        weights = self._entered[1].weights.get(unit) if self._entered else None
+        is_in_block = weights is not None
+        if weights is None:
+            if self._slot_bytes:
+                self._unscheduled.add(unit)
+            views = self._manifest(unit).views([s.lend() for s in self._receive(unit, repeats)])
+            views.cast()
+            weights = views.weights[unit]
+        if unit.is_derived and not self._supplies[unit].merged:
+            weights = derive(unit, weights, self._meter)
+            held = (held for w in unit.weights if w.is_derived for held in w.held_layouts())
+            self._meter.hold("derived", device=sum(aligned(layout.nbytes) for layout in held))
+        elif is_in_block:
+            return weights
+        self._current = unit, weights
+        return weights
 
     def done_with(self, unit: Unit) -> None:
         """Frees the unit's slot now, unless the unit tends to be called again at once."""
         if self._current is not None and self._current[0] is unit and unit not in self._repeating:
             self._drop_current()
-        self._reclaim()
-        self._look_ahead()
+        if self._entered is None:
+            self._ring.reclaim()
+            self._look_ahead()
 
     def _drop_current(self) -> None:
-        if self._current is not None and self._manifests[self._current[0]].derived_bytes:
+        if self._current is not None and self._current[0].is_derived:
             self._meter.hold("derived")
         self._current = None
 
     def resupply(self, unit: Unit, supply: Supply) -> None:
         self._drop(len(self._ahead))
         self._drop_current()
-        self._manifests[unit] = _Manifest(unit, supply, self._device)
+        self._supplies[unit] = supply
+        self._manifests = {g: m for g, m in self._manifests.items() if unit not in g.units}
+        self._views = {
+            key: views for key, views in self._views.items() if unit not in views.weights
+        }
+        if self._entered is not None:
+            self._entered[1].weights.pop(unit, None)
 
-    def close(self) -> None:
-        self._drop(len(self._ahead))
+    def _receive(self, group: Block | Unit, repeats: bool) -> list[Slot]:
+        """The group's slot, which compute may now use, and its scratch if it needs one."""
         self._drop_current()
-        self._stream.drain()
-        self._meter.hold("ring")
-        self._meter.hold("overflow")
+        self._ring.reclaim()
+        self._scratch.reclaim()
+        is_scheduled, manifest = self._streamed.get(group.name) is group, self._manifest(group)
+        if is_scheduled:
+            self._order.observe(group.name)
+            self._lap(None)
+        try:
+            transfer = self._wait_for(group, repeats)
+        except CheckpointError:  # the read may have failed long ago, on a drive that is back
+            transfer = self._wait_for(group, repeats)
+        assert transfer.slot is not None
+        if is_scheduled and self._stopwatch is not None and self._copier.is_timing:
+            self._stopwatch.deliveries.append((manifest.slot_bytes, transfer.delivery))
+            self._lap(group.name)
+        if not manifest.scratch_bytes:
+            return [transfer.slot]
+        try:
+            return [transfer.slot, self._demand(self._scratch, manifest.scratch_bytes, group)]
+        except Exception:
+            self._ring.give_back(transfer.slot, was_used=False)
+            raise
 
-    def _claim(self, unit: Unit, repeats: bool) -> _Transfer:
-        """The transfer that brings `unit`, started now if it was not foreseen."""
-        position = next((i for i, t in enumerate(self._ahead) if t.unit is unit), None)
+    def _wait_for(self, group: Block | Unit, repeats: bool) -> _Transfer:
+        """Starts the transfer now if it was not foreseen."""
+        position = next((i for i, t in enumerate(self._ahead) if t.group is group), None)
         if position is None or repeats:
             self._drop(len(self._ahead))
-            self._ahead.append(self._order_transfer(unit))
+            self._ahead.append(self._order_transfer(group))
             self._cursor = self._order.recent
-        else:
+        elif position:
             self._drop(position)
         transfer = self._ahead[0]
-        if transfer.block is None:
-            self._address(transfer, self._block(self._ring, self._manifests[unit].slot_bytes, unit))
+        try:
+            if transfer.slot is None:
+                self._address(transfer, self._demand(self._ring, self._room_for(group), group))
+            if self._streamed.get(group.name) is group:
+                self._look_ahead()
+            started = time.perf_counter()
+            self._copier.receive(transfer.delivery)
+            self._meter.wait_seconds += time.perf_counter() - started
+        except Exception:
+            self._drop(len(self._ahead))
+            raise
         return self._ahead.popleft()
 
     def _drop(self, count: int) -> None:
         dropped = [self._ahead.popleft() for _ in range(count)]
         if dropped:
-            self._courier.cancel([transfer.delivery for transfer in dropped])
-        for block in (transfer.block for transfer in dropped):
-            if block in self._overflow:
-                self._stream.drain()
-                self._overflow.remove(block)
-            elif block is not None:
-                self._ring.give_back(block)
+            self._copier.cancel([transfer.delivery for transfer in dropped])
+        for slot in filter(None, (transfer.slot for transfer in dropped)):
+            self._ring.give_back(slot, was_used=False)
 
     def _look_ahead(self) -> None:
         if not self._ahead:
             self._cursor = self._order.recent
-        has_room = all(self._find_slot(t) for t in self._ahead if t.block is None)
-        while len(self._ahead) < _LOOKAHEAD_UNITS and (has_room or self._courier.wants_orders):
-            before, last = self._cursor
-            unit = None if last is None else self._order.predict(before, last)
-            if unit is None or unit is last:
+        has_room = all(self._find_slot(t) for t in self._ahead if t.slot is None)
+        while len(self._ahead) < _LOOKAHEAD and (has_room or self._copier.wants_orders):
+            group = self._predict()
+            if group is None:
                 break
-            self._ahead.append(self._order_transfer(unit))
-            self._cursor = last, unit
+            self._ahead.append(self._order_transfer(group))
             has_room = has_room and self._find_slot(self._ahead[-1])
-        self._courier.advance()
 
-    def _order_transfer(self, unit: Unit) -> _Transfer:
-        sources = [part.source for part, *_ in self._manifests[unit].places]
-        return _Transfer(unit, self._courier.order(sources, again=True))
+    def _predict(self) -> Block | Unit | None:
+        """Moves the cursor on to the next group that is streamed."""
+        before, last = self._cursor
+        for _ in self._order.declared:
+            name = None if last is None else self._order.predict(before, last)
+            if name is None or name == last:
+                break
+            before, last = last, name
+            if name in self._streamed:
+                self._cursor = before, last
+                return self._streamed[name]
+        return None
+
+    def _order_transfer(self, group: Block | Unit) -> _Transfer:
+        return _Transfer(group, self._copier.order(self._manifest(group).route, again=True))
+
+    def _room_for(self, group: Block | Unit) -> int:
+        """Fixed slots are all of one size, so that any of them fits any block."""
+        return max(self._manifest(group).slot_bytes, self._slot_bytes)
 
     def _find_slot(self, transfer: _Transfer) -> bool:
-        block = self._take(self._ring, self._manifests[transfer.unit].slot_bytes)
-        if block is not None:
-            self._address(transfer, block)
-        return block is not None
+        slot = self._ring.take(self._room_for(transfer.group))
+        if slot is not None:
+            self._address(transfer, slot)
+        return slot is not None
 
-    def _address(self, transfer: _Transfer, block: Slot) -> None:
-        transfer.block = block
-        targets = [
-            block.view(offset, arriving.nbytes, arriving.dtype)
-            for _, arriving, offset, _ in self._manifests[transfer.unit].places
-        ]
-        self._courier.address(transfer.delivery, targets, block.fences)
+    def _address(self, transfer: _Transfer, slot: Slot) -> None:
+        assert slot.data is not None
+        transfer.slot = slot
+        self._copier.address(transfer.delivery, slot.data, slot.fences)
 
-    def _take(self, arena: Arena, nbytes: int) -> Slot | None:
-        block = arena.take(nbytes)
-        if block is not None and block.data is None:
-            try:
-                block.data = self._device.allocate(nbytes)
-            except BaseException:
-                arena.give_back(block)
-                raise
-        return block
-
-    def _block(self, arena: Arena, nbytes: int, unit: Unit) -> Slot:
-        """Goes past the budget only if the model holds more weights at once than fit in it."""
-        block = self._take(arena, nbytes)
-        if block is not None:
-            return block
-        block = Slot(0, nbytes, self._device.allocate(nbytes), whole_storage=True)
-        self._stream.adopt_allocations()
-        self._overflow.append(block)
-        self._count_overflow()
-        if not self._has_warned:
+    def _demand(self, ring: Ring, nbytes: int, group: Block | Unit) -> Slot:
+        slot = ring.take(nbytes)
+        if slot is None and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "Memory Mode: %s is needed while the model still holds other weights, which takes "
                 "%s beyond the plan. Raise the budget, or name the module's class in keep_whole.",
-                unit.name,
+                group.name,
                 format_size(nbytes),
             )
-        return block
-
-    def _count_overflow(self) -> None:
-        self._meter.hold("overflow", device=sum(block.end for block in self._overflow))
-
-    def _reclaim(self) -> None:
-        returned = [block for block in self._ring.blocks if block.is_returned]
-        last_use = self._stream.mark_compute() if returned else None
-        for block in returned:
-            self._ring.give_back(block, last_use)
-        for block in [block for block in self._scratch.blocks if block.is_returned]:
-            self._scratch.give_back(block)  # only compute touches it, so it needs no fence
-        if self._overflow:
-            self._overflow = [block for block in self._overflow if not block.is_returned]
-            self._count_overflow()
-
-    def _unpack(self, unit: Unit, slot: torch.UntypedStorage) -> list[DeviceWeight]:
-        manifest = self._manifests[unit]
-        scratch = slot
-        if manifest.scratch_bytes:
-            scratch = self._block(self._scratch, manifest.scratch_bytes, unit).lease()
-        plains = deque(
-            part.layout.over(slot, offset)
-            if cast_at is None
-            else part.layout.over(scratch, cast_at).copy_(arriving.over(slot, offset))
-            for part, arriving, offset, cast_at in manifest.places
-        )
-        readies = [
-            DeviceWeight(contents.form, [plains.popleft() for _ in contents.parts])
-            for contents in manifest.supply.contents
-        ]
-        return readies if manifest.supply.merged else derive(unit, readies, self._meter)
-
-
-def derive(unit: Unit, readies: list[DeviceWeight], meter: Meter) -> list[DeviceWeight]:
-    if not any(weight.is_derived for weight in unit.weights):
-        return readies
-    with meter.working(sum(weight.work_bytes for weight in unit.weights)):
-        return [weight.derived(ready) for weight, ready in zip(unit.weights, readies, strict=True)]
+        return slot or ring.overflow(nbytes)

@@ -90,6 +90,8 @@ def _source_for_cast(tensor: Any, dtype: torch.dtype) -> FileSource | None:
 
 
 class _Deferring(TorchFunctionMode):
+    """Answers `torch.empty` and copies from a file with lazy tensors."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.empty and kwargs.keys() <= {"dtype", "device", "size"}:

@@ -11,12 +11,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
+from .compiling import never_compiled
 from .sources import Layout
 
 aten = torch.ops.aten
@@ -38,6 +39,10 @@ class Origin(ABC):
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
         """May answer an operation on `tensor`, its first argument, without the data."""
         return NotImplemented
+
+    def look_up(self, indices: torch.Tensor) -> torch.Tensor | None:
+        """The rows at `indices`, if they are cheaper to get than the whole table."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ def _needs_real_tensor(name: str) -> Callable[..., Any]:
 
 
 class LazyTensor(torch.Tensor):
+    """The data of an origin after some views of it, fetched anew for each operation."""
+
     origin: Origin
     steps: tuple[Step, ...]
     _addressed: torch.Tensor
@@ -102,6 +109,7 @@ class LazyTensor(torch.Tensor):
         """The data, valid for as long as the result lives. Do not write to it."""
         return replay(self.steps, self.origin.read())
 
+    @never_compiled
     def private_copy(self) -> torch.Tensor:
         with torch.no_grad():
             return self.read().clone()
@@ -117,6 +125,7 @@ class LazyTensor(torch.Tensor):
         ]
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -143,6 +152,9 @@ class LazyTensor(torch.Tensor):
             if answer is NotImplemented:
                 answer = self.after(Step(func, args[1:], kwargs))
             return answer
+        if func is aten.embedding.default and not self.steps:
+            rows = self.origin.look_up(args[1])
+            return NotImplemented if rows is None else rows
         if func in _GEOMETRY_ONLY:
             like = Layout.of(self).meta()
             return func(
@@ -174,6 +186,7 @@ class LazyTensor(torch.Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._with_address().untyped_storage()
 
+    @never_compiled
     def _with_address(self) -> torch.Tensor:
         """An address must stay valid while this tensor lives, so the copy is kept."""
         if "_addressed" not in self.__dict__:
@@ -216,6 +229,8 @@ _GEOMETRY_ONLY = {
 
 
 class _Recast(Origin):
+    """A cast of another tensor, made again at each use unless it has been written to."""
+
     def __init__(
         self, source: torch.Tensor, device: torch.device, dtype: torch.dtype | None
     ) -> None:
@@ -228,6 +243,12 @@ class _Recast(Origin):
             return self._edited
         source = self._source.read() if isinstance(self._source, LazyTensor) else self._source
         return source.to(self.device, self.layout.dtype, copy=True)
+
+    def look_up(self, indices: torch.Tensor) -> torch.Tensor | None:
+        source = self._source
+        is_table = self._edited is None and isinstance(source, LazyTensor) and not source.steps
+        rows = cast(LazyTensor, source).origin.look_up(indices) if is_table else None
+        return None if rows is None else rows.to(self.device, self.layout.dtype)
 
     @contextmanager
     def edit(self) -> Iterator[torch.Tensor]:

@@ -37,6 +37,8 @@ def _shared_ending(first: str, second: str) -> int:
 
 
 class Locator:
+    """Searches the tensors of some checkpoints by shape, name and values."""
+
     def __init__(self, tensors: Iterable[tuple[str, FileSource]]) -> None:
         self._by_shape: dict[tuple[int, ...], list[tuple[str, FileSource]]] = {}
         for key, source in tensors:

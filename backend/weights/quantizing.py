@@ -26,26 +26,28 @@ def is_worth_quantizing(layout: Layout) -> bool:
 
 @dataclass(frozen=True)
 class Quantized(Form):
+    """A weight that the `storage` option holds as eight-bit codes, with a scale for each row."""
+
     codes_dtype: torch.dtype
-    unpacked: Layout
+    decoded: Layout
 
     def layouts(self) -> list[Layout]:
-        shape = self.unpacked.shape
+        shape = self.decoded.shape
         scales = (shape[0], *[1] * (len(shape) - 1))
         return [
             Layout.contiguous(shape, self.codes_dtype),
-            Layout.contiguous(scales, self.unpacked.dtype),
+            Layout.contiguous(scales, self.decoded.dtype),
         ]
 
     @property
     def _slice_rows(self) -> int:
-        rows = self.unpacked.shape[0]
-        return min(max(_SLICE_ELEMENTS * rows // self.unpacked.numel, 1), -(-rows // 8))
+        rows = self.decoded.shape[0]
+        return min(max(_SLICE_ELEMENTS * rows // self.decoded.numel, 1), -(-rows // 8))
 
     @property
     def work_bytes(self) -> int:
-        """What `pack` holds besides its input."""
-        one_slice = self._slice_rows * self.unpacked.numel // self.unpacked.shape[0]
+        """What `encode` holds besides its input."""
+        one_slice = self._slice_rows * self.decoded.numel // self.decoded.shape[0]
         return (
             sum(aligned(layout.nbytes) for layout in self.layouts()) + aligned(8 * one_slice) + 2048
         )
@@ -53,7 +55,7 @@ class Quantized(Form):
     def _slices(self, *tensors: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
         return zip(*(tensor.split(self._slice_rows) for tensor in tensors), strict=True)
 
-    def pack(self, weight: torch.Tensor) -> list[torch.Tensor]:
+    def encode(self, weight: torch.Tensor) -> list[torch.Tensor]:
         codes, scales = (
             torch.empty_strided(
                 layout.shape, layout.stride, dtype=layout.dtype, device=weight.device
@@ -74,7 +76,7 @@ class Quantized(Form):
             row_codes.copy_(values if is_float else values.round_())
         return [codes, scales]
 
-    def unpack_into(self, target: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
+    def decode_into(self, target: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
         if codes.device.type != "cpu":
             target.copy_(codes).mul_(scales)
             return
@@ -86,9 +88,9 @@ class Quantized(Form):
                 rows.copy_(row_codes).mul_(row_scales)
 
     def assemble(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        layout, device = self.unpacked, tensors[0].device
+        layout, device = self.decoded, tensors[0].device
         target = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=device)
-        self.unpack_into(target, *tensors)
+        self.decode_into(target, *tensors)
         return target
 
 

@@ -90,8 +90,14 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return flat(tensor).view(torch.uint8)
+
+
 @dataclass(frozen=True, eq=False)
 class FileSource:
+    """A tensor's range in a checkpoint."""
+
     file: ReadOnlyFile
     offset: int
     layout: Layout
@@ -112,6 +118,8 @@ class FileSource:
 
 @dataclass(frozen=True, eq=False)
 class TensorSource:
+    """A dense tensor that holds the bytes, as a rule in RAM."""
+
     tensor: torch.Tensor
     borrowed: bool = False  # someone else holds it anyway, so no budget counts it
 
@@ -138,11 +146,15 @@ class Part:
     mirror: TensorSource | None = None  # a borrowed tensor that equals the file's
 
     @property
-    def packed(self) -> Layout:
+    def narrow(self) -> Layout:
         """How it waits and travels: in the narrower of the two dtypes."""
         stored = self.source.layout
         narrower = stored.dtype.itemsize < self.layout.dtype.itemsize
         return stored if narrower else stored.as_dtype(self.layout.dtype)
+
+    @property
+    def file_bytes(self) -> int:
+        return self.source.layout.nbytes if isinstance(self.source, FileSource) else 0
 
     @property
     def fastest(self) -> Part:
@@ -164,3 +176,11 @@ class Part:
         if Layout.of(stored) == self.layout and stored.device.type == "cpu":
             return stored
         return self.layout.in_ram().copy_(stored)
+
+    def read_rows(self, rows: list[int]) -> torch.Tensor:
+        """Those rows of a contiguous matrix, as the layer gets them, in RAM."""
+        source, width = self.fastest.source, self.layout.shape[1]
+        result = Layout.contiguous((len(rows), width), self.layout.dtype).in_ram()
+        for position, row in enumerate(rows):
+            result[position] = source.elements(row * width, width).read()
+        return result

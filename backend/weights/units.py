@@ -3,26 +3,56 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from ..planning.sizes import MB
+from .forms import PLAIN
 from .weight import Binding, Weight
 
 # One fused kernel reads all the weights of these at once.
 _ALWAYS_WHOLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+_TABLE_BYTES = MB
 
 ModuleClasses = Sequence[type[nn.Module] | str]
 
 
 @dataclass(eq=False)
 class Unit:
+    """The weights of one layer, or one weight that has no layer: the least that ever moves."""
+
     name: str
     weights: list[Weight]
     callers: list[weakref.ref[nn.Module]]  # whose `forward` gets them as real tensors
     fixed: bool  # never streamed
+    is_table: bool = False  # a large embedding table, of which only rows are ever needed
+
+    @property
+    def units(self) -> tuple[Unit]:
+        return (self,)
+
+    @property
+    def is_derived(self) -> bool:
+        return any(weight.is_derived for weight in self.weights)
+
+
+@dataclass(eq=False)
+class Block:
+    """A module that repeats in its model, and the units that no other module uses."""
+
+    name: str
+    module: weakref.ref[nn.Module]
+    units: list[Unit]
+
+
+def plain_name(name: str) -> str:
+    """As it was before `torch.compile` wrapped any module on its path."""
+    return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
 
 
 def find_bindings(
@@ -33,7 +63,7 @@ def find_bindings(
     for prefix, module in root.named_modules(prefix=within):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
-                key = f"{prefix}.{name}" if prefix else name
+                key = plain_name(f"{prefix}.{name}") if prefix else name
                 identity = id(tensor), key if key in apart else ""
                 tied.setdefault(identity, []).append(Binding(module, name, key))
     return list(tied.values())
@@ -69,7 +99,58 @@ def group_units(
                 by_layer[layer] = unit
                 unit.callers.append(weakref.ref(layer))
                 unit.fixed |= isinstance(layer, nn.RNNBase)  # cuDNN repacks its weights
+    for unit in units:
+        unit.is_table = _is_table(unit)
     return list(units)
+
+
+def _is_table(unit: Unit) -> bool:
+    weight, *others = unit.weights
+    part, layers = weight.source.parts[0], [binding.module() for binding in weight.bindings]
+    return (
+        all(isinstance(layer, nn.Embedding) and layer.max_norm is None for layer in layers)
+        and not (others or unit.fixed or weight.is_derived or weight.source.form is not PLAIN)
+        and part.layout.nbytes >= _TABLE_BYTES
+        and part.source.layout.stride[1:] == (1,)
+    )
+
+
+def find_blocks(root: nn.Module, units: Sequence[Unit]) -> list[Block]:
+    """In declared order: the outermost modules that repeat, and hold no stack of such modules."""
+    counts = Counter(map(type, root.modules()))
+
+    def blocks_in(module: nn.Module) -> tuple[list[nn.Module], bool]:
+        """Also whether the module holds a stack, as a stage of a UNet or a whole encoder does."""
+        found = [blocks_in(child) for child in module.children()]
+        inner = [block for blocks, _ in found for block in blocks]
+        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+        kinds = [type(child) for child in module.children() if child in inner and is_list]
+        has_stack = len(set(kinds)) < len(kinds) or any(stack for _, stack in found)
+        # Models walk through lists without calling them, and the compiler's wrapper only passes on.
+        is_called = not hasattr(module, "_orig_mod") and (
+            not is_list or (isinstance(module, nn.Sequential) and not inner)
+        )
+        if is_called and not has_stack and counts[type(module)] > 1:
+            if (
+                sum(any(p is not None for p in m._parameters.values()) for m in module.modules())
+                > 1
+            ):
+                return [module], False
+        return inner, has_stack
+
+    chosen = set(blocks_in(root)[0])
+    named = [(name, module) for name, module in root.named_modules() if module in chosen]
+    blocks = [Block(plain_name(name), weakref.ref(module), []) for name, module in named]
+    owners: dict[nn.Module | None, set[Block | None]] = {}
+    for block, (_, module) in zip(blocks, named, strict=True):
+        for inner in module.modules():
+            owners.setdefault(inner, set()).add(block)
+    for unit in (unit for unit in units if not (unit.fixed or unit.is_table)):
+        layers = (binding.module() for weight in unit.weights for binding in weight.bindings)
+        owner, *others = {block for layer in layers for block in owners.get(layer, [None])}
+        if owner is not None and not others:
+            owner.units.append(unit)
+    return [block for block in blocks if len(block.units) > 1]
 
 
 def _is_whole(module: nn.Module, keep_whole: ModuleClasses) -> bool:

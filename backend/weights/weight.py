@@ -1,4 +1,4 @@
-"""A weight: its true contents, the places in the module that name it, and its patch."""
+"""A weight: its source, the places in the module that name it, and its patch."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -19,6 +20,8 @@ from .sources import Layout, Part, TensorSource, is_dense
 
 @dataclass(frozen=True, eq=False)
 class WeightSource:
+    """The true values of one weight: its plain tensors, and the form that joins them."""
+
     form: Form
     parts: tuple[Part, ...]
 
@@ -51,12 +54,13 @@ class WeightSource:
         if all(source.tensor.device.type == "cpu" for source in self.tensor_sources()):
             return self
         parts = (
-            Part(TensorSource(_download(part.source.read())), part.layout) for part in self.parts
+            Part(TensorSource(_download(part.source.read(), Layout.in_ram)), part.layout)
+            for part in self.parts
         )
         return WeightSource(self.form, tuple(parts))
 
     def read(self, device: torch.device, private: bool = True) -> DeviceWeight:
-        """Without the mover. Unless `private`, the result may be the source itself."""
+        """Without the streamer. Unless `private`, the result may be the source itself."""
         plains = [
             part.read().to(device, copy=private and part.fastest.is_usable_in_place)
             for part in self.parts
@@ -72,9 +76,9 @@ def _part_of(plain: torch.Tensor, borrowed: bool) -> Part:
     return Part(TensorSource(plain, borrowed), Layout.of(plain))
 
 
-def _download(tensor: torch.Tensor) -> torch.Tensor:
+def _download(tensor: torch.Tensor, allocate: Callable[[Layout], torch.Tensor]) -> torch.Tensor:
     with torch.no_grad():
-        return Layout.of(tensor).in_ram().copy_(tensor)
+        return allocate(Layout.of(tensor)).copy_(tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +97,8 @@ class DeviceWeight:
     def tensor(self) -> torch.Tensor:
         return self.form.assemble(self.plains)
 
-    def download(self) -> WeightSource:
-        copies = map(_download, self.plains)
+    def download(self, allocate: Callable[[Layout], torch.Tensor] = Layout.in_ram) -> WeightSource:
+        copies = (_download(plain, allocate) for plain in self.plains)
         return WeightSource(self.form, tuple(Part(TensorSource(c), Layout.of(c)) for c in copies))
 
 
@@ -113,15 +117,15 @@ class Patch:
     work_bytes: int = field(compare=False)  # its temporaries, the result included
     shape: tuple[int, ...] | None = field(default=None, compare=False)  # if it resizes the weight
 
-    def apply(self, ready: DeviceWeight, key: str) -> DeviceWeight:
-        device_type = ready.plains[0].device.type
+    def apply(self, loaded: DeviceWeight, key: str) -> DeviceWeight:
+        device_type = loaded.plains[0].device.type
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             # The result must not depend on which call happened to need the weight.
             if torch.amp.is_autocast_available(device_type):
                 if torch.is_autocast_enabled(device_type):
                     stack.enter_context(torch.autocast(device_type, enabled=False))
-            return DeviceWeight.of(self.function(ready.tensor()), key)
+            return DeviceWeight.of(self.function(loaded.tensor()), key)
 
 
 class Binding:
@@ -132,30 +136,33 @@ class Binding:
         self.name, self.key = name, key
         self.is_buffer = name in module._buffers
 
+    def table(self, module: torch.nn.Module) -> dict[str, Any]:
+        return module._buffers if self.is_buffer else module._parameters
+
     def get(self) -> torch.Tensor | None:
         module = self.module()
-        if module is None:
-            return None
-        return (module._buffers if self.is_buffer else module._parameters).get(self.name)
+        return None if module is None else self.table(module).get(self.name)
 
     def set(self, tensor: torch.Tensor) -> None:
         module = self.module()
         if module is None:
             return
-        (module._buffers if self.is_buffer else module._parameters)[self.name] = tensor  # type: ignore[assignment]
+        self.table(module)[self.name] = tensor
         if isinstance(module, torch.nn.RNNBase) and self.name in module._flat_weights_names:
             module._flat_weights[module._flat_weights_names.index(self.name)] = tensor  # type: ignore[call-overload]
 
 
 @dataclass(eq=False)
 class Weight:
-    contents: WeightSource
+    """One parameter or buffer of a managed module, and all that is done to it on its way."""
+
+    source: WeightSource
     bindings: list[Binding]
     home: torch.device  # where the module had it
     declared_dtype: torch.dtype
     original: torch.Tensor | None = None  # the lender's tensor, which goes back in its place
     patch: Patch | None = None
-    absorbed: Patch | None = None  # in `contents` already, since the patched copy was written to
+    absorbed: Patch | None = None  # in `source` already, since the patched copy was written to
     quantized: Quantized | None = None  # applied after the patch
     multiplies_in_fp8: bool = False
     adapters: Adapters | None = None
@@ -171,8 +178,8 @@ class Weight:
 
     def layouts(self) -> list[Layout]:
         """Of the plain tensors that its layer gets."""
-        layouts = [part.layout for part in self.contents.parts]
-        if self.patch and self.patch.shape and self.contents.form is PLAIN:
+        layouts = [part.layout for part in self.source.parts]
+        if self.patch and self.patch.shape and self.source.form is PLAIN:
             return [Layout.contiguous(self.patch.shape, layouts[0].dtype)]
         return layouts
 
@@ -195,10 +202,10 @@ class Weight:
         work = self.patch.work_bytes if self.patch else 0
         return work + (self.quantized.work_bytes if self.quantized else 0)
 
-    def derived(self, ready: DeviceWeight) -> DeviceWeight:
+    def derived(self, loaded: DeviceWeight) -> DeviceWeight:
         if self.patch is not None:
-            ready = self.patch.apply(ready, self.key)
+            loaded = self.patch.apply(loaded, self.key)
         if self.quantized is not None:
             with torch.no_grad():
-                ready = DeviceWeight(self.quantized, self.quantized.pack(ready.plains[0]))
-        return ready
+                loaded = DeviceWeight(self.quantized, self.quantized.encode(loaded.plains[0]))
+        return loaded

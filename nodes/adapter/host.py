@@ -1,4 +1,4 @@
-"""Shows the host's models to our ledger, and models from our library to the host."""
+"""Shows the host's models to our memory manager, and models from our library to the host."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 import comfy.model_management
 import comfy.model_patcher
 import torch
+from comfy.cli_args import args
 
-from ...backend.manager.limits import UNLIMITED
-from ...backend.manager.manager import MANAGER, Holder
+from ...backend.manager.holders import Holder
+from ...backend.manager.manager import MANAGER, UNLIMITED
 from .host_models import HostModel, UnloadedModel, loaded_models
 from .patching.attachment import has_patcher
 from .patching.patcher import CPU, ManagedPatcher
@@ -56,7 +57,10 @@ def hold_until_unloaded(holder: Holder, models: list[Any]) -> None:
 
 
 class ComfyHost:
+    """ComfyUI, as the memory manager needs it."""
+
     def __init__(self) -> None:
+        self._our_pins = 0
         self._proxies: weakref.WeakKeyDictionary[Holder, _Proxy] = weakref.WeakKeyDictionary()
         # The host keeps no times, but makes a new finaliser at each load.
         self._first_seen: dict[Any, float] = {}
@@ -66,8 +70,29 @@ class ComfyHost:
         device: torch.device = comfy.model_management.get_torch_device()
         return device
 
+    def reserved_bytes(self) -> int:
+        return int(comfy.model_management.extra_reserved_memory())
+
+    def pin_limit(self) -> int | None:
+        """ComfyUI cannot ask for our pins, so some of its limit is left for it to grow into.
+
+        The watcher sees that growth, and has our idle models unpin.
+        """
+        limit = int(comfy.model_management.MAX_PINNED_MEMORY)
+        return 0 if args.disable_pinned_memory else limit - limit // 8 if limit > 0 else None
+
     def pinned_bytes(self) -> int:
-        return int(getattr(comfy.model_management, "TOTAL_PINNED_MEMORY", 0))
+        return int(comfy.model_management.TOTAL_PINNED_MEMORY) - self._our_pins
+
+    def count_pins(self, change_bytes: int) -> None:
+        self._our_pins += change_bytes
+        comfy.model_management.TOTAL_PINNED_MEMORY += change_bytes
+
+    def unpin_idle(self, nbytes: int) -> None:
+        """Only Dynamic VRAM can, and only in newer versions."""
+        unpin = getattr(comfy.model_management, "free_registrations", None)
+        if unpin is not None and not args.disable_pinned_memory:
+            unpin(nbytes, evict_active=False)
 
     def owns(self, module: torch.nn.Module) -> bool:
         return has_patcher(module)

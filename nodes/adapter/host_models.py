@@ -10,8 +10,7 @@ import comfy.model_patcher
 import torch
 
 from ...backend.hardware.device import Device
-from ...backend.manager.limits import UNLIMITED
-from ...backend.manager.manager import MANAGER
+from ...backend.manager.manager import MANAGER, UNLIMITED
 from ...backend.monitor.application import HostedModel
 from ...backend.runtime.report import model_entry
 from .patching.attachment import attachment_of, name_of, source_paths

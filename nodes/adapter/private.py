@@ -20,6 +20,7 @@ DYNAMIC_LAYER_STATE = ("_v", "_v_block")
 NEEDED_TO_START = {
     "comfy.cli_args": ("args",),
     "comfy.ldm.modules.attention": ("attention_pytorch",),
+    "comfy.model_management": ("MAX_PINNED_MEMORY", "TOTAL_PINNED_MEMORY"),
     "comfy.model_patcher": ("ModelPatcher",),
     "comfy.ops": ("disable_weight_init", "manual_cast"),
     "comfy.patcher_extension": ("CallbacksMP", "WrappersMP"),

@@ -338,7 +338,6 @@ def test_a_small_budget_is_refused_untouched_and_the_named_one_works(stack, devi
         (lambda: Stack(13).to("meta"), {"source": True}, "'layers.12.weight' is on the meta"),
         (lambda: Stack(12, 8), {"source": True}, "Give the checkpoint of this model"),
         (lambda: nn.Linear(2, 2), {"source": True}, "none of the module's state_dict keys"),
-        (lambda: torch.compile(Stack(), backend="eager"), {}, "Compilation"),
         (lambda: "a pipeline", {}, "takes a torch.nn.Module"),
     ],
 )

@@ -73,7 +73,7 @@ def test_the_cpus_fp8_decoding_is_exact_for_every_finite_code(dtype):
 def test_zero_tiny_and_huge_rows_survive_packing(codes):
     weight = (torch.randn(4, 256) * torch.tensor([[0], [1e-3], [1], [1e4]])).half()
     form = quantizing.Quantized(codes, Layout.of(weight))
-    restored = form.assemble(form.pack(weight)).float()
+    restored = form.assemble(form.encode(weight)).float()
     assert not restored[0].any() and all(
         error(restored[i], weight[i].float()) < 0.04 for i in (1, 2, 3)
     )

@@ -171,8 +171,8 @@ def test_copies_made_for_their_address_go_with_an_offload(gpu):
 def test_auto_leaves_ram_alone_if_the_disk_outruns_the_link(
     tmp_path, gpu, machine, monkeypatch, link_rate, waits_in_ram
 ):
-    monkeypatch.setattr("memory_mode.backend.manager.limits._TIMED_FROM", LAYER_BYTES)
-    monkeypatch.setattr("memory_mode.backend.manager.limits.disk_rate", lambda file: 1e9)
+    monkeypatch.setattr("memory_mode.backend.runtime.profiling._TIMED_FROM", LAYER_BYTES)
+    monkeypatch.setattr("memory_mode.backend.runtime.profiling.disk_rate", lambda file: 1e9)
     reference = seeded(Stack)
     machine.reset(link_rate=link_rate)
     module, handle = managed(reference, gpu.device, "auto", source=saved(reference, tmp_path))

@@ -6,8 +6,8 @@ from torch import nn
 
 import memory_mode
 from memory_mode.backend.hardware.device import Device
-from memory_mode.backend.hardware.pinning import Allowance
 from memory_mode.backend.hardware.speeds import link_rate
+from memory_mode.backend.manager.manager import MANAGER
 from support.fixtures import no_grad  # noqa: F401
 from support.models import LAYER_BYTES, WIDTH, Stack, expected, inputs, managed, seeded
 
@@ -60,9 +60,14 @@ def test_a_tensor_subclass_keeps_its_class_and_attributes(gpu, request):
         assert memory_mode.stats()["ram"]["pinned_bytes"] == machine.pinned
 
 
+def allow_pins(monkeypatch, nbytes):
+    room = MANAGER.pin_room
+    taken = room() - nbytes
+    monkeypatch.setattr(MANAGER, "pin_room", lambda: room() - taken)
+
+
 def test_pinning_stops_at_what_the_host_has_left(gpu, machine, monkeypatch):
-    taken = Allowance.room_bytes() - 9 * LAYER_BYTES
-    monkeypatch.setattr(Allowance, "pinned_by_others", lambda: taken)
+    allow_pins(monkeypatch, 9 * LAYER_BYTES)
     reference = seeded(Stack)
     module, _ = managed(reference, gpu.device, "layer")
     assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
@@ -91,4 +96,4 @@ def test_a_model_may_unpin_weights_that_another_is_streaming(gpu):
 def test_a_link_that_cannot_be_timed_leaves_nothing_pinned(gpu, machine, monkeypatch):
     monkeypatch.setattr(Device, "free_bytes", lambda _: 1 << 20)
     machine.capacity = machine.used
-    assert link_rate(Device.of(gpu.device)) is None and machine.pinned == 0
+    assert link_rate(Device.of(gpu.device), MANAGER) is None and machine.pinned == 0

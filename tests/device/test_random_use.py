@@ -1,4 +1,4 @@
-"""Random use of the library: three models on a small device, with faults at any point."""
+"""Random use of the library: four models on a small device, with faults at any point."""
 
 import contextlib
 import copy
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import memory_mode
 from support import faults
-from support.models import LAYER_BYTES, MODES, WIDTH, Stack, Unruly, inputs, saved, seeded
+from support.models import LAYER_BYTES, MODES, WIDTH, Stack, Tower, Unruly, inputs, saved, seeded
 from support.recount import ram_reachable_from
 from support.walk import Walk, action, wander
 
@@ -55,12 +55,17 @@ LORAS = {
         "a": Lora(1, ["layers.0", "layers.3", "layers.7"], ["layers.2", "layers.4"]),
         "b": Lora(2, ["layers.3", "layers.9"], ["layers.4", "layers.7"]),
     },
+    Tower: {
+        "a": Lora(5, ["layers.0.first", "layers.5.last"], ["layers.2.first", "layers.8.last"]),
+        "b": Lora(6, ["layers.5.last", "stem"], ["layers.8.last", "layers.8.first"]),
+    },
     Unruly: {
         "a": Lora(3, ["never_called.1.0"], ["shared"]),
         "b": Lora(4, [], ["positions", "never_called.1.0"]),
     },
 }
 EDITED = {Stack: ("layers.11.weight", "layers.10.bias"), Unruly: ("raw", "offset", "listed.0")}
+EDITED[Tower] = "layers.11.first.weight", "layers.10.gate", "layers.3.norm.bias"
 
 
 class Subject:
@@ -89,6 +94,7 @@ class LibraryUse(Walk):
         super().__init__(seed, tally)
         self.gpu, self.machine = gpu, machine
         kinds = ((Stack, None), (Stack, torch.bfloat16), (Unruly, None))
+        kinds += ((Tower, self.pick(None, torch.bfloat16)),)
         self.subjects = [
             Subject(kind, folder, f"model{index}", dtype, gpu)
             for index, (kind, dtype) in enumerate(kinds)
@@ -106,11 +112,14 @@ class LibraryUse(Walk):
     def manage(self, subject):
         mode = self.pick(*MODES)
         has_file = mode == "disk" or self.pick(True, False)
+        scale = 2 if subject.kind is Tower else 1  # it is about twice as large
         options = {"mode": mode, "after_use": self.pick("auto", "auto", "keep", "ram", "release")}
         if mode not in ("resident", "swap"):
-            options["vram_budget"] = self.pick(None, self.random.randint(7, 14) * LAYER_BYTES)
+            options["vram_budget"] = self.pick(
+                None, self.random.randint(7, 14 * scale) * LAYER_BYTES
+            )
         if has_file:
-            layers = self.random.randint(20 if mode == "swap" else 8, 24)
+            layers = self.random.randint(20 * scale if mode == "swap" else 8, 24 * scale)
             options["ram_budget"] = self.pick(None, layers * LAYER_BYTES)
         self.say(options, "file" if has_file else "no file")
         if has_file and subject.is_edited:  # the file's values will replace the edits
@@ -155,7 +164,7 @@ class LibraryUse(Walk):
     def run(self):
         subject = self.subject()
         order = self.random.choices(range(12), k=self.random.randint(1, 16))
-        arguments = self.pick({}, {"order": order}) if subject.kind is Stack else {}
+        arguments = self.pick({}, {"order": order}) if subject.kind is not Unruly else {}
         with self.pick(torch.no_grad, torch.inference_mode, torch.enable_grad)():
             self.say(arguments, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
             self.call(subject, **arguments)
@@ -216,13 +225,13 @@ class LibraryUse(Walk):
     @action(1)
     def resize_the_device(self):
         """As when another program takes or returns memory."""
-        room = self.pick(ROOMY, self.random.randint(24, 34) * LAYER_BYTES)
+        room = self.pick(ROOMY, self.random.randint(38, 50) * LAYER_BYTES)
         self.machine.capacity = max(room, self.machine.used + ACTIVATIONS)
         self.say(self.machine.capacity)
 
     @action(2)
     def cancel(self):
-        subject = self.pick(*self.subjects[:2])
+        subject = self.pick(*self.subjects[:2], self.subjects[3])
         self.say(subject.name)
 
         def interrupt():
@@ -235,7 +244,7 @@ class LibraryUse(Walk):
 
     @action(1)
     def call_another_model_midway(self):
-        outer, inner = self.subjects[self.pick(0, 1)], self.subjects[2]
+        outer, inner = self.subjects[self.pick(0, 1, 3)], self.subjects[2]
         self.machine.capacity = ROOMY
         got = outer.module(inputs(self.gpu.device), midway=lambda: self.call(inner))
         assert torch.equal(got.cpu(), outer.expected())
@@ -292,6 +301,7 @@ def test_random_use(request, tmp_path_factory, gpu, machine):
             yield walk
         walk.subjects.clear()
         gc.collect()
+        memory_mode.soft_empty_cache()  # waits for what finalisers left to another thread
         assert (gpu.used(), machine.pinned, memory_mode.stats()["models"]) == (0, 0, [])
 
     tally = wander(request.config, 100, start)

@@ -141,16 +141,6 @@ def test_disk_needs_a_known_file(cpu):
     assert node == "MemoryMode" and "needs a file" in text and "choose mode 'stream'" in text
 
 
-def compiled_before(graph):
-    model = graph.add("TorchCompileModel", model=unet(graph, "flux"), backend="inductor")
-    return sample(graph, graph.add("MemoryMode", model=model, mode="layer"))
-
-
-def compiled_after(graph):
-    model = model_chain(graph, "flux", {"mode": "layer"})
-    return sample(graph, graph.add("TorchCompileModel", model=model, backend="inductor"))
-
-
 def hooked(graph):
     given = inputs(graph, "1 16 8 8")
     options = {"lora_name": "flux.safetensors", "strength_model": 1.0}
@@ -162,9 +152,5 @@ def hooked(graph):
     )
 
 
-@pytest.mark.parametrize(
-    ("build", "name"),
-    [(compiled_before, "Compilation"), (compiled_after, "Compilation"), (hooked, "Hook LoRAs")],
-)
-def test_what_cannot_work_is_refused_by_name(cpu, build, name):
-    assert refusal(cpu, build)[1].startswith(name)
+def test_what_cannot_work_is_refused_by_name(cpu):
+    assert refusal(cpu, hooked)[1].startswith("Hook LoRAs")

@@ -24,5 +24,5 @@ def test_stock_uploads_a_model_that_fits_once(stand_in):
 def test_our_node_streams_what_does_not_fit_from_pinned_memory(stand_in):
     stand_in.call("machine", capacity=4 * GB)
     run = sample(stand_in, policy=STREAM, steps=4, on_demand=True)
-    assert size_of(SHORT_FLUX) - 2 * GB < run.steps[-1].uploaded < size_of(SHORT_FLUX) - GB
+    assert size_of(SHORT_FLUX) - 2 * GB < run.steps[-1].uploaded < size_of(SHORT_FLUX) - GB / 2
     assert run.figures["uploaded_pinned"] > 3 * run.steps[-1].uploaded

@@ -3,7 +3,7 @@ import types
 from dataclasses import replace
 
 from memory_mode.backend.hardware.device import Device
-from memory_mode.backend.manager.events import Event
+from memory_mode.backend.manager.events import Cause, Event, Why
 from memory_mode.backend.monitor.accounts import NodeRun
 from memory_mode.backend.monitor.advice import advise
 from memory_mode.backend.monitor.run import ModelUse
@@ -50,7 +50,7 @@ def test_waiting_for_the_file_asks_for_ram():
 
 
 def test_a_reread_names_its_cause():
-    reread = Event("reread", "m1", "flux", GB, 6.0, "it had left because ComfyUI unloaded it")
+    reread = Event("reread", "m1", "flux", GB, 6.0, Cause(Why.HOST_UNLOADED).returning())
     advice = advise([SAMPLER], [streamed(1)], [reread])
     assert "ComfyUI unloaded it" in advice.bottleneck and "keep" in advice.suggestion
 

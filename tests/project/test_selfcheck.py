@@ -86,10 +86,10 @@ def test_faults_of_pinning_and_overlap_are_found(checks, machine, monkeypatch):
         patch.setattr(Pins, "_unpin", lambda self, addresses: held.append(self))
         assert checks["pinning"]().verdict is Verdict.FAILED
     for pins in held:
-        pins.hold_only([])
+        pins.keep_only()
     machine.pin_limit = 0
     assert checks["pinning"]().verdict is Verdict.SLOW
-    monkeypatch.setattr(CopyStream, "copy", lambda self, target, source: target.copy_(source))
+    monkeypatch.setattr(CopyStream, "copy", lambda self, *tensors: torch._foreach_copy_(*tensors))
     assert checks["overlap"]().verdict is Verdict.SLOW
 
 

@@ -26,6 +26,41 @@ class Stack(nn.Module):
         return x
 
 
+class Block(nn.Module):
+    """Calls its layers in another order than it declares them, and has a weight of its own."""
+
+    def __init__(self, extra_layers=0):
+        super().__init__()
+        self.last, self.first = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.norm, self.gate = nn.LayerNorm(WIDTH), nn.Parameter(torch.rand(WIDTH))
+        self.extra = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(extra_layers))
+
+    def forward(self, x, inside=None):
+        hidden = self.first(self.norm(x)).tanh()
+        for layer in self.extra:  # on one row, so they add bytes and hardly any compute
+            hidden = hidden + layer(hidden[:1])
+        if inside:
+            inside(self)
+        return x + self.gate * self.last(hidden)
+
+
+class Tower(nn.Module):
+    """Repeating blocks between two loose layers. The first `heavy` blocks have more bytes."""
+
+    def __init__(self, depth=12, heavy=0):
+        super().__init__()
+        self.head = nn.Linear(WIDTH, WIDTH)
+        self.layers = nn.ModuleList(Block(2 * (index < heavy)) for index in range(depth))
+        self.stem = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, order=None, midway=None, inside=None):
+        x, order = self.stem(x), order or range(len(self.layers))
+        for position, index in enumerate(order):
+            is_midway = midway and position == len(self.layers) // 2
+            x = self.layers[index](x, (lambda _: midway()) if is_midway else inside)
+        return self.head(x)
+
+
 class Unruly(nn.Module):
     """Ties weights, reads its children's, keeps views of them, and has several entrances."""
 

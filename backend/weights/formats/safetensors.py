@@ -46,6 +46,8 @@ _DTYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An open safetensors file, and where each of its tensors lies."""
+
     path: str
     file: ReadOnlyFile
     tensors: dict[str, FileSource]

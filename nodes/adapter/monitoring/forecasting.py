@@ -5,22 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import comfy.model_management
-
 from ....backend.errors import BudgetError
-from ....backend.hardware import ram
 from ....backend.hardware.device import Device
 from ....backend.hardware.speeds import disk_rate, link_rate
-from ....backend.manager.limits import files_of, resolve_limits
 from ....backend.manager.manager import MANAGER
 from ....backend.planning.forecast import Forecast, forecast
 from ....backend.planning.planner import make_plan
 from ....backend.planning.policy import Mode, Policy
+from ....backend.planning.schedule import Schedule
 from ....backend.planning.sizes import format_size
 from ....backend.runtime.costs import unit_size
 from ....backend.runtime.inventory import Inventory, Rules
 from ....backend.runtime.options import Options
-from ....backend.weights.units import Unit
+from ....backend.runtime.profiling import files_of, profile_of
+from ....backend.weights.units import Unit, find_blocks
 from .. import private
 from ..patching.activations import bytes_before_sampling, twin_as_patched, with_margin
 from ..patching.apply import attachment_for_model
@@ -33,7 +31,7 @@ _HEADINGS = ("mode", "device", "RAM", "file", "peak", "link/step", "read/step", 
 def plan_text(patcher: Any, latent: Any, conditioning: Any) -> str:
     attachment, device = attachment_for_model(patcher), Device.of(patcher.load_device)
     session = session_of(patcher.model)
-    inventory = session.model.custody.inventory if session else Inventory(patcher.model, Rules())
+    inventory = session.model.inventory if session else Inventory(patcher.model, Rules())
     layers = private.loadable_layers(patcher)
 
     def units_under(policy: Policy) -> list[Unit]:
@@ -42,11 +40,11 @@ def plan_text(patcher: Any, latent: Any, conditioning: Any) -> str:
 
     twin = twin_as_patched(patcher)
     activations, is_traced = bytes_before_sampling(twin, latent["samples"], conditioning)
-    reserve = comfy.model_management.extra_reserved_memory() + MANAGER.reserved_device_bytes
-    idle = sum(holder.evictable_bytes for holder in MANAGER.holders() if holder.device == device)
-    room = device.free_bytes() + idle - with_margin(activations) - reserve
-    ram_room = ram.spare_bytes() + (session.model.meter.ram_bytes if session else 0)
-    link, disk, rows = link_rate(device), None, []
+    idle = sum(holder.evictable_bytes for holder in MANAGER.idle(device))
+    room = MANAGER.room(device, idle, MANAGER.headroom(device, with_margin(activations)))
+    held_ram = session.model.meter.ram_bytes if session else 0
+    schedule = session.model.schedule if session else Schedule()
+    link, disk, rows = link_rate(device, MANAGER), None, []
     for mode in Mode:
         policy = replace(attachment.policy, mode=mode)
         units = units_under(policy)
@@ -58,7 +56,9 @@ def plan_text(patcher: Any, latent: Any, conditioning: Any) -> str:
             rows.append(f"{mode.value:<9}is left to Dynamic VRAM")
         else:
             try:
-                plan = make_plan(sizes, mode, resolve_limits(policy, device, int(room), ram_room))
+                limits = MANAGER.limits(policy, device, room, held_ram)
+                profile = profile_of(units, find_blocks(patcher.model, units), schedule)
+                plan = make_plan(sizes, mode, limits, profile=profile)
                 rows.append(
                     _row(mode, forecast(sizes, plan, device.topology, activations), link, disk)
                 )

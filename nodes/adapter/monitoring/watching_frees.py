@@ -12,6 +12,7 @@ from typing import Any
 
 from comfy_execution.graph_utils import is_link
 
+from ....backend.manager.events import Cause, Why
 from ....backend.monitor.freeing import FreeRequest
 from ..following import Listener
 from .watching import node_of, show_outcomes, the_watcher
@@ -50,7 +51,7 @@ class CachedFrees(Listener):
 
     def free(self, node_id: str, to: str, model_ids: frozenset[str] | None) -> str:
         """Frees now, remembers what for the runs that skip the node, and says how much."""
-        request = FreeRequest(to, model_ids, f"{node_of(self._graph, node_id)} asked for it")
+        request = FreeRequest(to, model_ids, Cause(Why.ASKED, str(node_of(self._graph, node_id))))
         key = _fingerprint(self._graph, node_id)
         self._wishes[key] = to, model_ids
         self._wishes.move_to_end(key)

@@ -85,6 +85,7 @@ class StepTraces:
     """Traces each new combination of shapes once."""
 
     def __init__(self) -> None:
+        self.headroom = 0  # what the last step needed free, if it was traced
         self._known: dict[str, int | None] = {}
 
     def bytes_for(self, model: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from ....backend.hardware.device import Device
-from ....backend.manager.events import because
-from ....backend.manager.limits import UNLIMITED
-from ....backend.manager.manager import MANAGER
+from ....backend.manager.events import Why, because
+from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.planning.policy import AfterUse
-from ....backend.runtime.model import ManagedModel
+from ....backend.runtime.serving import ManagedModel
 from ..following import Listener
 from ..host import hold_until_unloaded
 from ..host_models import free_from, loaded_models
@@ -69,7 +68,7 @@ class Keeper(Listener):
     def evict(self, nbytes: int) -> int:
         """During a prompt the host only wants room on the device; outside one, the user asked."""
         if not self._is_prompt_running and nbytes >= UNLIMITED:
-            with because('"Unload models" was pressed'):
+            with because(Why.UNLOAD_PRESSED):
                 for model in _our_host_models():
                     if model.policy.after_use is AfterUse.KEEP:
                         model.offload(to_ram=False)
@@ -82,12 +81,7 @@ class Keeper(Listener):
 
     def node_stopped(self, node_id: str, finished: bool) -> None:
         for model in _our_host_models():
-            choice = model.policy.after_use
-            held = model.held_bytes if choice is AfterUse.RAM else model.copied_bytes
-            if choice in _LEAVING and held:
-                with because(f"its after_use is {choice.value}"):
-                    model.offload(to_ram=choice is AfterUse.RAM)
-                model.device.empty_cache()
+            model.leave_after_use()
         _unload_dynamic_models()
 
     def prompt_ended(self) -> None:

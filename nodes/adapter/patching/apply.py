@@ -32,7 +32,7 @@ from .attachment import (
     name_of,
     source_paths,
 )
-from .patcher import CPU, ManagedPatcher, make_managed, refuse_compilation
+from .patcher import CPU, ManagedPatcher, make_managed
 from .place import Place
 from .session import open_session
 
@@ -170,7 +170,6 @@ def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> App
         log.info("Memory Mode: %s runs as host (%s).", attachment.label.name, HOST_REASON)
         return Applied(twin, f"host: {HOST_REASON}.")
 
-    refuse_compilation(patcher)
     if patcher.is_dynamic():
         # Sharing the module costs no RAM, and keeps other packs' patches pointing at it.
         shared = patcher.get_clone_model_override()

@@ -6,17 +6,15 @@ import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
-import comfy.model_management
 import torch
-from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy.patcher_extension import CallbacksMP
 
 from ....backend.errors import MemoryModeError, UnsupportedError
-from ....backend.manager.events import because
-from ....backend.manager.limits import UNLIMITED
-from ....backend.planning.policy import Mode
+from ....backend.manager.events import Why, because
+from ....backend.manager.manager import UNLIMITED
 from ....backend.runtime.guard import evictable_bytes
 from .attachment import Attachment, attachment_of
-from .room import is_novram
+from .room import room_at_load
 from .session import Session, open_session, session_of
 
 if TYPE_CHECKING:
@@ -25,10 +23,11 @@ else:
     _StockPatcher = object
 
 CPU = torch.device("cpu")
-HOST_CAUSE = "ComfyUI needed room for another model or for activations"
 
 
 class ManagedPatcher(_StockPatcher):
+    """Mixed into the class of a patcher that is under a policy, and of all its clones."""
+
     stock_class: type
     planned: tuple[Any, int] | None = None  # a patches_uuid, and the device bytes that it needs
 
@@ -92,32 +91,25 @@ class ManagedPatcher(_StockPatcher):
 
     def _load(self, offered_bytes: float, force_patch_weights: bool) -> None:
         try:
-            refuse_compilation(self)
             session = open_session(self, self.attachment)
-            session.load(self, self.attachment, self._device_room(session, offered_bytes))
+            session.load(
+                self,
+                self.attachment,
+                room_at_load(session.model, self.attachment.policy, offered_bytes, session.traces),
+            )
         except BaseException:
             self.detach()
             raise
-        is_whole = not session.model.is_streaming
+        is_whole = session.model.store.streamer is None
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, self.load_device, offered_bytes, force_patch_weights, is_whole)
         self.apply_hooks(self.forced_hooks, force_apply=True)
-
-    def _device_room(self, session: Session, offered_bytes: float) -> int:
-        """The host's offer, unless it offers everything without looking."""
-        model = session.model
-        free = model.device.free_bytes() + model.held_bytes
-        # Under --novram it offers nothing, and these modes cannot run in less than their size.
-        must_fit = self.attachment.policy.mode in (Mode.RESIDENT, Mode.SWAP) and is_novram()
-        if offered_bytes <= free and not must_fit:
-            return int(offered_bytes)
-        return free - int(comfy.model_management.minimum_inference_memory())
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, **kwargs: Any) -> int:
         session = self._attached_session()
         if session is None:
             return 0
-        with because(HOST_CAUSE):
+        with because(Why.HOST_NEEDED_ROOM, "another model or for activations"):
             return session.model.shrink(int(min(memory_to_free, UNLIMITED)) + 1)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
@@ -125,7 +117,7 @@ class ManagedPatcher(_StockPatcher):
             self.eject_model()
             session = self._attached_session()
             if session is not None:
-                with because("ComfyUI unloaded it"):
+                with because(Why.HOST_UNLOADED):
                     session.detach()
                 unpatch_weights = False  # the module is already as it came
             elif (dynamic := self._dynamic_ancestor()) is not None:
@@ -152,15 +144,6 @@ class ManagedPatcher(_StockPatcher):
                 "Use an ordinary LoRA loader, or a stock loader and no Memory Mode node."
             )
         super().patch_hooks(hooks)
-
-
-def refuse_compilation(patcher: Any) -> None:
-    compiled = any(hasattr(patch, "_orig_mod") for patch in patcher.object_patches.values())
-    if compiled or patcher.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
-        raise UnsupportedError(
-            "Compilation (torch.compile) cannot follow weights that move. "
-            "Remove the compile node, or use a stock loader and no Memory Mode node."
-        )
 
 
 def make_managed(patcher: Any) -> None:

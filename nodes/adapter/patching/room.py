@@ -12,9 +12,11 @@ from typing import Any
 import comfy.model_management
 from comfy.patcher_extension import WrappersMP
 
-from ....backend.manager.events import because
-from ....backend.runtime.guard import give_up, redoing
-from ....backend.runtime.model import ManagedModel
+from ....backend.manager.events import Why, because
+from ....backend.manager.manager import MANAGER
+from ....backend.planning.policy import Mode, Policy
+from ....backend.runtime.guard import MayRedo, give_up, guarded
+from ....backend.runtime.serving import ManagedModel
 from ....backend.runtime.unchanged import Unchanged
 from .activations import StepTraces, with_margin
 from .attachment import Attachment
@@ -36,8 +38,27 @@ def _has_foreign_steps(kwargs: Mapping[str, Any]) -> bool:
     """Another pack's patch may count its calls or cache a step, and so not bear repeating."""
     options = kwargs.get("transformer_options", {})
     wrappers = options.get("wrappers", {})
-    inside = (wrappers.get(kind) for kind in (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL))
+    kinds = WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL
+    inside = (set(wrappers.get(kind, ())) - {"torch.compile"} for kind in kinds)
     return any((*inside, options.get("patches"), options.get("patches_replace")))
+
+
+def room_at_load(model: ManagedModel, policy: Policy, offered: float, traces: StepTraces) -> int:
+    """What ComfyUI offers, unless it offers everything without looking or we know better.
+
+    Its offer rests on a guess at the activations. Following that at each prompt, and the trace at
+    each first step, would move weights back and forth.
+    """
+    device, must_fit = model.device, policy.mode in (Mode.RESIDENT, Mode.SWAP)
+    free = MANAGER.room(device, model.held_bytes, 0)
+    # Under --novram it offers nothing, and these modes cannot run in less than their size.
+    if offered > free or (must_fit and is_novram()):
+        offered = free - comfy.model_management.minimum_inference_memory()
+    if must_fit or is_novram():
+        return int(offered)
+    return int(
+        min(free - traces.headroom if traces.headroom else offered, free - model.learned_headroom)
+    )
 
 
 class RoomGuard:
@@ -51,44 +72,42 @@ class RoomGuard:
         self._attachment = weakref.ref(attachment)  # a VAE's estimates hold the VAE
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-        model = self._model
-        with model.running():
-            model.ensure_loaded()
-            if model.device.is_cpu:
-                return call(*args, **kwargs)
-            model.expect_call(args)
-            self._make_room(args, kwargs)
-            unchanged = Unchanged(args)
+        def attempt() -> Any:
+            return call(*map(_unspent, args), **{k: _unspent(v) for k, v in kwargs.items()})
 
-            def may_redo(error: Exception) -> bool:
-                is_oom = comfy.model_management.is_oom(error)
-                return is_oom and not _has_foreign_steps(kwargs) and bool(unchanged)
-
-            return redoing(
-                model,
-                lambda: call(*map(_unspent, args), **{k: _unspent(v) for k, v in kwargs.items()}),
-                may_redo,
+        def prepare() -> tuple[Callable[[], Any], MayRedo | None]:
+            if self._model.device.is_cpu:
+                return lambda: call(*args, **kwargs), None
+            unchanged, is_oom = Unchanged(args), comfy.model_management.is_oom
+            return (
+                attempt,
+                lambda e: is_oom(e) and not _has_foreign_steps(kwargs) and bool(unchanged),
             )
 
+        return guarded(self._model, args, lambda: self._make_room(args, kwargs), prepare)
+
     def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
-        attachment, model = self._attachment(), self._model
-        if attachment is None:
+        attachment, model, device = self._attachment(), self._model, self._model.device
+        if attachment is None or device.is_cpu:
             return
-        needed = attachment.entry_points[self._method](model.module, *args, **kwargs)
+        model.ensure_loaded()
+        needed = int(attachment.entry_points[self._method](model.module, *args, **kwargs))
         if not needed:
             return
-        reserve = int(comfy.model_management.extra_reserved_memory())
-        missing = int(needed) + reserve - model.device.free_bytes()
+        free, headroom = MANAGER.room(device, 0, 0), MANAGER.headroom(device, needed)
         # Tracing takes about a second, so only a model that is short of room pays for it.
-        is_short = missing > 0 or (model.is_streaming and model.policy.vram_budget.is_auto)
+        has_choice = model.policy.vram_budget.is_auto
+        is_short = headroom > free or (has_choice and model.store.streamer is not None)
         traced = self._traces.bytes_for(model.module, args, kwargs) if is_short else None
         if traced is not None:
-            needed = max(with_margin(traced), model.activation_bytes - reserve)
-            missing = needed + reserve - model.device.free_bytes()
-        if missing > 0:
-            # A little extra, so that a wavering figure does not shrink it again every step.
-            with because(f"{model.label.name} needed room for activations"):
-                give_up(model, missing + int(needed) // 32)
-        elif traced is not None and self._may_grow and model.policy.vram_budget.is_auto:
-            model.load(model.held_bytes - missing - int(needed) // 32)
+            needed = with_margin(traced)
+            headroom = max(MANAGER.headroom(device, needed), model.learned_headroom)
+        if is_short:
+            self._traces.headroom = 0 if traced is None else MANAGER.headroom(device, needed)
+        margin = needed // 32  # so that a wavering figure does not shrink it again every step
+        if headroom > free:
+            with because(Why.ROOM_FOR_ACTIVATIONS, model.label.name):
+                give_up(model, headroom + margin - free)
+        elif traced is not None and self._may_grow and has_choice and headroom + margin < free:
+            model.load(MANAGER.room(device, model.held_bytes, headroom + margin))
         self._may_grow = False  # a later, smaller batch must not take what a larger one needs

@@ -22,15 +22,15 @@ import torch
 
 from ....backend.errors import PolicyError
 from ....backend.hardware.device import Device
-from ....backend.manager.events import because
-from ....backend.manager.limits import files_of
+from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER
 from ....backend.planning.plan import Plan
 from ....backend.planning.policy import LoraMode, Mode
 from ....backend.runtime.interception import Interception
 from ....backend.runtime.inventory import Rules
-from ....backend.runtime.model import ManagedModel
 from ....backend.runtime.options import is_torch_linear
+from ....backend.runtime.profiling import files_of
+from ....backend.runtime.serving import ManagedModel
 from .. import private
 from .activations import StepTraces
 from .attachment import Attachment, Lineage
@@ -45,6 +45,8 @@ _QUIET_LOAD_SECONDS = 0.5
 
 
 class _Backup(NamedTuple):
+    """An entry of the table from which a patcher restores the original weights."""
+
     weight: torch.Tensor
     inplace_update: bool = False
 
@@ -107,6 +109,8 @@ class _LoadProgress:
 
 
 class Session:
+    """Attaches the engine to a module while one of our patchers has it loaded."""
+
     def __init__(self, module: torch.nn.Module, device: Device, attachment: Attachment) -> None:
         self.model = ManagedModel(module, device, attachment.label, Rules(borrowed=True))
         self.is_attached = False
@@ -115,7 +119,7 @@ class Session:
         self._owner: int | None = None
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
         self._backup: dict[str, Any] = {}
-        self._layers, self._traces = LayerState(), StepTraces()
+        self._layers, self.traces = LayerState(), StepTraces()
         self._guards: list[Interception] = []
         this = weakref.proxy(self)
         self.model.on_change = lambda: this._tell_host()
@@ -130,9 +134,9 @@ class Session:
         """A stock parent now stands for the module in the host's list, and knows nothing of us."""
         self._lineages.discard(lineage_id)
         if not self._lineages:
-            self.close()
+            self.close(in_finaliser=True)
         elif lineage_id == self._owner:
-            self.detach()
+            self.detach(in_finaliser=True)
 
     def device_bytes_for(self, patcher: Any, attachment: Attachment) -> int:
         rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
@@ -158,7 +162,9 @@ class Session:
         wanted = patcher.patches_uuid, wants_file(attachment, self.model.device)
         if self._configured is not None and self._configured[1] != wanted[1]:
             self.detach()
-        if self._has_host_copy and any(f.has_changed() for f in files_of(self.model.custody.units)):
+        if self._has_host_copy and any(
+            f.has_changed() for f in files_of(self.model.inventory.units)
+        ):
             self.detach()  # the host's copy still has the model as it was loaded
         rules = None
         if wanted != self._configured:
@@ -177,7 +183,7 @@ class Session:
         """See Note [Takeover]. Replaying a tied weight would untie it, so those are left out."""
         self._backup.clear()
         self._backup[_TAKEOVER_KEY] = _Backup(torch.zeros(()))
-        for unit in self.model.custody.units:
+        for unit in self.model.inventory.units:
             for weight in unit.weights:
                 if not (weight.is_buffer or weight.is_adapter) and len(weight.bindings) == 1:
                     assert weight.original is not None
@@ -186,7 +192,7 @@ class Session:
     def _guard(self, module: torch.nn.Module, attachment: Attachment) -> None:
         self._unguard()
         self._guards = [
-            Interception(module, method, RoomGuard(self.model, attachment, method, self._traces))
+            Interception(module, method, RoomGuard(self.model, attachment, method, self.traces))
             for method in attachment.entry_points
             if callable(getattr(module, method, None))
         ]
@@ -201,16 +207,16 @@ class Session:
             module.model_loaded_weight_memory = self.model.held_bytes
             module.device = self.model.device.target
 
-    def detach(self) -> None:
+    def detach(self, in_finaliser: bool = False) -> None:
         """Gives the module back as it came."""
-        if self._let_go():
+        if self._let_go(in_finaliser):
             self._backup.clear()
 
-    def _let_go(self) -> bool:
+    def _let_go(self, in_finaliser: bool = False) -> bool:
         if not self.is_attached:
             return False
         self._unguard()
-        self.model.give_back(keep_ram=not self._has_host_copy and not self.model.device.is_cpu)
+        self.model.detach(not (self._has_host_copy or self.model.device.is_cpu), in_finaliser)
         self._layers.undo()
         self._publish_edits()
         if self._has_host_copy:
@@ -225,7 +231,7 @@ class Session:
         return True
 
     def _publish_edits(self) -> None:
-        for unit in self.model.custody.units:
+        for unit in self.model.inventory.units:
             for weight in unit.weights:
                 if weight.key in self._backup and weight.original is not None:
                     self._backup[weight.key] = _Backup(weight.original)
@@ -237,13 +243,13 @@ class Session:
     @taken_over.setter
     def taken_over(self, _: object) -> None:
         """See Note [Takeover]. The host is reading the table, and empties it itself."""
-        with because("a branch without a Memory Mode node used the same model"):
+        with because(Why.STOCK_BRANCH):
             self._let_go()
         for key, entry in self._backup.items():
             self._backup[key] = entry._replace(weight=_replayable(entry.weight))
 
-    def close(self) -> None:
-        self.detach()
+    def close(self, in_finaliser: bool = False) -> None:
+        self.detach(in_finaliser)
         self.model.forget()
         MANAGER.discard(self.model)
         module = self.model.module
@@ -259,7 +265,7 @@ def _lineage_ended(session_ref: weakref.ref[Session], lineage_id: int) -> None:
     if session is not None:
         with (
             contextlib.suppress(ReferenceError),
-            because("ComfyUI dropped its node from the cache"),
+            because(Why.HOST_DROPPED, "node from the cache"),
         ):
             session.lineage_ended(lineage_id)
 
