@@ -35,7 +35,7 @@ class Compute:
 
     def current(self) -> torch.Stream:
         self.follow()
-        return self._last or torch.accelerator.current_stream(self._device)
+        return self._last or torch.accelerator.current_stream(self._device.index)
 
     def follow(self) -> None:
         if self._has_streams:
@@ -44,7 +44,7 @@ class Compute:
                     "A CUDA graph cannot follow weights that move. Turn graphs off, or choose "
                     "mode 'resident' and storage 'native'."
                 )
-            stream = torch.accelerator.current_stream(self._device)
+            stream = torch.accelerator.current_stream(self._device.index)
             if self._last is not None and self._last.stream_id != stream.stream_id:
                 stream.wait_stream(self._last)
             self._last = stream
@@ -59,9 +59,12 @@ class CopyStream:
         self._stream = torch.Stream(self._device) if device.has_streams else None
 
     def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        # An earlier call, in inference mode, may have chosen the targets.
-        with self._stream or contextlib.nullcontext(), torch.inference_mode():
-            torch._foreach_copy_(targets, sources, non_blocking=self._stream is not None)
+        non_blocking = self._stream is not None
+        # The guard that `torch.inference_mode` wraps. An earlier call may have chosen the targets
+        # in that mode, and this is the one step that every streamed block pays for.
+        with self._stream or contextlib.nullcontext(), torch._C._InferenceMode(True):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking)
 
     def mark_copies(self, timed: bool = False) -> Mark:
         return None if self._stream is None else self._mark(self._stream, timed)

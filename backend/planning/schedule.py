@@ -32,7 +32,7 @@ class CallOrder:
         self._after: dict[str, str] = {}
         self._after_pair: dict[tuple[str | None, str], str] = {}
         self._examples: dict[str, str] = {}  # for each pattern, the latest name that was followed
-        self._first: str | None = None
+        self.first: str | None = None
         self.recent: tuple[str | None, str | None] = (None, None)
         self.declare(())
 
@@ -44,7 +44,7 @@ class CallOrder:
     def observe(self, name: str) -> None:
         before, last = self.recent
         if last is None:
-            self._first = name
+            self.first = name
         elif name != last:
             if last not in self._after:
                 self._examples[_pattern(last)[0]] = last
@@ -58,7 +58,7 @@ class CallOrder:
             return known
         start = self._position.get(last, -1) + 1
         unseen = (n for n in self.declared[start : start + _UNSEEN_SEARCH] if n not in self._after)
-        return next((name for name in unseen if name != self.recent[1]), self._first)
+        return next((name for name in unseen if name != self.recent[1]), self.first)
 
     def _like(self, last: str) -> str | None:
         """In its first pass, a block is taken to call its layers as the block before it did."""
@@ -80,16 +80,13 @@ class Schedule:
         self.link_rate = math.inf
         self.is_compiled = False  # it then needs whole blocks, whatever they cost
         self.skips_blocks = False  # its layers were called without their blocks
-        self._size, self._timed = 0, set[bool]()
+        self._timed_size: int | None = None
 
-    def wants_timing(self, size: int, last_size: int, by_block: bool) -> bool:
+    def wants_timing(self, size: int, last_size: int) -> bool:
         """Times depend on the inputs' size. Sizes that alternate are not worth following."""
-        if size == last_size != self._size:
-            self._timed.clear()
-        is_due = not self._timed or (size == self._size and by_block not in self._timed)
+        is_due = self._timed_size is None or size == last_size != self._timed_size
         if is_due:
-            self._size = size
-            self._timed.add(by_block)
+            self._timed_size = size
         return is_due
 
     def learn(self, seconds: Mapping[str, float], link_rate: float) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ _ALLOCATION_STEP = 512
 # Below this a transfer costs more in overhead than in bytes, so these are kept first.
 _SMALL_BYTES = 64 * KB
 _HOST_SECONDS_A_MOVE = 2e-4  # about what Python takes to start a transfer and hand it over
+_AS_GOOD = 1.003  # within this of the fastest, the simpler way wins
 _WORTH_MOVING = 0.99  # a step must be predicted to fall to this share of its time
 
 
@@ -62,23 +64,32 @@ def choose(
 
 def step_seconds(calls: Sequence[tuple[int, float]], way: Streaming, link_rate: float) -> float:
     """The time of a steady step. Each call is the bytes that it waits for, and its compute."""
-    in_ring: deque[tuple[int, int, float]] = deque()  # start, end, and when compute is done
-    link = compute = started = 0.0
-    head = 0
-    for _ in range(2):
-        started = compute
+    sizes = [nbytes for nbytes, _ in calls if nbytes]
+    taken = itertools.accumulate(way.slot_bytes or nbytes for nbytes in sizes)
+    prefetched = bisect.bisect_right(list(taken), way.ring_bytes)
+    in_ring: deque[list[float]] = deque()  # start, end, arrival, and when compute is done with it
+    link = compute = started = head = 0.0
+
+    def send(nbytes: int) -> list[float]:
+        nonlocal link, head
+        start = head if head + (way.slot_bytes or nbytes) <= way.ring_bytes else 0
+        head = start + (way.slot_bytes or nbytes)
+        while any(low < head and start < high for low, high, _, _ in in_ring):
+            link = max(link, in_ring.popleft()[3])
+        link += nbytes / link_rate
+        in_ring.append([start, head, link, link])
+        return in_ring[-1]
+
+    for _ in range(3):
+        started, ahead = compute, deque(map(send, sizes[:prefetched]))
+        compute = max(compute, link)  # the step's inputs queue behind what is on its way
         for nbytes, seconds in calls:
             if nbytes:
-                taken = way.slot_bytes or nbytes
-                start = head if head + taken <= way.ring_bytes else 0
-                head = start + taken
-                while any(low < head and start < high for low, high, _ in in_ring):
-                    link = max(link, in_ring.popleft()[2])
-                link += nbytes / link_rate
-                compute = max(compute, link)
-                in_ring.append((start, head, compute + seconds))
+                slot = ahead.popleft() if ahead else send(nbytes)
+                compute = max(compute, slot[2])
+                slot[3] = compute + seconds
             compute += seconds
-    return max(compute - started, _HOST_SECONDS_A_MOVE * sum(bool(n) for n, _ in calls))
+    return max(compute - started, _HOST_SECONDS_A_MOVE * len(sizes))
 
 
 @dataclass(frozen=True)
@@ -123,11 +134,10 @@ class StreamingPlanner:
             return best
         # The first of each list moves the fewest weights, and wins unless another clearly gains.
         for rivals in (ways, self._ways(moving, ())):
-            rival = min(
-                rivals, key=lambda way: round(self._seconds(way) / compute, 3), default=best
-            )
-            if self._seconds(rival) < self._seconds(best) * _WORTH_MOVING:
-                best = rival
+            timed = [(self._seconds(way), way) for way in rivals]
+            least = min((seconds for seconds, _ in timed), default=math.inf)
+            if least < self._seconds(best) * _WORTH_MOVING:
+                best = next(way for seconds, way in timed if seconds <= least * _AS_GOOD)
         return best
 
     def _ways(self, moving: list[int], kept_before: Collection[int]) -> Iterator[Streaming]:
@@ -147,14 +157,30 @@ class StreamingPlanner:
                     rings = [slots * cap for slots in range(least_slots, 5)]
                 else:
                     others = [int(cap * times) for times in (6, 4, 3, 2, 1.5, 1.25, 1)]
-                    rings = [self._usual_ring(small), *others]
-                for ring in rings:
-                    yield from self._way(moving, small, ring, cap * by_block, kept_before)
+                    # Times of layers may be guessed from their block's, so longer rings go first.
+                    rings = others if self.profile.seconds else [self._usual_ring(small)]
+                for ring, has_tail in itertools.product(rings, (False, True)):
+                    tail = self._tail(small, ring) if has_tail else []
+                    yield from self._way(moving, small, ring, cap * by_block, kept_before, tail)
                 if by_block and not self.profile.seconds:
                     break
 
+    def _tail(self, groups: list[Group], ring: int) -> list[Group]:
+        """The last groups of a step. If they stay, the ring is full again when the next begins."""
+        seconds = (sum(self.profile.seconds.get(i, 0) for i in group) for group in groups[::-1])
+        count = bisect.bisect(
+            list(itertools.accumulate(seconds)), ring / 2 / self.profile.link_rate
+        )
+        return groups[::-1][: count + 1]
+
     def _way(
-        self, moving: list[int], groups: list[Group], ring: int, slot: int, before: Collection[int]
+        self,
+        moving: list[int],
+        groups: list[Group],
+        ring: int,
+        slot: int,
+        before: Collection[int],
+        tail: list[Group],
     ) -> Iterator[Streaming]:
         """Yields nothing if it does not fit. What is in no group stays on the device."""
         forced = set(moving).difference(*groups)
@@ -168,7 +194,14 @@ class StreamingPlanner:
         # With separate RAM, a patched unit can wait there merged, so it needs no priority here.
         is_apart = self.limits.topology is Topology.DISCRETE
         patched = [g for g in groups if not is_apart and any(self.units[i].patched for i in g)]
-        tiers = [[group for group in small if group[0] in before], small, stayed, patched, groups]
+        tiers = [
+            [group for group in small if group[0] in before],
+            small,
+            tail,
+            stayed,
+            patched,
+            groups,
+        ]
         if not slot:  # the small ones are worth more than the end of the ring
             beside_small = room - sum(self._bytes(group, "kept") for group in small)
             ring = max(min(ring, beside_small), min(ring, 2 * self._largest(groups)))

@@ -90,10 +90,12 @@ class _BlockLoan(Loan):
                 self.add_real(weight, one)
             for layer in filter(None, (caller() for caller in unit.callers)):
                 self._bypass_hook(vars(layer))
-        lent = [one for loaded in views.weights.values() for one in loaded] if views else []
-        self._tensors = [*(real.tensor for real in self.real), *(p for w in lent for p in w.plains)]
-        self._objects = [*lent, *self._tensors]
+        self._tensors = [real.tensor for real in self.real]
+        wrapped = (one for loaded in weights.values() for one in loaded if one.form is not PLAIN)
+        inner = (plain for one in wrapped for plain in one.plains)
+        self._objects = [*self._storages, *self._tensors, *inner]
         self.flags = list(map(_requires_grad, self.placeholders))
+        self.stamp_at_rest: list[int] = []
 
     def _bypass_hook(self, attributes: dict[str, Any]) -> None:
         """So the block runs, and is compiled, exactly like one that stays on the device."""
@@ -105,9 +107,10 @@ class _BlockLoan(Loan):
         """Changes if the model writes to a lent tensor, or keeps it or a view: Note [Leases]."""
         return [
             *(torch._C._storage_Use_Count(storage._cdata) for storage in self._storages),
-            *map(sys.getrefcount, self._storages),
             *map(sys.getrefcount, self._objects),
-            *map(_use_count, self._tensors),
+            sum(map(_use_count, self._tensors)) - len(self._tensors)
+            if torch.is_grad_enabled()
+            else 0,
             *map(_version, self._tensors),
         ]
 
@@ -134,11 +137,11 @@ class BlockHook:
                 loan = self._loan(views)
                 if views is None and not loan.swaps:
                     return call(*args, **kwargs)
-                before = loan.stamp()
+                loan.stamp_at_rest = loan.stamp_at_rest or loan.stamp()
                 try:
                     return loan.during(supplier, call, args, kwargs)
                 finally:
-                    is_untouched = loan.stamp() == before
+                    is_untouched = loan.stamp() == loan.stamp_at_rest
                     if not is_untouched:
                         self._loans.pop(views or block, None)
                         loan.report_edits(supplier)

@@ -45,7 +45,7 @@ class ManagedModel(Model):
         if stopwatch or (schedule.skips_blocks and self._by_block and not schedule.is_compiled):
             self.replan()
         if streamer := self.store.streamer:
-            is_timed = schedule.wants_timing(input_size, last_size, self._by_block)
+            is_timed = schedule.wants_timing(input_size, last_size)
             streamer.begin_call(is_timed and not schedule.is_compiled)
 
     @property

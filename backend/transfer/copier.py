@@ -24,6 +24,8 @@ from .reader import Place, Reader, Request
 from .reader_pool import ReaderPool
 from .slots import Arena, Slot
 
+_Fields = tuple[list[torch.Tensor], list[torch.Tensor], Sequence[Place], int]
+
 
 @dataclass(eq=False)
 class Piece:
@@ -36,10 +38,38 @@ class Piece:
 
 
 @dataclass(eq=False)
+class Route:
+    """How some sources travel into a buffer. It holds for as long as the pins do."""
+
+    pieces: list[Piece]
+    is_reused: bool = False  # with the same few buffers, so their slices are worth keeping
+    _copies: dict[int, list[_Fields]] = field(default_factory=dict)
+
+    def copies_into(self, buffer: torch.Tensor) -> list[_Fields]:
+        """All pinned pieces as one copy, then each staged piece."""
+        copies = self._copies.get(buffer.data_ptr())
+        if copies is None:
+            pinned = [piece for piece in self.pieces if piece.pinned is not None]
+            groups = [pinned] * bool(pinned) + [[p] for p in self.pieces if p.pinned is None]
+            copies = [
+                (
+                    [buffer[piece.start : piece.end] for piece in group],
+                    [piece.pinned for piece in group if piece.pinned is not None],
+                    group[0].places,
+                    sum(piece.end - piece.start for piece in group),
+                )
+                for group in groups
+            ]
+            if self.is_reused:
+                self._copies[buffer.data_ptr()] = copies
+        return copies
+
+
+@dataclass(eq=False)
 class Delivery:
     """One buffer's worth of sources, on its way."""
 
-    route: Sequence[Piece]
+    route: Route
     again: bool
     request: Request | None = None
     fences: list[Mark] = field(default_factory=list)
@@ -61,12 +91,11 @@ class RamCopier:
         """Whether it would start on a delivery that has no buffer yet."""
         return self._reader.wants_more
 
-    def route(self, places: Sequence[Place]) -> list[Piece]:
-        """How these sources are to travel. It holds for as long as the pins do."""
-        return [Piece(0, 0, places=list(places))]
+    def route(self, places: Sequence[Place]) -> Route:
+        return Route([Piece(0, 0, places=list(places))])
 
-    def order(self, route: Sequence[Piece], again: bool = False) -> Delivery:
-        return Delivery(route, again, self._reader.request(route[0].places, again))
+    def order(self, route: Route, again: bool = False) -> Delivery:
+        return Delivery(route, again, self._reader.request(route.pieces[0].places, again))
 
     def address(
         self, delivery: Delivery, buffer: torch.Tensor, fences: Sequence[Mark] = ()
@@ -93,7 +122,8 @@ class _Copy:
     delivery: Delivery
     targets: list[torch.Tensor]
     sources: list[torch.Tensor]
-    places: Sequence[Place] = ()
+    places: Sequence[Place]
+    nbytes: int
     slot: Slot | None = None
     read: Request | None = None
 
@@ -122,7 +152,7 @@ class DeviceCopier(RamCopier):
         self._reading: deque[_Copy] = deque()
         self._copying: deque[tuple[Slot, Mark]] = deque()
 
-    def route(self, places: Sequence[Place]) -> list[Piece]:
+    def route(self, places: Sequence[Place]) -> Route:
         pieces: list[Piece] = []
         for source, offset, dtype in places:
             is_as_is = isinstance(source, TensorSource) and source.layout.dtype == dtype
@@ -130,7 +160,7 @@ class DeviceCopier(RamCopier):
                 _add_pinned(pieces, bytes_of(source.read()), offset)
             else:
                 self._add_staged(pieces, (source, offset, dtype))
-        return pieces
+        return Route(pieces)
 
     def _add_staged(self, pieces: list[Piece], place: Place) -> None:
         (source, offset, dtype), done = place, 0
@@ -145,23 +175,18 @@ class DeviceCopier(RamCopier):
             piece.places.append((source.elements(done, count), start - piece.start, dtype))
             piece.end, done = start + count * dtype.itemsize, done + count
 
-    def order(self, route: Sequence[Piece], again: bool = False) -> Delivery:
+    def order(self, route: Route, again: bool = False) -> Delivery:
         return Delivery(route, again)
 
     def address(
         self, delivery: Delivery, buffer: torch.Tensor, fences: Sequence[Mark] = ()
     ) -> None:
-        pinned, staged = _Copy(delivery, [], []), []
-        for piece in delivery.route:
-            target = buffer[piece.start : piece.end]
-            if piece.pinned is None:
-                staged.append(_Copy(delivery, [target], [], piece.places))
-            else:
-                pinned.targets.append(target)
-                pinned.sources.append(piece.pinned)
-        copies = [pinned, *staged] if pinned.targets else staged
+        copies = [_Copy(delivery, *fields) for fields in delivery.route.copies_into(buffer)]
         delivery.fences, delivery.copies_left = list(fences), len(copies)
         with self._lock:
+            if copies and not (copies[-1].places or self._waiting or self._reading):
+                self._start_copy(copies[0])  # all of it is pinned, and nothing is ahead of it
+                return
             self._waiting += copies
             self._advance()
             if (
@@ -184,11 +209,10 @@ class DeviceCopier(RamCopier):
 
     def _start_reading(self, copy: _Copy) -> bool:
         if copy.places:
-            nbytes = copy.targets[0].nbytes
-            copy.slot = self._arena.take(aligned(nbytes))
+            copy.slot = self._arena.take(aligned(copy.nbytes))
             if copy.slot is None:
                 return False
-            copy.sources = [self._staging[copy.slot.start : copy.slot.start + nbytes]]
+            copy.sources = [self._staging[copy.slot.start : copy.slot.start + copy.nbytes]]
             copy.read = self._reader.request(copy.places, copy.delivery.again, copy.sources[0])
         return True
 
@@ -198,7 +222,7 @@ class DeviceCopier(RamCopier):
         if self.is_timing and delivery.started is None:
             delivery.started = self._stream.mark_copies(timed=True)
         self._stream.copy(copy.targets, copy.sources)
-        self._meter.transferred_bytes += sum([target.nbytes for target in copy.targets])
+        self._meter.transferred_bytes += copy.nbytes
         if copy.slot is not None or delivery.copies_left == 1:
             delivery.arrived = self._stream.mark_copies(timed=delivery.started is not None)
         if copy.slot is not None:

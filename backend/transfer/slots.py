@@ -7,6 +7,7 @@ died, or is known to have no other user, so a view that a model keeps never show
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 
 import torch
@@ -51,12 +52,12 @@ class Arena:
     """
 
     def __init__(self, nbytes: int, is_tight: bool = False) -> None:
-        self._nbytes, self._is_tight = nbytes, is_tight
+        self._nbytes, self._free_bytes, self._is_tight = nbytes, nbytes, is_tight
         self.slots: list[Slot] = []  # oldest first
         self._fences: list[tuple[int, int, Mark]] = []
 
     def take(self, nbytes: int) -> Slot | None:
-        start = self._find(nbytes)
+        start = self._find(nbytes) if nbytes <= self._free_bytes else None
         if start is None:
             return None
         end = start + nbytes
@@ -66,6 +67,7 @@ class Arena:
         )
         self._fences = [fence for fence in self._fences if fence[0] >= end or start >= fence[1]]
         self.slots.append(slot)
+        self._free_bytes -= nbytes
         return slot
 
     def _find(self, nbytes: int) -> int | None:
@@ -84,6 +86,7 @@ class Arena:
 
     def give_back(self, slot: Slot, last_use: Mark = None) -> None:
         self.slots.remove(slot)
+        self._free_bytes += slot.end - slot.start
         if last_use is None:
             return
         self._fences.append((slot.start, slot.end, last_use))
@@ -107,14 +110,17 @@ class Ring:
         self.nbytes = nbytes
         self._name, self._device, self._meter, self._stream = name, device, meter, stream
         self._arena = Arena(nbytes, is_tight)
-        self._buffer = device.allocate(nbytes) if device.has_plain_pointers else None
+        self._slice = None
+        if device.has_plain_pointers:  # fixed slots recur, and slicing a tensor is slow
+            buffer = device.allocate(nbytes)
+            self._slice = functools.lru_cache(8)(lambda start, end: buffer[start:end])
         self._overflow: list[Slot] = []
         self._note_allocation()
 
     def take(self, nbytes: int) -> Slot | None:
         slot = self._arena.take(nbytes)
-        if slot is not None and self._buffer is not None:
-            slot.data = self._buffer[slot.start : slot.end]
+        if slot is not None and self._slice is not None:
+            slot.data = self._slice(slot.start, slot.end)
         elif slot is not None:
             try:
                 slot.data, slot.is_separate = self._device.allocate(nbytes), True

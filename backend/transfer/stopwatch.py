@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any
 
-from ..hardware.streams import CopyStream
+from ..hardware.streams import CopyStream, Mark
 from .copier import Delivery
 
 _BOUND_FROM = 0.25  # a call that waits for this share of its time never lets its transfers rest
@@ -26,7 +26,8 @@ class Stopwatch:
     def __init__(self, stream: CopyStream, most_laps: int) -> None:
         self._stream, self._most_laps = stream, most_laps
         self._laps: list[tuple[str | None, Any]] = []
-        self.deliveries: list[tuple[int, Delivery]] = []  # each with its bytes
+        self._copies: list[tuple[int, Mark, Mark]] = []
+        self._bytes, self._has_read = 0, False
 
     @property
     def is_full(self) -> bool:
@@ -35,15 +36,20 @@ class Stopwatch:
     def lap(self, name: str | None) -> None:
         self._laps.append((name, self._stream.mark_compute(timed=True) or time.perf_counter()))
 
+    def note(self, delivery: Delivery, nbytes: int) -> None:
+        self._bytes += nbytes
+        self._has_read |= any(piece.places for piece in delivery.route.pieces)
+        if delivery.started is not None:
+            self._copies.append((nbytes, delivery.started, delivery.arrived))
+
     def read(self) -> tuple[dict[str, float], float]:
         """The seconds of one use of each name, in call order, and the transfers' bytes a second."""
         laps: dict[str | None, list[float]] = {}
         for (name, start), (_, end) in itertools.pairwise(self._laps):
             laps.setdefault(name, []).append(_seconds_between(start, end))
         whole, waited = sum(map(sum, laps.values())), sum(laps.pop(None, ()))
-        timed = [(nbytes, delivery) for nbytes, delivery in self.deliveries if delivery.started]
-        copying = sum(_seconds_between(each.started, each.arrived) for _, each in timed)
-        rate = sum(nbytes for nbytes, _ in timed) / copying if copying else math.inf
-        if self.deliveries and waited > _BOUND_FROM * whole:  # this also sees a slow disk
-            rate = min(rate, sum(nbytes for nbytes, _ in self.deliveries) / whole)
+        copying = sum(_seconds_between(start, end) for _, start, end in self._copies)
+        rate = sum(nbytes for nbytes, _, _ in self._copies) / copying if copying else math.inf
+        if self._has_read and waited > _BOUND_FROM * whole:  # a copy's events miss a slow disk
+            rate = min(rate, self._bytes / whole)
         return {name: sum(each) / len(each) for name, each in laps.items() if name}, rate

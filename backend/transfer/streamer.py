@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from ..errors import CheckpointError
 from ..planning.plan import Plan
 from ..planning.schedule import Schedule
@@ -68,7 +70,7 @@ class Streamer:
         self._entered: tuple[Block, Views, list[Slot]] | None = None
         self._current: tuple[Unit, list[DeviceWeight]] | None = None
         self._repeating: set[Unit] = set()
-        self._last_fetched: Unit | None = None
+        self._finished: Unit | None = None  # the last layer to be called, if it was streamed
         self._has_warned = False
         self._stopwatch: Stopwatch | None = None
         self._unscheduled: set[Unit] = set()  # fetched on demand although whole blocks stream
@@ -103,6 +105,7 @@ class Streamer:
         if isinstance(group, Block) == bool(self._slot_bytes):
             self._order.observe(group.name)
             self._lap(group.name)
+            self._finished = None
 
     def enter(self, block: Block) -> Views | None:
         """The block's streamed weights until `leave`, or None if they must come on demand."""
@@ -139,19 +142,18 @@ class Streamer:
     def fetch(self, unit: Unit) -> list[DeviceWeight]:
         """The unit's weights. They stay valid while they live: see Note [Leases]."""
         self._stream.compute.follow()
-        is_scheduled = self._streamed.get(unit.name) is unit
-        repeats = self._order.recent[1] == unit.name if is_scheduled else unit is self._last_fetched
-        self._last_fetched = unit
+        repeats, self._finished = unit is self._finished, None
         if repeats:
             self._repeating.add(unit)
         if self._current is not None and self._current[0] is unit:
-            if is_scheduled and not repeats:
-                self.passing(unit)
             return self._current[1]
         self._drop_current()
         weights = self._entered[1].weights.get(unit) if self._entered else None
         is_in_block = weights is not None
-        if weights is None:
+        if weights is not None:  # new views, so that the slot's storage shows who still has one
+            with torch.inference_mode(False):
+                weights = [DeviceWeight(w.form, [p.detach() for p in w.plains]) for w in weights]
+        else:
             if self._slot_bytes:
                 self._unscheduled.add(unit)
             views = self._manifest(unit).views([s.lend() for s in self._receive(unit, repeats)])
@@ -168,6 +170,7 @@ class Streamer:
 
     def done_with(self, unit: Unit) -> None:
         """Frees the unit's slot now, unless the unit tends to be called again at once."""
+        self._finished = unit
         if self._current is not None and self._current[0] is unit and unit not in self._repeating:
             self._drop_current()
         if self._entered is None:
@@ -205,7 +208,7 @@ class Streamer:
             transfer = self._wait_for(group, repeats)
         assert transfer.slot is not None
         if is_scheduled and self._stopwatch is not None and self._copier.is_timing:
-            self._stopwatch.deliveries.append((manifest.slot_bytes, transfer.delivery))
+            self._stopwatch.note(transfer.delivery, manifest.slot_bytes)
             self._lap(group.name)
         if not manifest.scratch_bytes:
             return [transfer.slot]
@@ -225,10 +228,11 @@ class Streamer:
         elif position:
             self._drop(position)
         transfer = self._ahead[0]
+        is_ring_full = self._slot_bytes and position == 0 and transfer.slot  # since the last block
         try:
             if transfer.slot is None:
                 self._address(transfer, self._demand(self._ring, self._room_for(group), group))
-            if self._streamed.get(group.name) is group:
+            if self._streamed.get(group.name) is group and not is_ring_full:
                 self._look_ahead()
             started = time.perf_counter()
             self._copier.receive(transfer.delivery)
@@ -261,8 +265,10 @@ class Streamer:
         before, last = self._cursor
         for _ in self._order.declared:
             name = None if last is None else self._order.predict(before, last)
-            if name is None or name == last:
+            # A timed call may lead to a new plan, or be the only one, so it fetches for no other.
+            if name in (None, last) or (self._stopwatch and name == self._order.first):
                 break
+            assert name is not None
             before, last = last, name
             if name in self._streamed:
                 self._cursor = before, last
@@ -284,6 +290,7 @@ class Streamer:
 
     def _address(self, transfer: _Transfer, slot: Slot) -> None:
         assert slot.data is not None
+        transfer.delivery.route.is_reused = bool(self._slot_bytes) and not slot.is_separate
         transfer.slot = slot
         self._copier.address(transfer.delivery, slot.data, slot.fences)
 

@@ -55,7 +55,7 @@ def test_the_table_needs_no_room_and_its_rows_are_exact(tmp_path, device, stored
 def test_an_index_outside_the_table_reads_no_other_bytes(tmp_path, device, word):
     reference = seeded(Encoder)
     module, _ = managed(reference, device, layers=7, source=saved(reference, tmp_path))
-    with pytest.raises(IndexError, match="words.weight"):
+    with pytest.raises(IndexError, match=r"words\.weight"):
         module(torch.tensor([word], device=device))
 
 
