@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -81,6 +82,11 @@ class Device:
         cores = len(usable(0)) if usable else os.cpu_count() or 1
         return not self.is_cpu or torch.get_num_threads() < cores
 
+    def as_current(self) -> AbstractContextManager[Any]:
+        """On whichever GPU is current, the runtime would first make a context of some 400 MB."""
+        guard = getattr(self.module, "device", nullcontext)
+        return cast(AbstractContextManager[Any], guard(self.target.index))
+
     def allocate(self, nbytes: int) -> torch.Tensor:
         if self.is_cpu:
             return ram.allocate(nbytes)
@@ -154,6 +160,10 @@ class Device:
         if self.topology is Topology.DISCRETE:
             return str(self.module.get_device_properties(self.target).name)
         return self.target.type.upper()
+
+    def idle_bytes(self) -> int:
+        """What torch has from the driver and does not use."""
+        return max((self.reserved_bytes() or 0) - (self.allocated_bytes() or 0), 0)
 
     def empty_cache(self) -> None:
         if not self.is_cpu:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -102,7 +102,7 @@ class Pins:
         buffer = ram.allocate(nbytes)
         self.add([buffer])
         if displacing is not None and not self._addresses and displacing._addresses:
-            displacing.release(nbytes)
+            displacing.release(nbytes - min(self._allowance.grant_pins(0), 0))
             self.add([buffer])
         return buffer
 
@@ -129,10 +129,8 @@ class Pins:
             self._allowance.count_pins(-_pinned.pop(address).nbytes())
 
     def _call(self, function: str, *arguments: int) -> bool:
-        """On any other than our own device, the runtime would first make a context of 400 MB."""
         module, target = self._device.module, self._device.target
-        on_our_device: Any = getattr(module, "device", contextlib.nullcontext)
-        with on_our_device(target):
+        with self._device.as_current():
             if int(getattr(module.cudart(), function)(*arguments)) == 0:
                 return True
             # The runtime reports the failure again at the next launch, so spend one launch on it.

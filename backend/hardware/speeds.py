@@ -13,6 +13,7 @@ from . import ram
 from .device import Device
 from .files import ReadOnlyFile
 from .pinning import Allowance, Pins
+from .streams import CopyStream
 
 _SAMPLE_BYTES, _SAMPLES = 4 * MB, 6
 
@@ -31,19 +32,17 @@ def link_rate(device: Device, allowance: Allowance) -> float | None:
 
 
 def _time_link(device: Device, nbytes: int, pins: Pins) -> float:
-    target = device.allocate(nbytes)
-    start, end = (torch.Event(device.target, enable_timing=True) for _ in range(2))
-    stream = torch.accelerator.current_stream(device.target)
-    staging = pins.allocate(nbytes)
+    target, stream, staging = device.allocate(nbytes), CopyStream(device), pins.allocate(nbytes)
     try:
-        target.copy_(staging, non_blocking=True)  # the first copy also wakes the link
-        start.record(stream)
-        for _ in range(_SAMPLES):
-            target.copy_(staging, non_blocking=True)
-        end.record(stream)
+        stream.adopt_allocations()
+        stream.copy([target], [staging])  # the first copy also wakes the link
+        start = stream.mark_copies(timed=True)
+        stream.copy([target] * _SAMPLES, [staging] * _SAMPLES)
+        end = stream.mark_copies(timed=True)
     finally:
-        stream.synchronize()
+        stream.drain()
         pins.keep_only()
+    assert start is not None and end is not None
     return _SAMPLES * nbytes / max(start.elapsed_time(end) / 1000, 1e-9)
 
 

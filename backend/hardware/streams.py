@@ -15,6 +15,7 @@ Each of these waits has one method here, and a test that fails without it.
 from __future__ import annotations
 
 import contextlib
+import functools
 
 import torch
 
@@ -31,11 +32,13 @@ class Compute:
     def __init__(self, device: Device) -> None:
         self._device, self._has_streams = device.target, device.has_streams
         self._last: torch.Stream | None = None
+        self._current = getattr(device.module, "current_stream", torch.accelerator.current_stream)
         self._is_capturing = getattr(device.module, "is_current_stream_capturing", bool)
 
     def current(self) -> torch.Stream:
         self.follow()
-        return self._last or torch.accelerator.current_stream(self._device.index)
+        stream: torch.Stream = self._last or self._current(self._device.index)
+        return stream
 
     def follow(self) -> None:
         if self._has_streams:
@@ -44,7 +47,7 @@ class Compute:
                     "A CUDA graph cannot follow weights that move. Turn graphs off, or choose "
                     "mode 'resident' and storage 'native'."
                 )
-            stream = torch.accelerator.current_stream(self._device.index)
+            stream = self._current(self._device.index)
             if self._last is not None and self._last.stream_id != stream.stream_id:
                 stream.wait_stream(self._last)
             self._last = stream
@@ -56,13 +59,20 @@ class CopyStream:
     def __init__(self, device: Device) -> None:
         self.compute = Compute(device)
         self._device = device.target
-        self._stream = torch.Stream(self._device) if device.has_streams else None
+        # The backend's own classes, since torch's generic ones make a context on the current GPU.
+        self._stream = device.module.Stream(self._device) if device.has_streams else None
+        self._event = getattr(device.module, "Event", functools.partial(torch.Event, self._device))
+        self._on_device = device.as_current
 
     def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         non_blocking = self._stream is not None
         # The guard that `torch.inference_mode` wraps. An earlier call may have chosen the targets
         # in that mode, and this is the one step that every streamed block pays for.
-        with self._stream or contextlib.nullcontext(), torch._C._InferenceMode(True):
+        with (
+            self._on_device(),
+            self._stream or contextlib.nullcontext(),
+            torch._C._InferenceMode(True),
+        ):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking)
 
@@ -73,7 +83,7 @@ class CopyStream:
         return None if self._stream is None else self._mark(self.compute.current(), timed)
 
     def _mark(self, stream: torch.Stream, timed: bool) -> Mark:
-        event = torch.Event(self._device, enable_timing=timed)
+        event: torch.Event = self._event(enable_timing=timed)
         event.record(stream)
         return event
 

@@ -136,9 +136,12 @@ class MemoryManager:
             missing = -self.room(device, 0, required_bytes)
             if missing <= 0:
                 break
-            freed += holder.evict(missing)
-        if freed:
             device.empty_cache()
+            before, reported = device.reserved_bytes(), holder.evict(missing)
+            device.empty_cache()
+            # The driver's figure includes the allocator's rounding, but not all that a host holds.
+            is_measured = device.has_streams and before and holder in self.ours()
+            freed += (before or 0) - (device.reserved_bytes() or 0) if is_measured else reported
         return freed
 
     def evict_ours(self, nbytes: int, but: Holder) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..hardware.device import Device
 from ..planning.plan import UnitSize
+from ..planning.sizes import MB
 from ..transfer.loading import is_in_place
 from ..transfer.manifest import needs_scratch, travel_layout
 from ..weights.sources import FileSource, aligned
@@ -27,6 +28,12 @@ def owned_bytes(weight: Weight) -> int:
     """Of its RAM, what is the only copy and is not a lender's."""
     sources = weight.source.tensor_sources()
     return sum(source.tensor.nbytes for source in sources if not source.borrowed)
+
+
+def shares_a_segment(unit: Unit) -> bool:
+    """Torch's own CUDA allocator packs tensors of 1 to 10 MB into segments of 20 MB."""
+    layouts = (layout for weight in unit.weights for layout in weight.held_layouts())
+    return not unit.fixed and any(MB < layout.nbytes < 10 * MB for layout in layouts)
 
 
 def _whole_bytes(weight: Weight) -> int:

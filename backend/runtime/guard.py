@@ -82,7 +82,7 @@ def _undo_spill(model: ManagedModel, capacity: int, cached_before: int) -> None:
     if excess <= 0 or not evictable_bytes(model):
         return
     model.device.empty_cache()
-    if excess > cached_before:  # or it may only be what earlier work left in torch's cache
+    if excess > cached_before - model.device.idle_bytes():  # or earlier work left it in the cache
         _yield_to_activations(model, excess, "took more device memory than was free", "")
 
 

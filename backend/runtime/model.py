@@ -28,7 +28,7 @@ from ..planning.streaming import spread
 from ..weights.compiling import never_compiled
 from ..weights.units import Unit, plain_name
 from ..weights.weight import WeightSource
-from .costs import unit_size
+from .costs import shares_a_segment, unit_size
 from .edits import Edits
 from .inventory import Inventory, Rules
 from .options import Options
@@ -307,8 +307,17 @@ class Model:
 
     def _trim_for(self, plan: Plan, state: State) -> None:
         self.plan, kept = plan, self.store.kept_for(plan)
+        is_evicting = self.device.has_streams and bool(self.store.kept.keys() - set(kept))
+        if is_evicting:
+            self.device.empty_cache()
+        idle = self.device.idle_bytes()
         with self._trimming(kept, state):
             self.store.trim(kept, self.store.cached_for(plan))
+        if is_evicting and self.device.idle_bytes() - idle > self.held_bytes // 100:
+            # The driver gets back only whole segments. Those that share one are loaded again.
+            kept = [unit for unit in self.store.kept if not shares_a_segment(unit)]
+            with self._trimming(kept, state):
+                self.store.trim(kept, self.store.cached)
 
     def _fill(self, progress: Progress | None = None) -> None:
         assert self.plan is not None

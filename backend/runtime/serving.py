@@ -86,9 +86,10 @@ class ManagedModel(Model):
         kept, cached, lendable = self.store.kept, self.store.cached, {}
         for unit in block.units:
             weights = kept.get(unit) or (views.weights.get(unit) if views else None)
-            is_final = (
-                unit in kept or not unit.is_derived or (unit in cached and cached[unit].merged)
+            is_merged = (unit in cached and cached[unit].merged) or (
+                views and unit in views.unmerged
             )
+            is_final = unit in kept or not unit.is_derived or is_merged
             if weights and is_final and not any(weight.needs_its_call for weight in unit.weights):
                 if any(placeholder_of(weight) is not None for weight in unit.weights):
                     lendable[unit] = weights

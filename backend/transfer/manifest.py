@@ -9,6 +9,7 @@ import torch
 
 from ..hardware.device import Device
 from ..planning.plan import Topology
+from ..weights.forms import PLAIN
 from ..weights.sources import Layout, Part, aligned
 from ..weights.units import Unit
 from ..weights.weight import DeviceWeight, WeightSource
@@ -45,6 +46,11 @@ def derive(unit: Unit, weights: list[DeviceWeight], meter: Meter) -> list[Device
         return [weight.derived(plain) for weight, plain in zip(unit.weights, weights, strict=True)]
 
 
+def _merges_in_place(unit: Unit) -> bool:
+    derived = [weight for weight in unit.weights if weight.is_derived]
+    return bool(derived) and all(w.source.form is PLAIN and not w.quantized for w in derived)
+
+
 @dataclass(eq=False)
 class Views:
     """The tensors on one slot, and on the scratch for those that are cast."""
@@ -52,6 +58,16 @@ class Views:
     weights: dict[Unit, list[DeviceWeight]]
     storages: list[torch.UntypedStorage]
     casts: tuple[list[torch.Tensor], list[torch.Tensor]]  # targets, and what they are cast from
+    unmerged: list[Unit]  # whose patches can be merged where they lie
+
+    def merge(self, meter: Meter) -> None:
+        """So that a block's call needs nothing more of us, and can be one compiled graph."""
+        for unit in self.unmerged:
+            for plain, merged in zip(
+                self.weights[unit], derive(unit, self.weights[unit], meter), strict=True
+            ):
+                if merged is not plain:  # through `data`, or it would count as the model's write
+                    plain.plains[0].data.copy_(merged.plains[0])
 
     def cast(self) -> None:
         if self.casts[0]:
@@ -77,7 +93,8 @@ class Manifest:
 
     def views(self, storages: list[torch.UntypedStorage]) -> Views:
         """`storages` is the slot, followed by the scratch if anything is cast."""
-        views = Views({}, storages, ([], []))
+        unmerged = [u for u, s in self._supplies.items() if not s.merged and _merges_in_place(u)]
+        views = Views({}, storages, ([], []), unmerged)
 
         def view(part: Part) -> torch.Tensor:
             arriving, offset, cast_at = self._places[part]

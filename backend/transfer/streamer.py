@@ -123,7 +123,12 @@ class Streamer:
         if is_fixed:
             self._views[key] = views
         self._entered = block, views, slots
-        views.cast()
+        try:
+            views.cast()
+            views.merge(self._meter)
+        except Exception:
+            self.leave(views, is_untouched=False)
+            raise
         return views
 
     def leave(self, views: Views, is_untouched: bool) -> None:
@@ -159,7 +164,8 @@ class Streamer:
             views = self._manifest(unit).views([s.lend() for s in self._receive(unit, repeats)])
             views.cast()
             weights = views.weights[unit]
-        if unit.is_derived and not self._supplies[unit].merged:
+        is_merged = is_in_block and self._entered and unit in self._entered[1].unmerged
+        if unit.is_derived and not (self._supplies[unit].merged or is_merged):
             weights = derive(unit, weights, self._meter)
             held = (held for w in unit.weights if w.is_derived for held in w.held_layouts())
             self._meter.hold("derived", device=sum(aligned(layout.nbytes) for layout in held))

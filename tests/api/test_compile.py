@@ -62,7 +62,7 @@ def test_blocks_share_one_graph_and_a_new_lora_takes_effect(
     tmp_path, device, graphs, way, is_first
 ):
     (given, options), reference = graphs, seeded(Tower)
-    policy = {"source": saved(reference, tmp_path), **budget_for(device, 22 * LAYER_BYTES)}
+    policy = {"source": saved(reference, tmp_path), **budget_for(device, 20 * LAYER_BYTES)}
     model, handle = build(reference, way, is_first, options, device=device, **policy)
     for _ in range(3):
         assert torch.equal(model(inputs(device)).cpu(), expected(reference, device))
@@ -73,7 +73,7 @@ def test_blocks_share_one_graph_and_a_new_lora_takes_effect(
     handle.add_lora("a", {f"layers.{i}.first.diff": torch.eye(WIDTH) for i in range(12)})
     assert torch.equal(model(inputs(device)).cpu(), expected(reference, device))
     peak = handle.stats()["peak_ram_bytes" if device.type == "cpu" else "peak_device_bytes"]
-    assert peak <= 22 * LAYER_BYTES and len(given) == 1
+    assert peak <= 20 * LAYER_BYTES and len(given) == 1
     handle.remove()
     assert torch.equal(model(inputs()), seeded(Tower)(inputs()))
 
@@ -116,7 +116,7 @@ def test_a_model_that_had_turned_to_layers_returns_to_blocks(gpu, machine, graph
 
 def test_one_graph_for_a_whole_streamed_model_is_refused_with_the_remedy(tmp_path, graphs):
     reference = seeded(Tower)
-    policy = {"source": saved(reference, tmp_path), "ram_budget": 22 * LAYER_BYTES, "device": "cpu"}
+    policy = {"source": saved(reference, tmp_path), "ram_budget": 20 * LAYER_BYTES, "device": "cpu"}
     model, _ = build(reference, whole, False, graphs[1] | {"fullgraph": True}, **policy)
     with pytest.raises(Exception, match=r"Turn fullgraph off|torch\.compiler\.disable"):
         model(inputs())

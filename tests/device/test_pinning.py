@@ -1,15 +1,21 @@
 """Pinned RAM: bounded, counted, and never needed for the right output."""
 
+import errno
+import mmap
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 import memory_mode
 from memory_mode.backend.hardware.device import Device
+from memory_mode.backend.hardware.pinning import pinned_bytes
 from memory_mode.backend.hardware.speeds import link_rate
 from memory_mode.backend.manager.manager import MANAGER
+from memory_mode.backend.planning.sizes import MB
 from support.fixtures import no_grad  # noqa: F401
-from support.models import LAYER_BYTES, WIDTH, Stack, expected, inputs, managed, seeded
+from support.models import LAYER_BYTES, WIDTH, Stack, expected, inputs, managed, saved, seeded
 
 
 @pytest.mark.parametrize("failing", [{1}, {2}, {5, 6}, set(range(100))], ids=len)
@@ -61,9 +67,8 @@ def test_a_tensor_subclass_keeps_its_class_and_attributes(gpu, request):
 
 
 def allow_pins(monkeypatch, nbytes):
-    room = MANAGER.pin_room
-    taken = room() - nbytes
-    monkeypatch.setattr(MANAGER, "pin_room", lambda: room() - taken)
+    """As if a host had pinned all but that much."""
+    monkeypatch.setattr(MANAGER, "pin_room", lambda: nbytes - pinned_bytes())
 
 
 def test_pinning_stops_at_what_the_host_has_left(gpu, machine, monkeypatch):
@@ -97,3 +102,48 @@ def test_a_link_that_cannot_be_timed_leaves_nothing_pinned(gpu, machine, monkeyp
     monkeypatch.setattr(Device, "free_bytes", lambda _: 1 << 20)
     machine.capacity = machine.used
     assert link_rate(Device.of(gpu.device), MANAGER) is None and machine.pinned == 0
+
+
+def test_staging_is_pinned_first_although_the_copies_in_ram_fill_the_allowance(
+    tmp_path, gpu, machine, monkeypatch
+):
+    reference = seeded(Stack, 48)
+    module, handle = managed(reference, gpu.device, "layer", source=saved(reference, tmp_path))
+    for layers in (32, 32, 20):
+        allow_pins(monkeypatch, layers * LAYER_BYTES)
+        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+        assert handle.model.store.transport.copier._staging.is_pinned()
+        handle.offload()
+
+
+def test_an_idle_model_yields_its_pins_and_takes_them_back(gpu, machine, monkeypatch):
+    allow_pins(monkeypatch, 32 * LAYER_BYTES)
+    reference = seeded(Stack)
+    modules = [managed(reference, gpu.device, "layer")[0] for _ in range(2)]
+    for module in modules * 2:
+        assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+        pins = [
+            model.store.transport.pins.nbytes for model in MANAGER.ours() if model.module is module
+        ]
+        assert pins[0] > 12 * LAYER_BYTES and machine.pinned <= 32 * LAYER_BYTES
+
+
+def test_weights_wait_in_the_file_if_the_system_refuses_their_ram(tmp_path, device, monkeypatch):
+    """As Windows does at its commit limit."""
+    mappings, real = weakref.WeakSet(), mmap.mmap
+
+    def within_the_limit(descriptor, nbytes, *arguments, **options):
+        if descriptor != -1:
+            return real(descriptor, nbytes, *arguments, **options)
+        if sum(map(len, mappings)) + nbytes > 12 * MB:
+            raise OSError(errno.ENOMEM, "The paging file is too small")
+        mappings.add(mapping := real(descriptor, nbytes, *arguments, **options))
+        return mapping
+
+    reference = seeded(Stack, 80, 2 * WIDTH)
+    path, x = saved(reference, tmp_path), torch.ones(2, 2 * WIDTH, device=device)
+    budget = {} if device.type == "cpu" else {"vram_budget": "4 MB"}
+    module, handle = managed(reference, device, layers=None, source=path, **budget)
+    monkeypatch.setattr(mmap, "mmap", within_the_limit)
+    assert torch.equal(module(x), reference.to(device)(x))
+    assert handle.stats()["disk_bytes"] > 0 and handle.stats()["ram_bytes"] > 0

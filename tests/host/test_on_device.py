@@ -5,6 +5,7 @@ import pytest
 from memory_mode.backend.planning.sizes import MB
 from support.fixtures import thorough
 from support.server import Graph, PromptError
+from support.watching import until
 from support.workflows import (
     MODES,
     NONCES,
@@ -240,3 +241,19 @@ def test_a_scaled_fp8_model_that_the_host_has_unloaded_changes_hands(sim):
     sim.unload(forget=False)
     ours, stock_with_lora = ("flux_fp8", {"mode": "resident"}), ("flux_fp8", None, False, 1.0)
     assert both(sim, ours, stock_with_lora) == [plain, with_lora]
+
+
+def test_the_host_counts_our_pins_and_gets_them_from_an_idle_model(sim):
+    policy = {"mode": "stream", "vram_budget": "12 MB"}
+    want = sampled(sim, "flux_deep", policy, ONE_STEP, on_demand=True)
+    ours = sim.call("machine")["pinned"]
+    assert scenario(sim, "host_pins") == ours > 8 * MB
+    graph = Graph()
+    model = model_chain(graph, "flux_deep", policy, on_demand=True)
+    graph.add("ProbeScenario", name="patcher_class", nonce=0, value=model)  # so it stays cached
+    scenario(sim, "host_pins_up_to_its_limit", graph)
+    try:
+        until(lambda: sim.call("machine")["pinned"] == MB)
+    finally:
+        scenario(sim, "host_unpins")
+    assert sampled(sim, "flux_deep", policy, ONE_STEP, on_demand=True) == want

@@ -66,7 +66,9 @@ def search_paths(name, models):
 
 
 class Server:
-    def __init__(self, host, base, models, device="cpu", flags=(), env=None, card=None):
+    def __init__(
+        self, host, base, models, device="cpu", flags=(), env=None, card=None, other_packs=()
+    ):
         """`device` is cpu, sim, sim-dynamic (Dynamic VRAM on the simulated device), gpu or
         stand-in. The last starts with `card`, and has the sparse checkpoints besides `models`."""
         self.host, self.base, self.device = host, base, device
@@ -74,7 +76,9 @@ class Server:
         packs = base / "custom_nodes"
         packs.mkdir(parents=True, exist_ok=True)
         links = {"Memory-Mode.main": CHECKOUT, "probe_pack": HERE / "probe_pack"}
-        links["ComfyUI-GGUF"] = host.path / "custom_nodes" / "ComfyUI-GGUF"
+        links |= {
+            name: host.path / "custom_nodes" / name for name in ("ComfyUI-GGUF", *other_packs)
+        }
         for name, target in links.items():
             if target.exists() and not (packs / name).exists():
                 link_folder(packs / name, target)

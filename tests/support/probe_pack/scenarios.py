@@ -125,6 +125,39 @@ def full_size_wan(machine):
     return full_size.wan()
 
 
+def host_pins(machine):
+    """ComfyUI's own count."""
+    return comfy.model_management.TOTAL_PINNED_MEMORY
+
+
+def host_pins_up_to_its_limit(machine):
+    """As it does when it loads another model in part."""
+    management = comfy.model_management
+    kept["pinned"], kept["limit"] = torch.zeros(1 << 18), management.MAX_PINNED_MEMORY
+    assert management.pin_memory(kept["pinned"])
+    management.MAX_PINNED_MEMORY = management.TOTAL_PINNED_MEMORY
+
+
+def host_unpins(machine):
+    comfy.model_management.unpin_memory(kept.pop("pinned"))
+    comfy.model_management.MAX_PINNED_MEMORY = kept.pop("limit")
+
+
+def count_graphs(machine):
+    """Gives torch.compile a quick backend in place of Inductor. Returns the graphs since."""
+    import torch._dynamo
+    import torch._inductor.compile_fx
+
+    if "graphs" not in kept:
+        kept["graphs"] = []
+        torch._inductor.compile_fx.compile_fx = lambda graph, *_, **__: (
+            kept["graphs"].append(0) or graph.forward
+        )
+    count = len(kept["graphs"])
+    kept["graphs"].clear()
+    return count
+
+
 def nothing(machine):
     pass
 

@@ -1,0 +1,65 @@
+"""ComfyUI's and KJNodes' compile nodes, before and after ours."""
+
+import pytest
+
+from support.fixtures import thorough
+from support.server import Graph, Server, tiny_models
+from support.workflows import lora, sample, sampled, scenario, unet
+
+KJNODES = "ComfyUI-KJNodes"
+POLICY = {"mode": "stream", "ram_budget": "24 MB"}
+ADVANCED = {
+    "backend": "inductor",
+    "mode": "default",
+    "dynamic": "false",
+    "debug_compile_keys": False,
+}
+ADVANCED |= {
+    "dynamo_cache_size_limit": 64,
+    "compile_transformer_blocks_only": True,
+    "fullgraph": True,
+}
+
+
+@pytest.fixture(scope="module")
+def compiling(host, tmp_path_factory):
+    """A server of its own, since the compiler's state lasts."""
+    base = tmp_path_factory.mktemp("comfyui")
+    server = Server(host, base, tiny_models(host), other_packs=[KJNODES])
+    scenario(server, "count_graphs")
+    yield server
+    server.stop()
+
+
+@pytest.mark.optional
+@pytest.mark.parametrize("is_first", [True, thorough(False)], ids=["before ours", "after ours"])
+@pytest.mark.parametrize(
+    ("node", "options"),
+    [("TorchCompileModelAdvanced", ADVANCED), ("TorchCompileModel", {"backend": "inductor"})],
+    ids=["KJNodes by block", "stock"],
+)
+def test_it_compiles_once_and_a_changed_lora_takes_effect(host, compiling, node, options, is_first):
+    if node not in compiling.get("/object_info"):
+        pytest.skip(f"{KJNODES} is not installed")
+
+    def run(strength, steps):
+        graph = Graph()
+        model = unet(graph, "flux_deep", on_demand=True)
+        model = graph.add(node, model=model, **options) if is_first else model
+        model = graph.add("MemoryMode", model=model, **POLICY)
+        model = model if is_first else graph.add(node, model=model, **options)
+        latent = sample(graph, lora(graph, model, "flux_deep", strength), steps=steps)
+        outputs = compiling.digests(graph, latent)
+        assert compiling.entry("flux_deep")["effective_mode"] == "stream"
+        return outputs[0], scenario_beside(graph)
+
+    def scenario_beside(graph):
+        return scenario(compiling, "count_graphs", graph)
+
+    _, first = run(1.0, steps=1)
+    got, later = zip(run(1.0, steps=3), run(0.5, steps=3), strict=True)
+    # Flux has two kinds of block. Compiled whole, the code between its 24 blocks adds a few graphs.
+    assert later == (0, 0) and (first == 2 if "fullgraph" in options else 2 < first < 16)
+    assert list(got) == [
+        sampled(compiling, "flux_deep", None, {"steps": 3}, before=s) for s in (1.0, 0.5)
+    ]
