@@ -131,9 +131,8 @@ def gpu(request):
     yield types.SimpleNamespace(
         device=device,
         is_simulated=machine is not None,
-        rounding=16
-        * 1024
-        * is_pooled,  # we count a tensor in 512s of bytes, and that pool does not
+        # We count a tensor in 512s of bytes, and that pool does not.
+        rounding=16 * 1024 * is_pooled,
         used=lambda: module.memory_allocated() - before,
         peak=lambda: module.max_memory_allocated() - before,
         reset_peak=module.reset_peak_memory_stats,

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_any_only
 
 from ..transfer.manifest import Views
 from ..weights.compiling import is_compiled
-from ..weights.forms import PLAIN
+from ..weights.forms import PLAIN, WatchedParameter
 from ..weights.quantizing import Quantized, fp8_linear
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
@@ -24,6 +24,23 @@ _version, _requires_grad = operator.attrgetter("_version"), operator.attrgetter(
 
 
 _use_count = torch.Tensor._use_count  # type: ignore[attr-defined]
+
+
+def _without_autocast_cache(
+    supplier: Supplier, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
+) -> Any:
+    """Autocast would keep its cast of each lent weight, and with it that weight's slot.
+
+    With gradients it sees placeholders instead, and its cache decides how they add up. Compiled
+    code has no such cache, and would be compiled again for the other setting.
+    """
+    was_caching = torch.is_autocast_cache_enabled()
+    may_cache = torch.is_grad_enabled() or supplier.schedule.is_compiled
+    try:
+        torch.set_autocast_cache_enabled(was_caching and may_cache)
+        return call(*args, **kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
 
 
 class LayerHook:
@@ -48,8 +65,10 @@ class LayerHook:
                     output = self._multiply_in_fp8(self._in_fp8, args[0])
                 else:
                     self._borrow(loan)
-                    output = loan.during(supplier, call, args, kwargs)
+                    loan.open(supplier)
+                    output = _without_autocast_cache(supplier, call, args, kwargs)
             finally:
+                loan.close(supplier)
                 loan.report_edits(supplier)
                 del loan  # its tensors hold the slot
                 supplier.done_with(self._unit)
@@ -91,6 +110,7 @@ class _BlockLoan(Loan):
             for layer in filter(None, (caller() for caller in unit.callers)):
                 self._bypass_hook(vars(layer))
         self._tensors = [real.tensor for real in self.real]
+        self._plain = [tensor for tensor in self._tensors if type(tensor) is WatchedParameter]
         wrapped = (one for loaded in weights.values() for one in loaded if one.form is not PLAIN)
         inner = (plain for one in wrapped for plain in one.plains)
         self._objects = [*self._storages, *self._tensors, *inner]
@@ -112,6 +132,7 @@ class _BlockLoan(Loan):
             if torch.is_grad_enabled()
             else 0,
             *map(_version, self._tensors),
+            *map(torch.Tensor.data_ptr, self._plain),
         ]
 
 
@@ -132,22 +153,29 @@ class BlockHook:
         with supplier.running():
             if torch.is_grad_enabled() and self._records(args, kwargs):
                 return call(*args, **kwargs)
-            views, is_untouched = supplier.enter_block(block, is_compiled(call)), False
+            views, loan = supplier.enter_block(block, is_compiled(call)), None
             try:
                 loan = self._loan(views)
-                if views is None and not loan.swaps:
+                if not loan.swaps:
                     return call(*args, **kwargs)
-                loan.stamp_at_rest = loan.stamp_at_rest or loan.stamp()
-                try:
-                    return loan.during(supplier, call, args, kwargs)
-                finally:
-                    is_untouched = loan.stamp() == loan.stamp_at_rest
-                    if not is_untouched:
-                        self._loans.pop(views or block, None)
-                        loan.report_edits(supplier)
+                loan.open(supplier)
+                return _without_autocast_cache(supplier, call, args, kwargs)
             finally:
-                if views is not None:
-                    supplier.leave_block(views, is_untouched)
+                self._end(views, loan)
+                del views, loan  # a traceback would hold them, and with them the whole ring
+
+    def _end(self, views: Views | None, loan: _BlockLoan | None) -> None:
+        is_untouched = False
+        try:
+            if loan is not None:
+                loan.close(self._supplier)
+                is_untouched = loan.stamp() == loan.stamp_at_rest
+                if not is_untouched:
+                    self._loans.pop(views or self._block, None)
+                    loan.report_edits(self._supplier)
+        finally:
+            if views is not None:
+                self._supplier.leave_block(views, is_untouched)
 
     def _records(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
         """Whether autograd would save the lent tensors, and so hold on to every block's slot."""
@@ -161,4 +189,6 @@ class BlockHook:
         if loan is None or loan.flags != list(map(_requires_grad, loan.placeholders)):
             weights = self._supplier.lendable(self._block, views)
             loan = self._loans[views or self._block] = _BlockLoan(weights, views)
+            del weights
+            loan.stamp_at_rest = loan.stamp()
         return loan

@@ -171,7 +171,7 @@ class Model:
     @locked
     def refresh(self) -> None:
         """Takes in whatever others did to the module."""
-        self.wiring.close_loans()
+        self.wiring.close_loans(cast(Any, self))
         self.edits.find()
         gone = self.inventory.refresh()
         if self.inventory.is_stale:
@@ -296,7 +296,7 @@ class Model:
     def _trimming(self, kept: Collection[Unit], state: State) -> Iterator[None]:
         """Inside, the store is trimmed. The driver then gets back what that freed."""
         self.state, held = state, self.meter.device_bytes
-        self.wiring.close_loans()
+        self.wiring.close_loans(cast(Any, self))
         self.edits.find()
         self.edits.save(self.store.kept.keys() - set(kept))
         with self._recorder.moves(self.label.name):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
@@ -127,8 +127,11 @@ class Installed:
             wrap = WatchedParameter if loaded.form is PLAIN else as_parameter
             self.tensor = wrap(self.tensor, requires_grad)
         self._is_plain = loaded.form is PLAIN
-        self._stamp = self._read_stamp()
+        self.restamp()
         self._kind = self.tensor.device, self.tensor.dtype, self.tensor.size()
+
+    def restamp(self) -> None:
+        self._stamp = self._read_stamp()
 
     def _read_stamp(self) -> tuple[int, int]:
         version = 0 if self.tensor.is_inference() else self.tensor._version
@@ -164,34 +167,22 @@ class Loan:
             self.real.append(Installed(weight, loaded, placeholder.requires_grad))
             self.add(weight, self.real[-1].tensor)
 
-    def during(
-        self, supplier: Supplier, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
-    ) -> Any:
+    def open(self, supplier: Supplier) -> None:
         """Leaves alone a place where someone has put a tensor of their own."""
-        # Autocast would keep its cast of each lent weight, and with it that weight's slot.
-        # With gradients it sees placeholders instead, and its cache decides how they add up.
-        # Compiled code has no such cache, and would be compiled again for the other setting.
-        may_cache = torch.is_grad_enabled() or supplier.schedule.is_compiled
-        was_caching = torch.is_autocast_cache_enabled()
         supplier.open_loans[self] = None
-        try:
-            torch.set_autocast_cache_enabled(was_caching and may_cache)
-            for table, name, usual, lent in self.swaps:
-                if table.get(name) is usual and lent is None:
-                    del table[name]
-                elif table.get(name) is usual:
-                    table[name] = lent
-            return call(*args, **kwargs)
-        finally:
-            torch.set_autocast_cache_enabled(was_caching)
-            self.close()
-            supplier.open_loans.pop(self, None)
+        for table, name, usual, lent in self.swaps:
+            if table.get(name) is usual and lent is None:
+                del table[name]
+            elif table.get(name) is usual:
+                table[name] = lent
 
-    def close(self) -> None:
+    def close(self, supplier: Supplier) -> None:
         for table, name, usual, lent in self.swaps:
             if table.get(name) is lent:
                 table[name] = usual
+        supplier.open_loans.pop(self, None)
 
     def report_edits(self, supplier: Supplier) -> None:
         for real in (real for real in self.real if real.is_changed):
             supplier.changed(real.weight, DeviceWeight.of(real.tensor, real.weight.key))
+            real.restamp()

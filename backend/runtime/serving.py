@@ -9,6 +9,7 @@ import torch
 
 from ..errors import BudgetError
 from ..manager.manager import MANAGER
+from ..planning.policy import Policy
 from ..transfer.manifest import Views
 from ..transfer.stopwatch import Stopwatch
 from ..weights.units import Block, Unit
@@ -23,6 +24,7 @@ class ManagedModel(Model):
     """A model that loads when it is used, and plans again when its calls show a better way."""
 
     _input_size = 0
+    _too_small_for_tables: Policy | None = None
     _stopwatch: Stopwatch | None = None  # of the last call, until its events have been read
 
     @property
@@ -101,9 +103,8 @@ class ManagedModel(Model):
             return [self._fetch(weight, decode) for weight in weights]
 
     def fetch(self, weight: Weight, decode: bool = True) -> DeviceWeight:
-        unit = self._unit_of(weight)
-        if unit is not None and unit.is_table and self.is_running and unit not in self.store.kept:
-            self._plan_for_whole(unit)
+        if self.is_streamed_table(weight):
+            self._plan_for_whole(self.inventory.unit_of[weight][0])
         return self.fetch_all([weight], decode)[0]
 
     def _fetch(self, weight: Weight, decode: bool) -> DeviceWeight:
@@ -127,12 +128,15 @@ class ManagedModel(Model):
     @locked
     def _plan_for_whole(self, table: Unit) -> None:
         """The model does more with it than look rows up, so it needs room like any other weight."""
+        self.ensure_loaded()
+        if table in self.store.kept or self._too_small_for_tables == self.policy:
+            return
         for is_table in (False, True):  # if the budget has no such room, it goes beyond the plan
             table.is_table, self.inventory.is_stale = is_table, True
             with contextlib.suppress(BudgetError):
                 self.replan()
-                self.ensure_loaded()
                 return
+            self._too_small_for_tables = self.policy
 
     @locked
     def look_up(self, weight: Weight, indices: torch.Tensor) -> torch.Tensor | None:

@@ -81,7 +81,7 @@ class WeightStore:
             raise IndexError(
                 f"An index is outside the {part.layout.shape[0]} rows of {weight.key}."
             )
-        found = part.read_rows(rows.tolist())
+        found = part.read_rows(rows.long())
         self.meter.disk_read_bytes += len(rows) * part.file_bytes // part.layout.shape[0]
         # As bytes, since a CPU cannot index every dtype.
         found = found.view(torch.uint8)[positions].view(found.dtype)

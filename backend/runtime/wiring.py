@@ -55,11 +55,11 @@ class Wiring:
         self._hooks: dict[Block | Unit, weakref.WeakSet[Interception]] = {}
         self.open_loans: dict[Loan, None] = {}
 
-    def close_loans(self) -> None:
+    def close_loans(self, supplier: Supplier) -> None:
         """Lets the module be read or wired. A call that is under way goes on with placeholders."""
         for loan in list(self.open_loans):
-            loan.close()
-            self.open_loans.pop(loan, None)
+            loan.close(supplier)
+            loan.report_edits(supplier)
 
     def forget_loans(self) -> None:
         for hook in (
@@ -70,7 +70,7 @@ class Wiring:
 
     def wire(self, supplier: Supplier, follows_layers: bool) -> None:
         """With `follows_layers`, those on the device are hooked too, to learn the call order."""
-        self.close_loans()
+        self.close_loans(supplier)
         self.forget_loans()
         inventory, lazy = self._inventory, set()
         self.unhook(self._hooks.keys() - {*inventory.units, *inventory.blocks})

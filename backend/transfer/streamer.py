@@ -7,6 +7,7 @@ views are made once. Any other use of a streamed weight fetches its unit on dema
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -68,6 +69,7 @@ class Streamer:
         self._cursor = self._order.recent
         self._views: dict[tuple[Block, int, int], Views] = {}
         self._entered: tuple[Block, Views, list[Slot]] | None = None
+        self._entered_by = 0
         self._current: tuple[Unit, list[DeviceWeight]] | None = None
         self._repeating: set[Unit] = set()
         self._finished: Unit | None = None  # the last layer to be called, if it was streamed
@@ -122,7 +124,7 @@ class Streamer:
         views = views or self._manifest(block).views([slot.storage() for slot in slots])
         if is_fixed:
             self._views[key] = views
-        self._entered = block, views, slots
+        self._entered, self._entered_by = (block, views, slots), threading.get_ident()
         try:
             views.cast()
             views.merge(self._meter)
@@ -153,7 +155,13 @@ class Streamer:
         if self._current is not None and self._current[0] is unit:
             return self._current[1]
         self._drop_current()
-        weights = self._entered[1].weights.get(unit) if self._entered else None
+        # Another thread could take a view just after the block's own has found that nobody has one.
+        entered = (
+            self._entered[1]
+            if self._entered and self._entered_by == threading.get_ident()
+            else None
+        )
+        weights = entered.weights.get(unit) if entered else None
         is_in_block = weights is not None
         if weights is not None:  # new views, so that the slot's storage shows who still has one
             with torch.inference_mode(False):
@@ -164,7 +172,7 @@ class Streamer:
             views = self._manifest(unit).views([s.lend() for s in self._receive(unit, repeats)])
             views.cast()
             weights = views.weights[unit]
-        is_merged = is_in_block and self._entered and unit in self._entered[1].unmerged
+        is_merged = is_in_block and entered and unit in entered.unmerged
         if unit.is_derived and not (self._supplies[unit].merged or is_merged):
             weights = derive(unit, weights, self._meter)
             held = (held for w in unit.weights if w.is_derived for held in w.held_layouts())

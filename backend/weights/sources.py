@@ -177,10 +177,17 @@ class Part:
             return stored
         return self.layout.in_ram().copy_(stored)
 
-    def read_rows(self, rows: list[int]) -> torch.Tensor:
-        """Those rows of a contiguous matrix, as the layer gets them, in RAM."""
+    def read_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        """Those rows of a contiguous matrix, in RAM and in the dtype that the layer gets."""
         source, width = self.fastest.source, self.layout.shape[1]
-        result = Layout.contiguous((len(rows), width), self.layout.dtype).in_ram()
-        for position, row in enumerate(rows):
-            result[position] = source.elements(row * width, width).read()
-        return result
+        if isinstance(source, TensorSource):  # as bytes, since a CPU cannot index every dtype
+            found = source.tensor.view(torch.uint8)[rows].view(source.layout.dtype)
+            return found.to(self.layout.dtype)
+        found = Layout.contiguous((len(rows), width), source.layout.dtype).in_ram()
+        target, size, done = as_memoryview(found), width * found.itemsize, 0
+        starts, counts = (rows - torch.arange(len(rows))).unique_consecutive(return_counts=True)
+        for start, count in zip(starts.tolist(), counts.tolist(), strict=True):  # runs of rows
+            run = target[done * size : (done + count) * size]
+            source.file.read_into(run, source.offset + (start + done) * size)
+            done += count
+        return found.to(self.layout.dtype)

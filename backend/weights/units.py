@@ -111,7 +111,7 @@ def _is_table(unit: Unit) -> bool:
         all(isinstance(layer, nn.Embedding) and layer.max_norm is None for layer in layers)
         and not (others or unit.fixed or weight.is_derived or weight.source.form is not PLAIN)
         and part.layout.nbytes >= _TABLE_BYTES
-        and part.source.layout.stride[1:] == (1,)
+        and part.source.layout.stride[1:] == part.layout.stride[1:] == (1,)
     )
 
 

@@ -14,13 +14,12 @@ from memory_mode.backend.manager.manager import MANAGER
 from support.fixtures import no_grad  # noqa: F401
 from support.models import LAYER_BYTES, Stack, Unruly, expected, inputs, managed, seeded
 
-ORIGINALS = dict(vars(nn.Module))
-
 
 @pytest.fixture(autouse=True)
 def nothing_stays_patched():
+    before = dict(vars(nn.Module))  # torch.compile, in an earlier test, leaves patches of its own
     yield
-    assert all(vars(nn.Module)[name] is value for name, value in ORIGINALS.items())
+    assert all(vars(nn.Module)[name] is value for name, value in before.items())
 
 
 @pytest.mark.parametrize("fault", [None, RuntimeError, KeyboardInterrupt])

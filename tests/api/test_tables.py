@@ -35,8 +35,8 @@ class Encoder(Stack):
 @pytest.mark.parametrize("stored", [None, torch.float32, torch.bfloat16], ids=str)
 def test_the_table_needs_no_room_and_its_rows_are_exact(tmp_path, device, stored, cast, context):
     reference = seeded(Encoder)
-    if stored is None and device.type == "cpu":
-        pytest.skip("a CPU uses its own tensors where they lie")
+    if device.type == "cpu":  # it would use the module's own tensors where they lie
+        stored = stored or torch.float32
     module, handle = managed(
         reference, device, layers=7, source=stored and saved(reference, tmp_path, stored)
     )
@@ -69,3 +69,20 @@ def test_a_table_that_is_also_used_whole_gets_room_if_the_budget_has_it(gpu, cap
         assert torch.equal(module(words, logits=True), want)
     assert (handle.stats()["peak_device_bytes"] <= layers * LAYER_BYTES) == fits
     assert ("beyond the plan" not in caplog.text) == fits
+
+
+@pytest.mark.parametrize(("is_column_major", "layers"), [(False, 23), (True, 46)])
+def test_an_edit_of_a_table_stays_in_the_budget_and_shows_in_its_rows(
+    tmp_path, gpu, is_column_major, layers
+):
+    reference = seeded(Encoder)
+    if is_column_major:
+        reference.words.weight.data = reference.words.weight.t().contiguous().t()
+    source = saved(reference, tmp_path)
+    module, handle = managed(reference, gpu.device, layers=layers, source=source)
+    words = torch.arange(5, 900).to(gpu.device)
+    module(words)
+    for model in (module, reference):
+        model.words.weight.mul_(2)
+    assert torch.equal(module(words), reference.to(gpu.device)(words))
+    assert handle.stats()["peak_device_bytes"] <= layers * LAYER_BYTES

@@ -1,6 +1,7 @@
 """Whole blocks on a schedule, and every way of leaving it."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -112,13 +113,19 @@ WRITES = {
 }
 
 
+@pytest.mark.parametrize("case", ["frozen", "trainable", "loaded again meanwhile"])
 @pytest.mark.parametrize("write", WRITES)
-def test_a_write_inside_a_block_lasts(tmp_path, device, write):
-    reference = seeded(Tower)
-    module, _ = managed(reference, device, layers=20, source=saved(reference, tmp_path))
-    reference.to(device)
-    want = reference(inputs(device), [9, 10, 11], inside=WRITES[write])
-    assert torch.equal(module(inputs(device), [9, 10, 11], inside=WRITES[write]), want)
+def test_a_write_inside_a_block_lasts(tmp_path, device, write, case):
+    reference = seeded(Tower).requires_grad_(case == "trainable")
+    module, handle = managed(reference, device, layers=22, source=saved(reference, tmp_path))
+
+    def inside(block):
+        WRITES[write](block)
+        if case == "loaded again meanwhile":
+            handle.load()
+
+    want = reference.to(device)(inputs(device), range(7, 12), inside=WRITES[write])
+    assert torch.equal(module(inputs(device), range(7, 12), inside=inside), want)
     for _ in range(2):
         assert torch.equal(module(inputs(device)), reference(inputs(device)))
 
@@ -146,6 +153,32 @@ def test_a_model_that_never_calls_its_blocks_goes_back_to_streaming_layers(tower
     assert not is_replaying(handle)
 
 
+def test_an_error_that_is_still_alive_holds_no_ring(gpu):
+    module, handle = managed(seeded(Tower), gpu.device, layers=BLOCKS)
+    handle.load()
+    with pytest.raises(ZeroDivisionError) as kept:
+        module(inputs(gpu.device), streamed_blocks(handle), inside=lambda _: 1 / 0)
+    handle.offload()
+    assert kept.value and gpu.used() < LAYER_BYTES
+
+
+def test_another_thread_never_shares_the_slot_of_an_entered_block(tower, device):
+    """Its view could come after the block has looked for views, and before the slot is reused."""
+    _, module, handle = tower
+    shared = []
+
+    def inside(block):
+        with ThreadPoolExecutor(1) as other:
+            theirs = other.submit(lambda: placeholder.read().data_ptr()).result()
+        shared.append(theirs == block.first.weight.data_ptr())
+
+    handle.load()
+    index = streamed_blocks(handle)[0]
+    placeholder = module.layers[index].first.weight
+    module(inputs(device), [index], inside=inside)
+    assert shared == [False]
+
+
 def test_training_holds_no_slot_for_the_backward_pass(tower, device, caplog):
     reference, module, _ = tower
     gradients = []
@@ -169,13 +202,14 @@ def test_a_budget_too_small_for_blocks_wastes_little_of_its_first_step(gpu):
 
 
 def test_the_call_order_outlives_a_plan(gpu):
-    module, handle = managed(seeded(Tower), gpu.device, "layer")
-    backwards, moved = list(range(12))[::-1], []
+    module, handle = managed(seeded(Tower), gpu.device, layers=BLOCKS)
+    shuffled, moved = [7, 0, 11, 2, 9, 4, 1, 10, 5, 8, 3, 6], []
     for _ in range(3):
-        module(inputs(gpu.device), backwards)
+        module(inputs(gpu.device), shuffled)
         handle.offload()
         moved.append(handle.stats()["transferred_bytes"])
-    assert moved[2] - moved[1] < 1.1 * handle.stats()["total_bytes"] < moved[0]
+    # Each call ends by sending the first two blocks of the next, a sixth of the model.
+    assert moved[2] - moved[1] < 1.2 * handle.stats()["total_bytes"] < moved[0]
 
 
 def steady_seconds(module, machine, device):

@@ -13,8 +13,6 @@ ADVANCED = {
     "mode": "default",
     "dynamic": "false",
     "debug_compile_keys": False,
-}
-ADVANCED |= {
     "dynamo_cache_size_limit": 64,
     "compile_transformer_blocks_only": True,
     "fullgraph": True,
@@ -38,7 +36,7 @@ def compiling(host, tmp_path_factory):
     [("TorchCompileModelAdvanced", ADVANCED), ("TorchCompileModel", {"backend": "inductor"})],
     ids=["KJNodes by block", "stock"],
 )
-def test_it_compiles_once_and_a_changed_lora_takes_effect(host, compiling, node, options, is_first):
+def test_it_compiles_once_and_a_changed_lora_takes_effect(compiling, node, options, is_first):
     if node not in compiling.get("/object_info"):
         pytest.skip(f"{KJNODES} is not installed")
 
@@ -51,10 +49,7 @@ def test_it_compiles_once_and_a_changed_lora_takes_effect(host, compiling, node,
         latent = sample(graph, lora(graph, model, "flux_deep", strength), steps=steps)
         outputs = compiling.digests(graph, latent)
         assert compiling.entry("flux_deep")["effective_mode"] == "stream"
-        return outputs[0], scenario_beside(graph)
-
-    def scenario_beside(graph):
-        return scenario(compiling, "count_graphs", graph)
+        return outputs[0], scenario(compiling, "count_graphs", graph)
 
     _, first = run(1.0, steps=1)
     got, later = zip(run(1.0, steps=3), run(0.5, steps=3), strict=True)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memory_mode import BudgetError
-from memory_mode.backend.planning.plan import Limit, Limits, Topology, UnitSize
-from memory_mode.backend.planning.planner import make_plan
+from memory_mode.backend.planning.plan import Limit, Limits, Profile, Topology, UnitSize
+from memory_mode.backend.planning.planner import make_plan, smallest_device_bytes
 from memory_mode.backend.planning.policy import Mode
 from memory_mode.backend.planning.sizes import GB, MB, parse_budget
 
@@ -109,3 +109,45 @@ def test_disk_uses_ram_only_when_given_some():
 def test_on_a_cpu_the_reason_says_which_budget_binds():
     plan = make_plan(uniform(50), Mode.AUTO, limits(1, topology=Topology.CPU))
     assert plan.mode is Mode.RESIDENT and "only ram_budget binds" in plan.reason
+
+
+def blocks_of(count, layers=4):
+    return [tuple(range(start, start + layers)) for start in range(0, count * layers, layers)]
+
+
+def test_whole_blocks_stream_if_two_slots_fit_and_layers_if_not():
+    profile = Profile(blocks_of(10))
+    plan = make_plan(uniform(40), Mode.STREAM, limits(20 * MB), profile=profile)
+    assert (plan.slot_bytes, plan.ring_bytes, plan.device_bytes) == (4 * MB, 8 * MB, 20 * MB)
+    assert all(len(plan.kept.intersection(block)) in (0, 4) for block in profile.blocks)
+    assert make_plan(uniform(40), Mode.STREAM, limits(7 * MB), profile=profile).slot_bytes == 0
+
+
+def test_blocks_that_compute_briefly_stay():
+    """The first half computes in a tenth of the time, which cannot hide its transfers."""
+    seconds = {index: 0.1 if index < 40 else 1.0 for index in range(80)}
+    profile = Profile(blocks_of(20), seconds, link_rate=1.2 * MB)
+    plan = make_plan(uniform(80), Mode.STREAM, limits(48 * MB), profile=profile)
+    assert len([index for index in plan.kept if index < 40]) >= 0.8 * len(plan.kept)
+
+
+def test_a_plan_suits_wavering_memory_but_not_less_than_it_holds():
+    plan = make_plan(uniform(100), Mode.AUTO, limits(free=50 * MB))
+    verdicts = [plan.suits(limits(free=free * MB), slack=3 * MB) for free in (49, 50, 52, 54)]
+    assert verdicts == [False, True, True, False]
+
+
+@settings(derandomize=True, database=None, max_examples=100, deadline=None)
+@given(st.lists(unit_sizes(), min_size=8, max_size=24), st.integers(20 * MB, 60 * MB), st.randoms())
+def test_a_timed_plan_holds_its_budget(units, vram, random):
+    blocks = [tuple(i for i in b if not units[i].fixed) for b in blocks_of(len(units) // 2, 2)]
+    seconds = {index: random.random() for index in range(len(units))}
+    profile = Profile(blocks, seconds, link_rate=random.choice([MB, 10 * MB]))
+    vram = max(vram, smallest_device_bytes(units))
+    plan = make_plan(units, Mode.STREAM, limits(vram), profile=profile)
+    streamed = [
+        [units[i].slot for i in range(len(units)) if i in b and i not in plan.kept] for b in blocks
+    ]
+    assert plan.device_bytes <= vram
+    assert all(unit.slot <= plan.ring_bytes for i, unit in enumerate(units) if i not in plan.kept)
+    assert not plan.slot_bytes or max(map(sum, streamed)) <= plan.slot_bytes <= plan.ring_bytes / 2

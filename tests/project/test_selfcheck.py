@@ -58,10 +58,12 @@ def test_a_device_with_no_streams_and_no_peak_counter_is_sampled(
 
 
 def test_one_wrong_bit_in_each_copy_is_found(checks, monkeypatch):
-    def copy(self, target, source):
-        wrong = source.clone()
-        wrong.view(torch.uint8)[1] ^= 1
-        target.copy_(wrong)
+    @torch.inference_mode()
+    def copy(self, targets, sources):
+        for target, source in zip(targets, sources, strict=True):
+            wrong = source.clone()
+            wrong.view(torch.uint8)[1] ^= 1
+            target.copy_(wrong)
 
     monkeypatch.setattr(CopyStream, "copy", copy)
     for name in ("output: resident", "output: layer", "link", "overlap"):
