@@ -1,7 +1,7 @@
 """Memory Mode: run a model inside a memory budget, with the same output.
 
 ComfyUI imports this folder under a name made from its path. That copy only forwards to the one
-named `memory_mode`, so that every importer shares one ledger.
+named `memory_mode`, so that every importer shares one memory manager.
 """
 
 from __future__ import annotations

@@ -22,6 +22,8 @@ STEPS, TOKENS = 4, 128
 
 @dataclass(frozen=True)
 class Measurement:
+    """One row of the demo's table."""
+
     digest: str
     step_seconds: float
     ram_bytes: int

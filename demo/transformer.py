@@ -18,11 +18,15 @@ MakeLinear = Callable[[int, int], nn.Module]
 
 @dataclass(frozen=True)
 class Shape:
+    """A transformer's size."""
+
     width: int
     depth: int
 
 
 class Block(nn.Module):
+    """Attention and a feed-forward layer, modulated by the timestep."""
+
     def __init__(self, width: int, linear: MakeLinear) -> None:
         super().__init__()
         self.modulation = linear(width, 6 * width)
@@ -49,6 +53,8 @@ def _normalise(x: torch.Tensor) -> torch.Tensor:
 
 
 class Transformer(nn.Module):
+    """Repeated blocks between an input and an output projection."""
+
     def __init__(self, shape: Shape, linear: MakeLinear = nn.Linear) -> None:
         super().__init__()
         self.patches_in = linear(PATCH_CHANNELS, shape.width)

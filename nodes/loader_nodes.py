@@ -27,6 +27,8 @@ _SOCKETS = {"MODEL": io.Model, "CLIP": io.Clip, "VAE": io.Vae}
 
 
 class _Loader(io.ComfyNode):
+    """Takes a stock loader's inputs, and loads from the files' headers alone."""
+
     node_id: ClassVar[str]
     stock_id: ClassVar[str]
     folder: ClassVar[str]
@@ -108,6 +110,8 @@ class _Loader(io.ComfyNode):
 
 
 class MemoryModeCheckpointLoader(_Loader):
+    """Load Checkpoint, on demand."""
+
     node_id, stock_id, folder = (
         "MemoryModeCheckpointLoader",
         "CheckpointLoaderSimple",
@@ -120,6 +124,8 @@ class MemoryModeCheckpointLoader(_Loader):
 
 
 class MemoryModeUNETLoader(_Loader):
+    """Load Diffusion Model, on demand."""
+
     node_id, stock_id, folder = "MemoryModeUNETLoader", "UNETLoader", "diffusion_models"
 
     @classmethod
@@ -128,6 +134,8 @@ class MemoryModeUNETLoader(_Loader):
 
 
 class MemoryModeCLIPLoader(_Loader):
+    """Load CLIP, on demand."""
+
     node_id, stock_id, folder = "MemoryModeCLIPLoader", "CLIPLoader", "text_encoders"
 
     @classmethod
@@ -136,10 +144,14 @@ class MemoryModeCLIPLoader(_Loader):
 
 
 class MemoryModeDualCLIPLoader(MemoryModeCLIPLoader):
+    """DualCLIPLoader, on demand."""
+
     node_id, stock_id = "MemoryModeDualCLIPLoader", "DualCLIPLoader"
 
 
 class MemoryModeVAELoader(_Loader):
+    """Load VAE, on demand."""
+
     node_id, stock_id, folder = "MemoryModeVAELoader", "VAELoader", "vae"
 
     @classmethod

@@ -19,6 +19,8 @@ from .scope_node import SCOPES, MemoryModeScope
 
 
 class MemoryModeExtension(ComfyExtension):
+    """What ComfyUI calls when it loads the pack."""
+
     async def on_load(self) -> None:
         if MANAGER.host is not None:  # the pack is installed twice
             return

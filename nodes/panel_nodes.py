@@ -28,6 +28,8 @@ def _model_id(name: str, given: Any) -> str:
 
 
 class MemoryModeFree(io.ComfyNode):
+    """Frees models at one point of a workflow, and passes its value on."""
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         anything = io.MatchType.Template("value")
@@ -65,6 +67,8 @@ class MemoryModeFree(io.ComfyNode):
 
 
 class MemoryModeReport(io.ComfyNode):
+    """Shows the account of the prompt so far."""
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

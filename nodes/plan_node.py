@@ -11,6 +11,8 @@ from .policy_nodes import CATEGORY
 
 
 class MemoryModePlan(io.ComfyNode):
+    """Shows each mode's plan for a model and a latent, and moves nothing."""
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         return io.Schema(

@@ -78,6 +78,8 @@ def _policy_inputs() -> list[Any]:
 
 
 class _PolicyNode(io.ComfyNode):
+    """The inputs and the run that the three nodes share."""
+
     node_id: ClassVar[str]
     title: ClassVar[str]
     subject: ClassVar[str]
@@ -111,18 +113,24 @@ class _PolicyNode(io.ComfyNode):
 
 
 class MemoryMode(_PolicyNode):
+    """Puts a diffusion model under a policy."""
+
     node_id, title, subject = "MemoryMode", "Memory Mode", "a diffusion model"
     socket, socket_name = io.Model, "model"
     apply = staticmethod(apply_to_model)
 
 
 class MemoryModeCLIP(_PolicyNode):
+    """Puts a text encoder under a policy."""
+
     node_id, title, subject = "MemoryModeCLIP", "Memory Mode (CLIP)", "a text encoder"
     socket, socket_name = io.Clip, "clip"
     apply = staticmethod(apply_to_clip)
 
 
 class MemoryModeVAE(_PolicyNode):
+    """Puts an autoencoder under a policy."""
+
     node_id, title, subject = "MemoryModeVAE", "Memory Mode (VAE)", "an autoencoder"
     socket, socket_name = io.Vae, "vae"
     apply = staticmethod(apply_to_vae)

@@ -85,6 +85,8 @@ SCOPES = ScopeListener()
 
 
 class MemoryModeScope(io.ComfyNode):
+    """Asks for its input lazily, so that the scope is in place before upstream nodes run."""
+
     @classmethod
     def define_schema(cls) -> io.Schema:
         template = io.MatchType.Template("value")

@@ -15,6 +15,8 @@ EMBEDDED = "python_embeded"  # the Windows portable build's spelling
 
 @dataclass(frozen=True)
 class Host:
+    """A ComfyUI checkout, and the Python that runs it."""
+
     path: Path
     python: Path
 

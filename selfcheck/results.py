@@ -9,6 +9,8 @@ from enum import Enum
 
 
 class Verdict(Enum):
+    """The word that the report prints beside a check."""
+
     FACT = ""
     OK = "ok"
     SLOW = "slow"  # costs only speed, so it is no failure
@@ -18,6 +20,8 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Result:
+    """A verdict, and the figures behind it."""
+
     verdict: Verdict
     detail: str
 

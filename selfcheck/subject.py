@@ -29,11 +29,15 @@ _FILE_DTYPE = torch.float16  # every backend has it
 
 @dataclass(frozen=True)
 class Reference:
+    """The output and the activations' peak without Memory Mode."""
+
     digest: str
     activations: Peaks
 
 
 class Subject:
+    """The model's file, its inputs and its references, made once for all checks."""
+
     def __init__(self, device: Device, folder: Path, shape: Shape) -> None:
         self.device, self.folder, self.shape = device, folder, shape
         # float32 is cast on arrival; float16 is used where it lands, by other kernels.

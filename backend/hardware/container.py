@@ -17,6 +17,8 @@ _MOUNT = re.compile(r"(?:\S+ ){3}([^ ]+) ([^ ]+) .*- (cgroup2?) [^ ]* ([^ ]*)")
 
 @dataclass(frozen=True)
 class _Spelling:
+    """The names of the files and counters in one version of cgroups."""
+
     limits: tuple[str, ...]
     usage: str
     file_cache: tuple[str, ...]
@@ -51,6 +53,8 @@ def _unescaped(field: str) -> str:
 
 @dataclass(frozen=True)
 class Group:
+    """A cgroup that limits this process's memory."""
+
     folder: Path
     spelling: _Spelling
     limit_bytes: int
@@ -66,6 +70,8 @@ class Group:
 
 
 class Container:
+    """Finds the cgroups that limit this process, and remembers them for a while."""
+
     def __init__(self, process: Path = Path("/proc/self")) -> None:
         self._process = process
         self._groups: list[Group] = []

@@ -10,6 +10,8 @@ from .gauge import Gauge, Usage, held_by_models
 
 @dataclass(frozen=True)
 class Node:
+    """A node of a workflow, as reports name it."""
+
     id: str
     class_type: str
     title: str

@@ -21,6 +21,8 @@ _LINK_IS_FULL_FROM = 0.85  # of the time in which a model streamed
 
 @dataclass(frozen=True)
 class Advice:
+    """The two sentences that end a report."""
+
     bottleneck: str
     suggestion: str
 

@@ -17,6 +17,8 @@ if sys.platform != "win32":
 
 @dataclass(frozen=True)
 class Usage:
+    """Bytes that this process uses, at one moment or at a peak."""
+
     device: int | None  # None on a CPU
     ram: int
 
@@ -26,6 +28,8 @@ class Usage:
 
 
 class Gauge:
+    """Reads the usage of the compute device and of RAM."""
+
     def __init__(self) -> None:
         self.device: Device = MANAGER.compute_device()
         self._process = psutil.Process()

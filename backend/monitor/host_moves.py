@@ -19,6 +19,8 @@ _DROPPED = Cause(Why.HOST_DROPPED, "loader from the node cache")
 
 @dataclass(frozen=True)
 class _Seen:
+    """One of the application's models at the last look."""
+
     name: str
     kind: str
     loaded_bytes: int  # where it computes
@@ -39,6 +41,8 @@ def _look() -> dict[str, _Seen]:
 
 
 class HostMoves:
+    """Turns the differences between two looks into events."""
+
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
         self._why_absent: OrderedDict[tuple[str, str], Cause] = OrderedDict()

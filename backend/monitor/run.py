@@ -33,6 +33,8 @@ def _counters() -> dict[str, list[Any]]:
 
 
 class Run:
+    """Collects a prompt's node runs, for its report."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.start, self._start_tick = time.time(), time.perf_counter()

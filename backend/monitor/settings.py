@@ -21,6 +21,8 @@ _MOST_MINUTES = 7 * 24 * 60
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings' values, checked when they are made."""
+
     idle_release_minutes: float = 0  # 0: never
     reserved_vram: str = "0"
 

@@ -26,6 +26,8 @@ _PAUSE_SECONDS = {"young node": 0.05, "prompt": 0.25, "idle": 1.0}
 
 
 class Watcher:
+    """Owns the history, the settings and the free requests that wait for a prompt to end."""
+
     def __init__(self, application: Application, settings_path: Path | None = None) -> None:
         self.history = History()
         self.settings = Settings()

@@ -26,6 +26,8 @@ OURS, RESIDENT = "Memory Mode", "resident"
 
 @dataclass(frozen=True)
 class Setup:
+    """What every contender is given."""
+
     shape: Shape
     path: Path
     device: str = "cpu"
@@ -36,6 +38,8 @@ class Setup:
 
 
 class CastingLinear(nn.Linear):
+    """Lets a peer keep its matrices in the file's dtype."""
+
     def forward(self, x):
         return nn.functional.linear(x, self.weight.to(x), self.bias.to(x))
 

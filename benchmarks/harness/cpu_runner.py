@@ -23,6 +23,8 @@ def cpu_setup(scratch, mode="disk", budget=BUDGET, **fields):
 
 @dataclass(frozen=True)
 class Case:
+    """The conditions of a timed step."""
+
     tokens: int
     threads: int = 1
     is_cold: bool = True
@@ -31,6 +33,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Turn:
+    """What one timed step cost."""
+
     seconds: float
     read_bytes: int
     written_bytes: int
@@ -44,6 +48,8 @@ def _counter(file, name):
 
 
 class CpuRunner:
+    """Builds a contender and times its steps on the wall clock."""
+
     def __init__(self, build, setup):
         self._build, self._setup, self._model, self._paced = build, setup, None, None
         torch.set_grad_enabled(False)

@@ -14,6 +14,8 @@ TIMED_STEPS = 2
 
 @dataclass(frozen=True)
 class Turn:
+    """What one timed step cost."""
+
     seconds: float
     uploaded_bytes: float
     peak_bytes: int
@@ -22,6 +24,8 @@ class Turn:
 
 
 class DeviceRunner:
+    """Builds a contender and times its steps on the device's clock."""
+
     def __init__(self, build, setup, comfyui=None):
         self._build, self._setup, self._model = build, setup, None
         self._device = open_device(setup.device, comfyui)

@@ -35,6 +35,8 @@ def open_device(name, comfyui=None):
 
 
 class SimulatedDevice:
+    """Measures on the virtual clock."""
+
     def __init__(self):
         self._machine = simulated.install()
         torch.accelerator.empty_cache = torch.sim.empty_cache  # accelerate calls it

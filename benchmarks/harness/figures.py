@@ -5,6 +5,8 @@ import statistics
 
 
 class Figure:
+    """One sample a round. Arithmetic pairs the samples of the same round."""
+
     def __init__(self, samples):
         self.samples = list(samples)
         self.median = statistics.median(self.samples)

@@ -20,6 +20,8 @@ def chain(count):
 
 
 class LayerRunner:
+    """Times each phase of a chain's life."""
+
     def __init__(self, count, path):
         self._count, self._path = count, path
         torch.set_num_threads(1)

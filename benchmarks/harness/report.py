@@ -9,6 +9,8 @@ RELATIONS = {"at most": operator.le, "at least": operator.ge, "more than": opera
 
 
 class Report:
+    """Where every section sends its figures."""
+
     def __init__(self, chart_folder):
         self._chart_folder, self._targets = chart_folder, []
         self.has_wrong_output = False

@@ -18,6 +18,8 @@ from .flux_files import model_folder
 
 @dataclass(frozen=True)
 class Job:
+    """What to sample, and under which policy."""
+
     model: str
     policy: dict | None = None  # none is stock
     has_lora: bool = False
@@ -39,6 +41,8 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Run:
+    """A job's step time, output and device counters."""
+
     seconds: float  # the median step, the first left out
     digest: str
     device: dict  # what the device reports

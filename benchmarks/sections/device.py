@@ -27,6 +27,8 @@ GPU_TOKENS = (8192, 64)
 
 @dataclass(frozen=True)
 class Bench:
+    """A model to compare the contenders on."""
+
     label: str
     shape: Shape
     dtype: torch.dtype

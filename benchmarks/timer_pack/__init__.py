@@ -26,6 +26,8 @@ def timed(apply_model, call):
 
 
 class BenchmarkTimer:
+    """A node that times the steps of the model that passes through it."""
+
     FUNCTION, CATEGORY, RETURN_TYPES = "run", "benchmark", ("MODEL",)
 
     @classmethod

@@ -43,6 +43,8 @@ def _tell(listeners: Iterable[Listener], call: Callable[[Listener], None]) -> No
 
 
 class _Nodes(ProgressHandler):
+    """Tells the listeners when a node starts and stops."""
+
     def __init__(self, listeners: list[Listener]) -> None:
         super().__init__("memory_mode")
         self._listeners = listeners

@@ -1,4 +1,4 @@
-"""The models that the host manages, as our ledger and stats see them."""
+"""The models that the host manages, as our memory manager and stats see them."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ def free_from(loaded: Any, nbytes: int) -> None:
 
 
 class HostModel(HostedModel):
+    """One entry of ComfyUI's list of loaded models, which the manager can count and evict."""
+
     def __init__(self, loaded: Any, patcher: Any, last_used: float, is_running: bool) -> None:
         self._loaded, self._patcher, self._is_running = loaded, patcher, is_running
         self.last_used = last_used

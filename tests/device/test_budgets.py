@@ -1,4 +1,4 @@
-"""Device memory, measured by the allocator and not by the ledger."""
+"""Device memory, measured by the allocator and not by the meter."""
 
 import copy
 
@@ -26,7 +26,7 @@ ACTIVATIONS = 24 * 1024
 
 @pytest.mark.parametrize("dtype", [None, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("mode", ["auto", "stream", "layer", "disk"])
-def test_the_peak_is_inside_the_budget_and_the_ledger_agrees(tmp_path, gpu, mode, dtype):
+def test_the_peak_is_inside_the_budget_and_the_meter_agrees(tmp_path, gpu, mode, dtype):
     reference = seeded(Stack, 24)
     path = saved(reference, tmp_path, dtype) if dtype or mode == "disk" else None
     want = expected(reference, gpu.device)

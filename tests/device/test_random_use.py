@@ -16,7 +16,7 @@ from support.recount import ram_reachable_from
 from support.walk import Walk, action, wander
 
 ACTIVATIONS = 48 * 1024
-ROUNDING = 16 * 1024  # the ledger rounds each tensor up as a device would, and RAM does not
+ROUNDING = 16 * 1024  # the meter rounds each tensor up as a device would, and RAM does not
 ROOMY = 200 * LAYER_BYTES
 
 

@@ -49,8 +49,8 @@ def test_every_node_has_tooltips_and_a_help_page(cpu):
 
 
 def test_other_packs_import_the_one_copy_of_the_library(cpu):
-    ledgers = ["memory_mode.backend.manager.manager"]
-    assert scenario(cpu, "imports") == {"ledgers": ledgers, "device": "cpu"}
+    managers = ["memory_mode.backend.manager.manager"]
+    assert scenario(cpu, "imports") == {"managers": managers, "device": "cpu"}
 
 
 def test_an_on_demand_loader_reads_no_weight(each_cpu):

@@ -70,7 +70,7 @@ def test_one_wrong_bit_in_each_copy_is_found(checks, monkeypatch):
         assert checks[name]().verdict is Verdict.FAILED, name
 
 
-def test_memory_that_the_ledger_does_not_know_of_is_found(checks, monkeypatch):
+def test_memory_that_the_meter_does_not_know_of_is_found(checks, monkeypatch):
     allocate, leaked = Device.allocate, []
 
     def leak(self, nbytes):

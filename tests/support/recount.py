@@ -1,4 +1,4 @@
-"""Counts the RAM that an object keeps alive, without asking the ledger."""
+"""Counts the RAM that an object keeps alive, without asking the engine."""
 
 import gc
 import types

@@ -13,6 +13,8 @@ from ....backend.api.layers import LAYER_NAMES, ForgeOperations
 
 
 class _HostLayer:
+    """Mixed into each casting layer that a ComfyUI model is built from."""
+
     weights_are_checked = True  # the host's loader reports what a checkpoint lacks
 
     def forward_comfy_cast_weights(

@@ -73,6 +73,8 @@ def show_outcomes(graph: Any, texts: Mapping[str, str]) -> None:
 
 
 class Watching(Listener):
+    """Tells the watcher of each prompt and node."""
+
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._graph: Any = None

@@ -39,6 +39,8 @@ def _fingerprint(graph: Any, node_id: str) -> str:
 
 
 class CachedFrees(Listener):
+    """Remembers what each Free Memory node asked for."""
+
     def __init__(self) -> None:
         self._graph: Any = None
         self._wishes: OrderedDict[str, tuple[str, frozenset[str] | None]] = OrderedDict()

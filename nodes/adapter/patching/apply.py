@@ -41,12 +41,16 @@ log = logging.getLogger("memory_mode")
 
 @dataclass(frozen=True)
 class Applied:
+    """A node's output, and the note that it shows."""
+
     value: Any
     note: str
 
 
 @dataclass(frozen=True)
 class _Subject:
+    """What differs between a model, a text encoder and a VAE."""
+
     kind: str
     stock_loader: str
     entry_points: Mapping[str, Estimate]

@@ -31,6 +31,8 @@ class LoaderOutput(NamedTuple):
 
 @dataclass(eq=False)
 class Attachment:
+    """The policy, and all else that loading under it needs."""
+
     policy: Policy
     label: Label
     paths: tuple[str, ...]

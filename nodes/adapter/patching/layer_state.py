@@ -14,6 +14,8 @@ _ABSENT = object()
 
 
 class LayerState:
+    """The attributes that we have set on a model's layers, with what they were before."""
+
     def __init__(self) -> None:
         # The attribute tables, not the modules, so that no cycle keeps a model alive.
         self._undo: list[tuple[dict[str, Any], str, Any]] = []

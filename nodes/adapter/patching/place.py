@@ -13,6 +13,8 @@ _FOLDERS = {"vae_name": "vae", "ckpt_name": "checkpoints", "unet_name": "diffusi
 
 @dataclass(frozen=True)
 class Place:
+    """Finds the files that the loaders upstream of a node have read."""
+
     node_id: str | None
     prompt: Mapping[str, Any] | None
 

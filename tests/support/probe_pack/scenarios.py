@@ -34,8 +34,8 @@ def process_figures(machine, kept_alive=None):
 def imports(machine):
     import memory_mode
 
-    ledgers = [name for name in sys.modules if name.endswith("manager.manager")]
-    return {"ledgers": ledgers, "device": str(memory_mode.get_torch_device())}
+    managers = [name for name in sys.modules if name.endswith("manager.manager")]
+    return {"managers": managers, "device": str(memory_mode.get_torch_device())}
 
 
 def patcher_class(machine, value):
