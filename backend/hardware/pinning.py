@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 
 from ..planning.sizes import format_size
+from ..planning.streaming import spread
 from . import ram
 from .device import Device
 
@@ -74,12 +75,11 @@ class Pins:
         storages = [tensor.untyped_storage() for tensor in new]
         room = self._allowance.grant_pins(sum(s.nbytes() for s in storages)) if storages else 0
         refused = 0
-        for storage in storages:
-            if storage.nbytes() > room:
-                continue
+        # What stays pageable is slower to send, and is best hidden if it comes a little at a time.
+        for index in sorted(spread([storage.nbytes() for storage in storages], max(room, 0))):
+            storage = storages[index]
             if self._call("cudaHostRegister", storage.data_ptr(), storage.nbytes(), 1):  # portable
                 self._note(storage)
-                room -= storage.nbytes()
             else:
                 refused += storage.nbytes()
         if refused:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ..errors import BudgetError
-from .plan import PAGE_BYTES, Buffers, Limit, Limits, Plan, Profile, Topology, UnitSize
+from .plan import PAGE_BYTES, Buffers, Group, Limit, Limits, Plan, Profile, Topology, UnitSize
 from .policy import Mode
 from .sizes import MB, format_size
 from .streaming import Streaming, StreamingPlanner, choose
@@ -21,9 +21,14 @@ def make_plan(
     kept_before: Collection[int] = (),
     cached_before: Collection[int] = (),
     profile: Profile | None = None,
+    slabs: Sequence[Group] = (),
 ) -> Plan:
-    """The plan moves as few as it can of the units that are already on the device or in RAM."""
-    return _Planner(units, mode, limits).plan(kept_before, cached_before, profile or Profile())
+    """The plan moves as few as it can of the units that are already on the device or in RAM.
+
+    `slabs` are the groups of those in RAM that can only be freed together.
+    """
+    planner = _Planner(units, mode, limits)
+    return planner.plan(kept_before, cached_before, profile or Profile(), slabs)
 
 
 def smallest_device_bytes(units: Sequence[UnitSize]) -> int:
@@ -66,7 +71,11 @@ class _Planner:
         self.least = self.whole if self.must_fit else smallest_device_bytes(units)
 
     def plan(
-        self, kept_before: Collection[int], cached_before: Collection[int], profile: Profile
+        self,
+        kept_before: Collection[int],
+        cached_before: Collection[int],
+        profile: Profile,
+        slabs: Sequence[Group],
     ) -> Plan:
         buffers = Buffers.smallest(self._chunk_bytes(), self.topology)
         moves = any(unit.kept for unit in self.units)
@@ -98,6 +107,9 @@ class _Planner:
             wanted = {i for tier in tiers for group in tier for i in group}
             spare = max(self.limits.ram.usable - base_ram, 0)
             cached = choose(tiers, lambda i: self.units[i].cached, spare)
+            # Dropping a slab's kept units would mean reading the rest of it again.
+            tiers = [[tuple(cached)], [slab for slab in slabs if cached.intersection(slab)]]
+            cached = choose(tiers, lambda i: self.units[i].cached, spare)
         mode = self.mode
         if mode is Mode.AUTO:
             mode = Mode.STREAM if streams else Mode.RESIDENT
@@ -118,7 +130,7 @@ class _Planner:
             device_bytes=kept_bytes + way.ring_bytes + way.scratch_bytes + work,
             ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
             wants_vram=streams,
-            wants_ram=streams if self.shares_ram else wanted != cached,
+            wants_ram=streams if self.shares_ram else not wanted <= cached,
         )
 
     def _least_ram_for_weights(self) -> int:

@@ -252,7 +252,7 @@ class Model:
             for held in (self.store.kept, self.store.cached)
         )
         profile = profile_of(inventory.units, inventory.blocks, self.schedule)
-        plan = make_plan(inventory.sizes, mode, limits, kept, cached, profile)
+        plan = make_plan(inventory.sizes, mode, limits, kept, cached, profile, self.store.slabs())
         note = inventory.rules.options.note
         return replace(plan, reason=f"{plan.reason}; {note}") if note else plan
 

@@ -14,7 +14,7 @@ from ..hardware import ram
 from ..hardware.device import Device
 from ..hardware.streams import Compute
 from ..manager.manager import MANAGER
-from ..planning.plan import Buffers, Plan, Topology
+from ..planning.plan import Buffers, Group, Plan, Topology
 from ..planning.schedule import Schedule
 from ..transfer.loading import Allocate, carving, load_to_device, load_to_ram
 from ..transfer.manifest import Supply
@@ -138,6 +138,14 @@ class WeightStore:
         return cached + list(passing) * (
             is_apart and plan.ram_bytes + needed <= plan.limits.ram.usable
         )
+
+    def slabs(self) -> list[Group]:
+        """The indices of the units that share each slab."""
+        sharers: dict[int, Group] = {}
+        for index, unit in enumerate(self._inventory.units):
+            if unit in self.cached and (slab := self.cached[unit].slab) is not None:
+                sharers[id(slab)] = (*sharers.get(id(slab), ()), index)
+        return list(sharers.values())
 
     def _whole_slabs(self, units: Collection[Unit]) -> dict[Unit, Supply]:
         """A slab is freed whole or not at all, so one that loses a unit is read again."""

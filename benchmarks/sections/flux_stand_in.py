@@ -27,9 +27,18 @@ class Contender:
     capacity: int
     policy: dict | None = None  # none is stock
     on_demand: bool = False
+    pin_allowance: int = 16 * GB  # what ComfyUI allows on Linux with 32 GB of RAM
 
 
-def run(report, scratch, rounds, name=SHORT_FLUX, label="Flux, 8 + 16 blocks", capacity=4 * GB):
+def run(
+    report,
+    scratch,
+    rounds,
+    name=SHORT_FLUX,
+    label="Flux, 8 + 16 blocks",
+    capacity=4 * GB,
+    more=None,
+):
     host = find_host()
     reason = stand_in.why_unavailable(host.python) if host else "no ComfyUI found; set COMFYUI_PATH"
     if reason:
@@ -38,7 +47,7 @@ def run(report, scratch, rounds, name=SHORT_FLUX, label="Flux, 8 + 16 blocks", c
     ours = Contender(capacity, STREAM, on_demand=True)
     counted = {"2 GB": ours, "auto": Contender(capacity, AUTO, on_demand=True)}
     timed = {WHOLE: Contender(80 * GB), PARTIAL: Contender(capacity)}
-    timed |= {"2 GB": ours, "2 GB, stock loader": Contender(capacity, STREAM)}
+    timed |= {"2 GB": ours, "2 GB, stock loader": Contender(capacity, STREAM)} | (more or {})
     label = f"{label}, {capacity // GB} GB card"
     with serving(host, scratch, "stand-in", models=tiny_models(host)) as server:
         # First, so that the first step ever is also the server's first.
@@ -54,7 +63,7 @@ def prompt(server, name, contender):
 
 def from_nothing(server, name, contender):
     server.unload()
-    server.call("machine", capacity=contender.capacity)
+    server.call("machine", capacity=contender.capacity, pin_allowance=contender.pin_allowance)
     return prompt(server, name, contender)
 
 
@@ -97,6 +106,7 @@ def judge_host_time(report, label, turns):
             "Sampling thread, ms": f"{figure(name, 'host_seconds') / 1e-3:.1f}",
             "x fully loaded": f"{share:.2f}",
             "Wall clock, ms": f"{figure(name, 'wall_seconds') / 1e-3:.1f}",
+            "Device's clock, ms": f"{figure(name, 'device_seconds').median / 1e-3:.0f}",
             "Uploaded, MB": f"{figure(name, 'uploaded').median / MB:.0f}",
         }
         for name, share in shares.items()

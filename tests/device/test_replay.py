@@ -273,3 +273,16 @@ def test_blocks_are_found_by_their_shape_and_not_by_a_name():
         "tied.layers.1",
     ]
     assert [len(block.units) for block in blocks[-2:]] == [4, 3]
+
+
+@pytest.mark.usefixtures("simulated_only")
+def test_turning_from_blocks_to_layers_reads_no_slab_again(tmp_path, gpu, machine):
+    reference = seeded(Tower)
+    machine.reset(link_rate=LAYER_BYTES)
+    module, handle = managed(reference, gpu.device, layers=14, source=saved(reference, tmp_path))
+    module(inputs(gpu.device))
+    first = handle.stats()
+    assert is_replaying(handle)
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
+    assert not is_replaying(handle)
+    assert handle.stats()["disk_read_bytes"] - first["disk_read_bytes"] <= first["device_bytes"]

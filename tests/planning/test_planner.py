@@ -151,3 +151,13 @@ def test_a_timed_plan_holds_its_budget(units, vram, random):
     assert plan.device_bytes <= vram
     assert all(unit.slot <= plan.ring_bytes for i, unit in enumerate(units) if i not in plan.kept)
     assert not plan.slot_bytes or max(map(sum, streamed)) <= plan.slot_bytes <= plan.ring_bytes / 2
+
+
+@pytest.mark.parametrize(("ram", "is_read_again"), [(GB, False), (34 * MB, True)])
+def test_a_slab_stays_whole_while_ram_has_room_for_it(ram, is_read_again):
+    """Layers stream where blocks did, so some of each slab's units move to the device."""
+    slabs = blocks_of(10)
+    room = limits(16 * MB, ram)
+    plan = make_plan(uniform(40), Mode.STREAM, room, cached_before=range(40), slabs=slabs)
+    assert plan.cached >= set(range(40)) - plan.kept and plan.ram_bytes <= ram
+    assert any(0 < len(plan.cached.intersection(slab)) < 4 for slab in slabs) == is_read_again

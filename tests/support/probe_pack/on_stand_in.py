@@ -1,9 +1,12 @@
 """The probe's nodes and route for a server on the CUDA stand-in."""
 
+import functools
+import math
 import threading
 import time
 from typing import ClassVar
 
+import comfy.model_management
 import torch
 from aiohttp import web
 
@@ -13,11 +16,21 @@ from support.stand_in.checkpoints import CONTEXT, POOLED, TOKENS
 marks = []
 
 
-def mark():
-    """Uploaded bytes, the processor time of the thread that runs prompts, and the wall clock."""
+@functools.cache
+def origin():
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+def device_seconds():
+    now = torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+    return origin().elapsed_time(now) / 1000
+
+
+def mark(on_device=math.nan):
+    """Uploaded bytes, the processor time of the thread that runs prompts, and two clocks."""
     worker = next(thread for thread in threading.enumerate() if "prompt_worker" in thread.name)
     host_seconds = time.clock_gettime(time.pthread_getcpuclockid(worker.ident))
-    marks.append((machine.figures()["uploaded"], host_seconds, time.perf_counter()))
+    marks.append((machine.figures()["uploaded"], host_seconds, time.perf_counter(), on_device))
 
 
 async def get_machine(request):
@@ -26,6 +39,8 @@ async def get_machine(request):
     figures = machine.figures() | {"marks": list(marks)}
     if settings:
         settings.pop("reset", None)
+        management = comfy.model_management
+        management.MAX_PINNED_MEMORY = settings.pop("pin_allowance", management.MAX_PINNED_MEMORY)
         machine.reset(**settings)
         marks.clear()
         mark()
@@ -55,7 +70,7 @@ class ProbeFluxInputs(Node):
 
 def marked(apply_model, call):
     output = apply_model(call["input"], call["timestep"], **call["c"])
-    mark()
+    mark(device_seconds())
     return output
 
 

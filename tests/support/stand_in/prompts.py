@@ -15,6 +15,7 @@ class Step:
     uploaded: int
     host_seconds: float  # the processor time of the thread that samples
     wall_seconds: float
+    device_seconds: float  # on the virtual clock; not known for the first step
 
 
 @dataclass(frozen=True)
