@@ -1,5 +1,6 @@
 """One contender on the simulated device or a GPU, inside its own process."""
 
+import gc
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +36,8 @@ class DeviceRunner:
 
     def first_step(self, tokens, flop_rate):
         """Loading included."""
+        self._model = None
+        gc.collect()
         self._device.restart(flop_rate)
         started = self._device.now()
         self._model = self._build(self._setup)

@@ -103,16 +103,19 @@ def measure(workers, cases, rounds):
 def simulate(workers, cases):
     """A virtual clock counts only its own thread's time, so nobody need wait for a turn."""
 
-    def call_all(method, case):
+    def call_all(workers, method, case):
         with ThreadPoolExecutor(core_count()) as threads:
             turns = threads.map(lambda worker: worker.call(method, *case), workers.values())
             return dict(zip(workers, turns, strict=True))
 
-    first = call_all("first_step", next(iter(cases.values())))
-    return first, {
-        name: {contender: [turn] for contender, turn in call_all("step", case).items()}
-        for name, case in cases.items()
-    }
+    first, results = None, {}
+    for name, case in cases.items():
+        # Memory Mode plans by the speeds that it has timed, so for another device it starts anew.
+        loading = {n: worker for n, worker in workers.items() if first is None or OURS in n}
+        loaded = call_all(loading, "first_step", case)
+        first = first or loaded
+        results[name] = {n: [turn] for n, turn in call_all(workers, "step", case).items()}
+    return first, results
 
 
 def add_ours_at_stock_peak(first, results, cases, setup, total):
