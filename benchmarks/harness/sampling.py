@@ -77,9 +77,8 @@ def sample(server, job):
     return Run(seconds, digest, server.call("machine") if server.device == "sim" else answer)
 
 
-def simulate(server, job, speeds, capacity=CAPACITY, reload=True):
-    if reload:
-        server.unload()
+def simulate(server, job, speeds, capacity=CAPACITY):
+    server.unload()
     server.call("machine", capacity=capacity, pin_limit=CAPACITY, host_time=True, **vars(speeds))
     run = sample(server, job)
     if job.policy and run.device["races"]:

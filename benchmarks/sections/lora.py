@@ -43,11 +43,10 @@ def on_simulated_device(report, server):
     jobs = {"none": plain} | {how: with_lora(plain, how) for how in ("merged", "runtime")}
     runs, rows = {}, []
     for name, job in jobs.items():
-        server.unload()
         row = {"LoRA": name}
         for case, ratio in COMPUTE_RATIOS.items():
             speeds = Speeds(half / TRANSFER_SECONDS, flops / (ratio * TRANSFER_SECONDS))
-            run = runs[name, case] = simulate(server, job, speeds, reload=False)
+            run = runs[name, case] = simulate(server, job, speeds)
             row[f"Step, {case}, ms"] = f"{run.seconds * 1e3:.1f}"
         kept = server.entry(SHALLOW)["device_bytes"]
         rows.append(row | {"Stays on the device, MB": f"{kept / MB:.0f}"})
