@@ -3,10 +3,11 @@
 import { api } from "../../scripts/api.js";
 import { moves, nodeRuns } from "./activity.js";
 import { memoryBars } from "./bars.js";
+import { Budgets } from "./budgets.js";
 import { html, show } from "./dom.js";
 import { freeButton, modelCards } from "./models.js";
-import { free, getHistory, getStats } from "./server.js";
-import { SettingsForm } from "./settings.js";
+import { free, getHistory, getSettings, getStats } from "./server.js";
+import { otherSettings } from "./settings.js";
 import { timeline } from "./timeline.js";
 
 const POLL_MS = 1000;
@@ -26,7 +27,8 @@ export class Panel {
   #timeline = html("div", { class: "mm-timeline" });
   #moves = html("div");
   #nodes = html("div");
-  #settings = new SettingsForm();
+  #budgets = new Budgets();
+  #settings = otherSettings();
   #span = html(
     "select",
     { "aria-label": "Time span" },
@@ -45,12 +47,13 @@ export class Panel {
     html(
       "div",
       { class: "mm-body" },
-      this.#bars,
+      section("Budget for every workflow", this.#budgets.element),
+      section("In use now", this.#bars),
       section("Timeline", this.#span, this.#timeline),
       section("Models", this.#models),
       section("What moved, and why", this.#moves),
       section("Nodes of the last run", this.#nodes),
-      section("Settings", this.#settings.element),
+      section("Settings", ...this.#settings.map((setting) => setting.element)),
     ),
     this.#notice,
   );
@@ -99,15 +102,19 @@ export class Panel {
     const round = ++this.#round;
     clearTimeout(this.#timer);
     if (!this.#isOnScreen || !this.#root.isConnected || document.hidden) return;
-    const [stats, history] = await Promise.all([
+    const asked = performance.now();
+    const [stats, history, settings] = await Promise.all([
       getStats(),
       getHistory(this.#history),
-      this.#history ? null : this.#settings.load(),
-    ]).catch(() => [null, null]);
+      getSettings(),
+    ]).catch(() => [null, null, null]);
     if (round !== this.#round) return;
     this.#stats = stats ?? this.#stats;
     this.#history = history;
     this.#isOffline = !stats;
+    for (const setting of [...this.#budgets.settings, ...this.#settings]) {
+      if (settings) setting.follow(settings, asked);
+    }
     this.#timer = setTimeout(() => this.#poll(), POLL_MS);
     this.#draw();
   }
@@ -115,6 +122,7 @@ export class Panel {
   #draw() {
     this.#drawNotice();
     if (!this.#stats || !this.#history) return;
+    this.#budgets.draw(this.#stats);
     show(this.#bars, memoryBars(this.#stats));
     show(this.#models, modelCards(this.#stats));
     show(this.#timeline, timeline(this.#history, Number(this.#span.value) || null));

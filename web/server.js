@@ -19,7 +19,9 @@ async function call(route, body) {
         body: JSON.stringify(body),
       }
     : { signal: AbortSignal.timeout(PATIENCE_MS) };
-  const response = await api.fetchApi(`/memory_mode/${route}`, options);
+  const response = await api.fetchApi(`/memory_mode/${route}`, options).catch(() => {
+    throw new Error("ComfyUI is not answering. Check that it is running, then try again.");
+  });
   const answer = await response.json().catch(() => null);
   if (response.ok && answer) return answer;
   throw new Error(answer?.error ?? `ComfyUI answered with status ${response.status}.`);

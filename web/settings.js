@@ -1,53 +1,106 @@
-// The two settings. The server keeps them, so they hold with no browser open.
+// The settings' fields. The server keeps the values, so they hold with no browser open.
 
 import { html } from "./dom.js";
-import { changeSettings, getSettings } from "./server.js";
+import { changeSettings } from "./server.js";
 
-export class SettingsForm {
-  #minutes = html("input", { name: "idle_release_minutes", type: "number", min: 0, step: "any" });
-  #reserve = html("input", { name: "reserved_vram", type: "text", spellcheck: "false" });
+const SAVED_SHOWN_MS = 4000;
+
+/** One field. It follows the server's value, except while it holds what the user has typed. */
+export class Setting {
+  #input = html("input", { type: "text", spellcheck: "false", autocomplete: "off" });
   #status = html("p", { role: "status" });
+  #name;
+  #label;
+  #parse;
+  #known = ""; // the server's value, as last seen
+  #isEdited = false;
+  #savedAt = -Infinity;
 
-  element = html(
-    "div",
-    { class: "mm-settings" },
-    field(this.#minutes, "Free the GPU when idle", "After this many minutes; 0 is never"),
-    field(this.#reserve, "VRAM for other programs", "Left free by auto budgets: 2 GB, 10%"),
-    this.#status,
-  );
-
-  constructor() {
-    this.#minutes.onchange = () =>
-      this.#save({ idle_release_minutes: Number(this.#minutes.value) });
-    this.#reserve.onchange = () => this.#save({ reserved_vram: this.#reserve.value });
+  /**
+   * @param {keyof MemorySettings} name
+   * @param {string} label
+   * @param {string} hint
+   * @param {(text: string) => string | number} parse
+   */
+  constructor(name, label, hint, parse = (text) => text) {
+    this.#name = name;
+    this.#label = label;
+    this.#parse = parse;
+    const words = html("span", {}, label, html("small", { class: "mm-muted" }, hint));
+    this.element = html(
+      "div",
+      { class: "mm-setting", "data-setting": name },
+      html("label", { class: "mm-row" }, words, this.#input),
+      this.#status,
+    );
+    this.#input.oninput = () => (this.#isEdited = true);
+    this.#input.onblur = () => this.#save();
+    this.#input.onkeydown = ({ key }) => key === "Enter" && this.#save();
   }
 
-  async load() {
-    const settings = await getSettings();
-    this.#minutes.value = String(settings.idle_release_minutes);
-    this.#reserve.value = settings.reserved_vram;
-    this.#status.textContent = "";
+  /**
+   * @param {MemorySettings} settings
+   * @param {number} asked when they were asked for: a save since then has outdated them
+   */
+  follow(settings, asked) {
+    if (asked < this.#savedAt) return;
+    const value = String(settings[this.#name]);
+    const isBeingTyped = this.#isEdited && document.activeElement === this.#input;
+    if (value !== this.#known && !isBeingTyped) this.#take(value, "");
+    else if (!this.#isEdited && asked > this.#savedAt + SAVED_SHOWN_MS) this.#say("");
   }
 
-  /** @param {Partial<MemorySettings>} changes */
-  async #save(changes) {
+  async #save() {
+    if (!this.#isEdited) return;
+    const typed = this.#input.value;
     try {
-      await changeSettings(changes);
-      this.#status.className = "mm-muted";
-      this.#status.textContent = "Saved.";
+      const settings = await changeSettings({ [this.#name]: this.#parse(typed) });
+      this.#savedAt = performance.now();
+      if (this.#input.value === typed) this.#take(String(settings[this.#name]), "Saved.");
     } catch (error) {
-      this.#status.className = "mm-error";
-      this.#status.textContent = error instanceof Error ? error.message : String(error);
+      const cause = /** @type {Error} */ (error).message.replace(this.#name, this.#label);
+      this.#say(`Not saved, so it is still ${this.#known}. ${cause}`, "mm-error");
     }
+  }
+
+  /**
+   * @param {string} value
+   * @param {string} status
+   */
+  #take(value, status) {
+    this.#input.value = this.#known = value;
+    this.#isEdited = false;
+    this.#say(status);
+  }
+
+  /** @param {string} text */
+  #say(text, style = "mm-muted") {
+    this.#status.className = style;
+    this.#status.textContent = text;
   }
 }
 
 /**
- * @param {HTMLInputElement} input
- * @param {string} label
- * @param {string} hint
+ * What is not a number goes to the server as text, which refuses it in words.
+ * @param {string} text
  */
-function field(input, label, hint) {
-  const words = html("span", {}, label, html("small", { class: "mm-muted" }, hint));
-  return html("label", { class: "mm-row" }, words, input);
+function minutes(text) {
+  const number = Number(text.replace(/,(?=\d{1,2}\s*$)/, "."));
+  return Number.isFinite(number) ? number : text;
+}
+
+export function otherSettings() {
+  return [
+    new Setting(
+      "idle_release_minutes",
+      "Free the GPU when idle",
+      "Models move to RAM after this many minutes without a run. 0 means never.",
+      minutes,
+    ),
+    new Setting(
+      "reserved_vram",
+      "VRAM for other programs",
+      "Budgets that are set to auto leave this much free, such as 2 GB or 10%.",
+    ),
+  ];
 }

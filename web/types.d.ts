@@ -63,7 +63,18 @@ interface ModelEntry extends Tiers {
   blocks: (Tiers & { name: string })[] | null;
 }
 
+interface BudgetEntry {
+  source: "node" | "setting";
+  vram_bytes: Bytes;
+  ram_bytes: Bytes;
+  peak_vram_bytes: Bytes;
+  peak_ram_bytes: Bytes;
+  beyond?: { name: string; bytes: number; memory: "vram" | "ram" }[];
+  left_to_host?: { name: string; reason: string }[];
+}
+
 interface Stats {
+  budget?: BudgetEntry | null;
   pending_free: boolean;
   devices: DeviceEntry[];
   ram: { total_bytes: Bytes; available_bytes: Bytes; process_bytes: Bytes };
@@ -113,6 +124,8 @@ interface MemoryHistory {
 interface MemorySettings {
   idle_release_minutes: number;
   reserved_vram: string;
+  vram_budget: string;
+  ram_budget: string;
 }
 
 interface Meter {

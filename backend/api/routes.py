@@ -76,7 +76,7 @@ async def _body_of(request: web.Request, known: Collection[str]) -> dict[str, An
     if (request.content_length or 0) <= _LARGEST_BODY_BYTES:
         with contextlib.suppress(ValueError, RecursionError, web.RequestPayloadError):
             body = json.loads(await request.read() or b"{}")
-    fields = " and ".join(map(repr, known))
+    fields = ", ".join(map(repr, known))
     if not isinstance(body, dict):
         raise _refusal(web.HTTPBadRequest, f"The body must be a JSON object; it may have {fields}.")
     for name in body.keys() - set(known):

@@ -1,4 +1,4 @@
-"""The two settings, kept by the server so that they hold with no browser open."""
+"""The settings, kept by the server so that they hold with no browser open."""
 
 from __future__ import annotations
 
@@ -16,7 +16,20 @@ from ..planning.sizes import format_size, parse_budget
 log = logging.getLogger("memory_mode")
 
 FORMAT_VERSION = 1
+OFF = "off"
 _MOST_MINUTES = 7 * 24 * 60
+
+
+def _checked_total(value: object, name: str) -> str:
+    """An emptied field means `OFF`, as that is what the setting was before it was filled."""
+    if not isinstance(value, str):
+        raise PolicyError(f"{name} is {value!r}. Give text such as '6 GB', '50%', 'auto' or 'off'.")
+    if value.strip().lower() in ("", OFF):
+        return OFF
+    try:
+        return "auto" if parse_budget(value, name).is_auto else value.strip()
+    except PolicyError as error:
+        raise PolicyError(f"{error} To have no budget, write off.") from None
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,9 @@ class Settings:
 
     idle_release_minutes: float = 0  # 0: never
     reserved_vram: str = "0"
+    # The totals for a prompt that has no Memory Budget node: `OFF`, "auto" or a budget.
+    vram_budget: str = OFF
+    ram_budget: str = OFF
 
     def __post_init__(self) -> None:
         minutes = self.idle_release_minutes
@@ -38,6 +54,8 @@ class Settings:
                 f"reserved_vram is {self.reserved_vram!r}. Give text such as '2 GB', '10%' or '0'."
             )
         parse_budget(self.reserved_vram, "reserved_vram")
+        for name in ("vram_budget", "ram_budget"):
+            object.__setattr__(self, name, _checked_total(getattr(self, name), name))
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
         known = asdict(self)
@@ -59,17 +77,23 @@ class Settings:
 
 
 def load_settings(path: Path) -> Settings:
-    """A file that cannot be used is reported and left as it is."""
+    """What cannot be used is reported, the rest is used, and the file is left as it is."""
+    settings = Settings()
     try:
         stored = json.loads(path.read_bytes())  # as bytes, so that an editor's BOM does no harm
         if not isinstance(stored, dict) or stored.pop("version", None) != FORMAT_VERSION:
             raise PolicyError(f"It is not in format {FORMAT_VERSION}.")
-        return Settings().changed(stored)
     except FileNotFoundError:
-        return Settings()
+        return settings
     except (OSError, ValueError, RecursionError) as error:
         log.warning("Memory Mode ignores %s: %s Set the settings again in its panel.", path, error)
-        return Settings()
+        return settings
+    for name, value in stored.items():
+        try:
+            settings = settings.changed({name: value})
+        except PolicyError as error:
+            log.warning("Memory Mode ignores one setting in %s: %s", path, error)
+    return settings
 
 
 def save_settings(settings: Settings, path: Path) -> None:

@@ -93,7 +93,9 @@ class Watcher:
     def change_settings(self, changes: dict[str, object]) -> None:
         with self._lock:
             settings = self.settings.changed(changes)
-            reserved = settings.reserved_bytes(MANAGER.compute_device())
+            reserved = MANAGER.reserved_device_bytes
+            if "reserved_vram" in changes:  # one saved for a larger device must not block the rest
+                reserved = settings.reserved_bytes(MANAGER.compute_device())
             if self._settings_path is not None:
                 save_settings(settings, self._settings_path)
             self.settings, MANAGER.reserved_device_bytes = settings, reserved

@@ -66,6 +66,8 @@ def post(route, data, **headers):
         ("settings", '{"idle_release_minutes": true}', 400, "0 for never"),
         ("settings", '{"reserved_vram": 2}', 400, "such as '2 GB'"),
         ("settings", '{"reserved_vram": "1,500 MB"}', 400, "ambiguous"),
+        ("settings", '{"vram_budget": "none"}', 400, "write off"),
+        ("settings", '{"ram_budget": 8}', 400, "such as '6 GB'"),
     ],
 )
 def test_a_bad_request_gets_one_clear_error(route, data, status, words):

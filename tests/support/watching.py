@@ -2,6 +2,9 @@
 
 import contextlib
 import time
+from dataclasses import asdict
+
+from memory_mode.backend.monitor.settings import Settings
 
 from .workflows import NONCES
 
@@ -45,4 +48,4 @@ def settings(server, **changes):
     try:
         yield
     finally:
-        server.request("/memory_mode/settings", {"idle_release_minutes": 0, "reserved_vram": "0"})
+        server.request("/memory_mode/settings", asdict(Settings()))

@@ -5,8 +5,11 @@ from support.browser import FLAGS, Frontend, find_chromium
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
+    if not find_chromium():  # .ci/run installs it, so this never hides them there
+        pytest.skip("no Chromium on PATH; install it, or set CHROMIUM_PATH")
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
 

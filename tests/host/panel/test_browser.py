@@ -9,7 +9,6 @@ import pytest
 from playwright.sync_api import expect
 
 from memory_mode.backend.planning.sizes import MB, format_size
-from support.browser import find_chromium
 from support.hosts import CHECKOUT
 from support.server import Graph
 from support.watching import held_open, settings, until
@@ -17,10 +16,6 @@ from support.workflows import sample, sampled, unet
 
 EXAMPLES = CHECKOUT / "example_workflows"
 MARKUP = "<img src=x onerror=window.injected=1>"
-
-if not find_chromium():  # .ci/run installs it, so this never hides them there
-    pytest.skip("no Chromium on PATH; install it, or set CHROMIUM_PATH", allow_module_level=True)
-expect.set_options(timeout=30_000)
 
 
 def example(name):
@@ -167,7 +162,7 @@ def test_settings_are_checked_and_outlive_a_restart_as_does_the_panel(frontend, 
         for text, answer in (("plenty", "is not a size"), ("64 MB", "Saved.")):
             reserve.fill(text)
             reserve.press("Enter")
-            expect(panel.locator(".mm-settings")).to_contain_text(answer)
+            expect(panel.locator('[data-setting="reserved_vram"]')).to_contain_text(answer)
         sim.stop()
         try:
             expect(panel.locator(".mm-notice")).to_contain_text("not answering")
