@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -12,10 +12,11 @@ from ..hardware.device import Device
 from ..planning.schedule import Schedule
 from ..transfer.manifest import Views
 from ..weights.adapters import unmergeable
-from ..weights.forms import PLAIN, WatchedParameter
+from ..weights.forms import PLAIN, WatchedParameter, take_apart
 from ..weights.lazy import LazyTensor, Origin, as_parameter, aten, recast, replay
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
+from .addresses import Addresses
 
 
 class Supplier(Protocol):
@@ -23,6 +24,10 @@ class Supplier(Protocol):
 
     schedule: Schedule
 
+    @property
+    def addresses(self) -> Addresses: ...
+    @property
+    def is_calling(self) -> bool: ...
     @property
     def device(self) -> Device: ...
     @property
@@ -38,6 +43,7 @@ class Supplier(Protocol):
     def fetch_all(self, weights: Sequence[Weight]) -> list[DeviceWeight]: ...
     def done_with(self, unit: Unit) -> None: ...
     def is_streamed_table(self, weight: Weight) -> bool: ...
+    def is_merged_at_each_use(self, weight: Weight) -> bool: ...
     def look_up(self, weight: Weight, indices: torch.Tensor) -> torch.Tensor | None: ...
     def peek(self, weight: Weight) -> DeviceWeight | None: ...
     def changed(self, weight: Weight, loaded: DeviceWeight) -> None: ...
@@ -61,6 +67,18 @@ class WeightOrigin(Origin):
         if weight.adapters is None or weight.source.form is not PLAIN:
             raise unmergeable(weight.key)
         return weight.adapters.merged_into(data, weight.key)
+
+    def lend(self) -> torch.Tensor:
+        if self.supplier.is_calling:
+            return self.read()
+        return self.supplier.addresses.count(super().lend())
+
+    def hold(self) -> torch.Tensor | None:
+        supplier, weight = self.supplier, self.weight
+        if not supplier.is_calling:
+            return None
+        key = self, weight.source  # a write gives the weight a new source
+        return supplier.addresses.hold(key, self.read, supplier.is_merged_at_each_use(weight))
 
     @property
     def _shows_adapters(self) -> bool:
@@ -115,6 +133,12 @@ def origin_of(tensor: torch.Tensor | None) -> WeightOrigin | None:
     if isinstance(tensor, LazyTensor) and not tensor.steps:
         return tensor.origin if isinstance(tensor.origin, WeightOrigin) else None
     return None
+
+
+def drop_addressed_copies(weight: Weight) -> None:
+    if (placeholder := placeholder_of(weight)) is not None:
+        for plain in take_apart(placeholder, weight.key)[1]:
+            cast(LazyTensor, plain).drop_addressed_copy()
 
 
 class Installed:

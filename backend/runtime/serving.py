@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,8 +15,9 @@ from ..transfer.manifest import Views
 from ..transfer.stopwatch import Stopwatch
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
+from .addresses import Addresses
 from .model import Model, State, locked
-from .placeholders import Loan, placeholder_of
+from .placeholders import Loan, drop_addressed_copies, placeholder_of
 
 _UNSCHEDULED_SHARE = 0.25  # of the streamed units; from there on, replaying blocks does not pay
 
@@ -31,12 +33,34 @@ class ManagedModel(Model):
     def open_loans(self) -> dict[Loan, None]:
         return self.wiring.open_loans
 
+    @functools.cached_property
+    def addresses(self) -> Addresses:
+        return Addresses(self.meter)
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether this thread is inside a call of the model."""
+        return bool(self.running()._is_owned())
+
+    @locked
+    def refresh(self) -> None:
+        if not self.is_running:
+            self.addresses.release_all()
+        self._drop_addressed_copies()
+        super().refresh()
+
+    def _drop_addressed_copies(self) -> None:
+        if self.addresses.has_copies:
+            for weight in self.inventory.unit_of:
+                drop_addressed_copies(weight)
+
     @locked
     def begin_call(self, input_size: int, make_room: Callable[[], None]) -> None:
         """At the outermost call into the model. The caller knows best what room it needs."""
         last_size, self._input_size = self._input_size, input_size
         if input_size < last_size:  # what a large call taught would only slow a smaller one
             self.learned_headroom = 0
+        self._drop_addressed_copies()
         MANAGER.take_turn(self, self.label.name)
         stopwatch, self._stopwatch = self._stopwatch, None
         if stopwatch is not None:
@@ -56,6 +80,7 @@ class ManagedModel(Model):
 
     @locked
     def end_call(self, has_succeeded: bool) -> None:
+        self.addresses.release_ours()
         if self.state is State.LOADED and (streamer := self.store.streamer):
             stopwatch, unscheduled_share = streamer.end_call()
             if has_succeeded:
@@ -69,6 +94,7 @@ class ManagedModel(Model):
 
     @locked
     def enter_block(self, block: Block, is_compiled: bool) -> Views | None:
+        self.addresses.release_finished()
         if self.state is not State.LOADED:
             self.ensure_loaded()
         if is_compiled and not self.schedule.is_compiled:
@@ -99,6 +125,7 @@ class ManagedModel(Model):
 
     @locked
     def fetch_all(self, weights: Sequence[Weight], decode: bool = True) -> list[DeviceWeight]:
+        self.addresses.release_finished()
         with self.running():
             return [self._fetch(weight, decode) for weight in weights]
 
@@ -145,6 +172,12 @@ class ManagedModel(Model):
     def is_streamed_table(self, weight: Weight) -> bool:
         unit = self._unit_of(weight)
         return unit is not None and unit.is_table and unit not in self.store.kept
+
+    def is_merged_at_each_use(self, weight: Weight) -> bool:
+        unit = self._unit_of(weight)
+        if unit is None or weight.patch is None or weight.quantized or unit in self.store.kept:
+            return False
+        return not (unit in self.store.cached and self.store.cached[unit].merged)
 
     def peek(self, weight: Weight) -> DeviceWeight | None:
         """The weight in RAM, if that is to be had without loading the model or a whole table."""

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 from torch import nn
 
-from ..weights.lazy import LazyTensor, as_parameter, become
+from ..weights.lazy import as_parameter, become
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
 from .costs import stays_in_place
@@ -111,8 +111,6 @@ class Wiring:
             is_lazy = True
             if placeholder_of(weight) is None:
                 _rebind(weight, placeholder_for(supplier, weight))
-            elif isinstance(current, LazyTensor):
-                current.drop_addressed_copy()
             installed.pop(weight, None)
         return is_lazy
 

@@ -7,18 +7,64 @@ The engine allocates with `torch.empty_strided`, which stays real.
 
 from __future__ import annotations
 
+import logging
+import os
+import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..hardware.files import ReadOnlyFile
+from ..planning.sizes import MB, format_size
 from .lazy import LazyTensor, Origin, aten, become, replay
 from .sources import FileSource, Layout, Part, is_dense
 
+log = logging.getLogger("memory_mode")
+
 _thread = threading.local()
+_USUAL_SHARE = 0.1  # of a file: a loader needs its tokenizer, scales and markers at once
+
+
+class _Reads:
+    """What one loader has read from each file, by the function that needed it."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[ReadOnlyFile, Counter[str]] = {}
+
+    def note(self, source: FileSource) -> None:
+        self._by_file.setdefault(source.file, Counter())[_caller()] += source.layout.nbytes
+
+    def warn_if_large(self) -> None:
+        for file, readers in self._by_file.items():
+            if readers.total() > max(file.size * _USUAL_SHARE, MB):
+                log.warning(
+                    "Memory Mode: loading %s read %s of its %s, mostly for %s, where the header "
+                    "should do. The output is the same, but loading may pass the RAM budget.",
+                    file.name,
+                    format_size(readers.total()),
+                    format_size(file.size),
+                    readers.most_common(1)[0][0],
+                )
+
+
+def _caller() -> str:
+    """The innermost function that is neither torch's nor this package's."""
+    skipped = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+    frame: FrameType = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(skipped):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)}"
+
+
+def _current_reads() -> _Reads | None:
+    """None unless this thread is deferring."""
+    return getattr(_thread, "reads", None)
 
 
 class Deferred(Origin):
@@ -32,10 +78,18 @@ class Deferred(Origin):
 
     def read(self) -> torch.Tensor:
         if self.source is not None:
+            if (reads := _current_reads()) is not None:
+                reads.note(self.source)
             return Part(self.source, self.layout).read()
         if self.data is None:
             self.data = self.layout.in_ram().zero_()
         return self.data
+
+    def lend(self) -> torch.Tensor:
+        return self.read()
+
+    def hold(self) -> torch.Tensor | None:
+        return self.read() if self.source is None else None
 
     @contextmanager
     def edit(self) -> Iterator[torch.Tensor]:
@@ -43,7 +97,7 @@ class Deferred(Origin):
         yield self.data
 
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
-        if not getattr(_thread, "deferring", False):
+        if _current_reads() is None:
             return NotImplemented
         if func is aten.copy_.default and not tensor.steps:
             source = _source_for_cast(args[1], tensor.dtype)
@@ -111,19 +165,23 @@ class _Deferring(TorchFunctionMode):
 @contextmanager
 def deferring() -> Iterator[None]:
     """Affects this thread only. Call `settle` on the modules that were built."""
-    before = getattr(_thread, "deferring", False)
-    _thread.deferring = True
+    before = _current_reads()
+    _thread.reads = reads = before or _Reads()
     try:
         with _Deferring():
             yield
     finally:
-        _thread.deferring = before
+        _thread.reads = before
+    if before is None:
+        reads.warn_if_large()
 
 
 def settle(root: torch.nn.Module) -> None:
     """Makes real every lazy tensor in `root` but the weights that are still in a file."""
     for module in root.modules():
         weights = [*module._parameters.values(), *module._buffers.values()]
+        for tensor in filter(lambda tensor: isinstance(tensor, LazyTensor), weights):
+            cast(LazyTensor, tensor).drop_addressed_copy()
         unfiled = [tensor for tensor in weights if tensor is not None and not file_part(tensor)]
         for tensor in (*unfiled, *vars(module).values()):
             if isinstance(tensor, LazyTensor):

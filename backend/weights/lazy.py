@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
 from .compiling import never_compiled
+from .lazy_storage import LazyStorage
 from .sources import Layout
 
 aten = torch.ops.aten
@@ -35,6 +36,14 @@ class Origin(ABC):
     @abstractmethod
     def edit(self) -> AbstractContextManager[torch.Tensor]:
         """The data, to be changed in place. Later reads see the change."""
+
+    def lend(self) -> torch.Tensor:
+        """The data, for code outside torch that holds it while it uses it."""
+        return self.read().clone()
+
+    def hold(self) -> torch.Tensor | None:
+        """The data, if this origin keeps it alive for code that holds only its address."""
+        return None
 
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
         """May answer an operation on `tensor`, its first argument, without the data."""
@@ -135,6 +144,8 @@ class LazyTensor(torch.Tensor):
             return isinstance(first, LazyTensor)
         if func is aten.is_pinned.default:
             return False
+        if func is aten.is_same_size.default:
+            return args[0].size() == args[1].size()
         if func is aten.record_stream.default:  # declared as a write, but there is no memory
             return None
         if isinstance(first, LazyTensor):
@@ -181,25 +192,38 @@ class LazyTensor(torch.Tensor):
             become(self, value.detach())
 
     def data_ptr(self) -> int:
-        return self._with_address().data_ptr()
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self._with_address().untyped_storage()
+        return replay(self.steps, self._with_address()).data_ptr()
 
     @never_compiled
     def _with_address(self) -> torch.Tensor:
-        """An address must stay valid while this tensor lives, so the copy is kept."""
-        if "_addressed" not in self.__dict__:
-            with torch.no_grad():
-                self._addressed = replay(self.steps, self.origin.read().clone())
-        return self._addressed
+        """The origin's data. Unless the origin holds it, a copy that lives with this tensor."""
+        with torch.no_grad():
+            held = self.origin.hold()
+            if held is None and "_addressed" not in self.__dict__:
+                self._addressed = self.origin.lend()
+        return self._addressed if held is None else held
 
     def drop_addressed_copy(self) -> None:
         self.__dict__.pop("_addressed", None)
 
+    def untyped_storage(self) -> LazyStorage:  # type: ignore[override]
+        origin = self.origin
+        return LazyStorage(origin.layout.nbytes, origin.device, origin.read, self._with_address)
+
+    def _typed_storage(self) -> torch.TypedStorage:
+        storage = self.untyped_storage().real()
+        return torch.TypedStorage(wrap_storage=storage, dtype=self.dtype, _internal=True)
+
+    def is_shared(self) -> bool:
+        return False
+
+    @never_compiled
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return replay(self.steps, self.origin.lend()).__dlpack__(*args, **kwargs)
+
     numpy = _needs_real_tensor("numpy")
     tolist = _needs_real_tensor("tolist")
-    __dlpack__ = _needs_real_tensor("__dlpack__")
 
     def _plain(self) -> torch.Tensor:
         copy = self.private_copy()
@@ -221,6 +245,10 @@ _GEOMETRY_ONLY = {
     aten.empty_like.default,
     aten.zeros_like.default,
     aten.ones_like.default,
+    aten.full_like.default,
+    aten.rand_like.default,
+    aten.randn_like.default,
+    aten.new_full.default,
     aten.new_empty.default,
     aten.new_empty_strided.default,
     aten.new_zeros.default,

@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from memory_mode import UnsupportedError
 from memory_mode.backend.hardware.files import ReadOnlyFile
 from memory_mode.backend.weights.deferred import deferring, file_part, lazy_tensor, settle
 from memory_mode.backend.weights.formats.safetensors import open_checkpoint
@@ -63,3 +64,42 @@ def test_a_tensor_is_located_by_contents_and_not_by_name(source):
     edited = STORED.clone()
     edited[-1, -1] += 1
     assert locator.find("old.name", edited) is None
+
+
+QUESTIONS = {
+    "a note on its storage": lambda t: getattr(t.untyped_storage(), "_comfy_source_path", None),
+    "its storage's size": lambda t: (t.untyped_storage().nbytes(), len(t[2:].untyped_storage())),
+    "its storage's device": lambda t: t.untyped_storage().device,
+    "pinned or shared": lambda t: (t.is_pinned(), t.is_shared(), t.untyped_storage().is_shared()),
+    "its geometry": lambda t: (t.nbytes, t.stride(), t.is_contiguous(), t.is_same_size(t.t())),
+    "one like it": lambda t: (torch.full_like(t, 2).tolist(), t.new_full((1,), 3).tolist()),
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_question_is_answered_without_reading(source, monkeypatch, name):
+    monkeypatch.delattr(ReadOnlyFile, "read_into")
+    assert QUESTIONS[name](lazy_tensor(source)) == QUESTIONS[name](STORED)
+
+
+def test_a_storage_gives_its_bytes_and_refuses_a_write(source):
+    storage = lazy_tensor(source).untyped_storage()
+    assert torch.equal(torch.empty(0).set_(storage.clone(), 0, (12, 8), (8, 1)), STORED)
+    assert storage.tolist() == STORED.untyped_storage().tolist()
+    with pytest.raises(UnsupportedError, match="only a copy"):
+        storage.fill_(0)
+
+
+@pytest.mark.parametrize("count", [1, 12])
+def test_a_loader_that_reads_much_of_the_file_is_named_in_the_log(tmp_path, caplog, count):
+    save_file({f"w{index}": torch.ones(512, 512) for index in range(12)}, tmp_path / "big")
+    sources = list(open_checkpoint(tmp_path / "big").tensors.values())
+
+    def curious_loader():
+        for source in sources[:count]:
+            lazy_tensor(source).sum()
+
+    with deferring():
+        curious_loader()
+    line = "big read 12 MB of its 12 MB, mostly for curious_loader in test_deferred.py"
+    assert [line in message for message in caplog.messages] == [True] * (count == 12)

@@ -1,5 +1,6 @@
 """What other packs do, run inside the real server."""
 
+import contextlib
 import gc
 import sys
 import threading
@@ -11,7 +12,7 @@ import execution
 import psutil
 import torch
 
-from . import full_size, leaky
+from . import full_size, leaky, newer_host
 
 kept = {}
 
@@ -80,6 +81,19 @@ def hide_private_name(machine):
 
 def restore_private_name(machine):
     comfy.model_patcher.ModelPatcher._load_list = kept.pop("hidden")
+
+
+def become_newer(machine):
+    kept["newer"] = contextlib.ExitStack()
+    kept["newer"].enter_context(newer_host.behaviours())
+
+
+def become_older(machine):
+    kept.pop("newer").close()
+
+
+def bytes_read(machine, after=None):
+    return psutil.Process().io_counters().read_chars
 
 
 def device_bytes(machine, after=None):
