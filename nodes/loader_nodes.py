@@ -13,6 +13,7 @@ import nodes as stock
 
 from ..backend.weights.formats.safetensors import Checkpoint
 from .adapter.loading import loaders
+from .adapter.monitoring.showing import claim, refusing
 from .adapter.patching.after_use import KEEPER
 from .adapter.patching.apply import adopt_loaded
 from .adapter.patching.attachment import LoaderOutput
@@ -82,7 +83,10 @@ class _Loader(io.ComfyNode):
         origins = [LoaderOutput(f"{request} {index}", files) for index in outputs]
         values = [KEEPER.find(origin) for origin in origins]
         if not all(values):
-            values = cls._build(inputs, origins, values)
+            with refusing():
+                values = cls._build(inputs, origins, values)
+        for value in values:
+            claim(value)
         return io.NodeOutput(*values)
 
     @classmethod

@@ -10,6 +10,7 @@ from comfy_api.latest import io, ui
 from ..backend.errors import UnsupportedError
 from ..backend.manager.manager import MANAGER
 from ..backend.monitor.freeing import DESTINATIONS
+from .adapter.monitoring.showing import refusing, show
 from .adapter.monitoring.watching import the_watcher
 from .adapter.monitoring.watching_frees import NODE_CLASS, CachedFrees
 from .policy_nodes import CATEGORY
@@ -61,8 +62,9 @@ class MemoryModeFree(io.ComfyNode):
 
     @classmethod
     def execute(cls, value: Any, to: str = "ram", **models: Any) -> io.NodeOutput:
-        ids = frozenset(_model_id(name, given) for name, given in models.items())
-        text = CACHED_FREES.free(cls.hidden.unique_id, to, ids or None)
+        with refusing():
+            ids = frozenset(_model_id(name, given) for name, given in models.items())
+            text = CACHED_FREES.free(cls.hidden.unique_id, to, ids or None)
         return io.NodeOutput(value, ui=ui.PreviewText(text))
 
 
@@ -90,6 +92,7 @@ class MemoryModeReport(io.ComfyNode):
     @classmethod
     def execute(cls, value: Any) -> io.NodeOutput:
         text = the_watcher().report()
+        show(text)
         return io.NodeOutput(text, ui=ui.PreviewText(text))
 
 

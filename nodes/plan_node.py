@@ -7,6 +7,7 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from .adapter.monitoring.forecasting import plan_text
+from .adapter.monitoring.showing import refusing, show
 from .policy_nodes import CATEGORY
 
 
@@ -36,5 +37,7 @@ class MemoryModePlan(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, latent: Any, conditioning: Any = None) -> io.NodeOutput:
-        text = plan_text(model, latent, conditioning)
+        with refusing():
+            text = plan_text(model, latent, conditioning)
+        show(text)
         return io.NodeOutput(text, ui=ui.PreviewText(text))

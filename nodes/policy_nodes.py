@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from comfy_api.latest import io, ui
 
 from ..backend.planning.policy import AfterUse, LoraMode, Mode, Policy, Storage
+from .adapter.monitoring.showing import claim, refusing, show
 from .adapter.patching.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
 from .adapter.patching.place import Place
 
@@ -106,9 +107,11 @@ class _PolicyNode(io.ComfyNode):
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         subject = inputs.pop(cls.socket_name)
-        applied = cls.apply(
-            subject, Policy.parse(**inputs), Place(cls.hidden.unique_id, cls.hidden.prompt)
-        )
+        with refusing():
+            place = Place(cls.hidden.unique_id, cls.hidden.prompt)
+            applied = cls.apply(subject, Policy.parse(**inputs), place)
+        claim(applied.value, sets_policy=True)
+        show(applied.note)
         return io.NodeOutput(applied.value, ui=ui.PreviewText(applied.note))
 
 

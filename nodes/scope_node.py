@@ -14,7 +14,13 @@ from ..backend.api.casting import using_forge_operations
 from ..backend.api.memory import required_bytes, resolve_device
 from ..backend.api.scope import automatic_memory_management
 from ..backend.errors import PolicyError
+from ..backend.manager.manager import MANAGER
+from ..backend.monitor.accounts import Node
+from ..backend.monitor.wording import listed
+from ..backend.planning.sizes import format_size
 from .adapter.following import Listener
+from .adapter.monitoring.prompts import node_of
+from .adapter.monitoring.showing import refusing, show
 from .policy_nodes import CATEGORY
 
 DEFAULT_FREE_FIRST = "3 GB"
@@ -28,6 +34,7 @@ class ScopeListener(Listener):
         self._upstream: dict[str, set[str]] = {}
         self._settings: dict[str, tuple[int, bool]] = {}
         self._open = ExitStack()
+        self._taken_back: dict[str, dict[str, int]] = {}  # by scope, then by upstream node
 
     def prompt_started(self, graph: Any) -> None:
         self._graph = graph
@@ -50,19 +57,41 @@ class ScopeListener(Listener):
     def node_started(self, node_id: str) -> None:
         # A node that another expanded into stands where that one stood.
         family = {node_id, self._graph.get_real_node_id(node_id)}
-        settings = [self._settings[s] for s, nodes in self._upstream.items() if nodes & family]
+        scopes = [scope for scope, nodes in self._upstream.items() if nodes & family]
+        settings = [self._settings[scope] for scope in scopes]
         if not settings or self._graph.get_node(node_id)["class_type"] == "MemoryModeScope":
             return
+        for scope in scopes:
+            self._taken_back.setdefault(scope, {}).setdefault(node_id, 0)
         most = max(nbytes for nbytes, _ in settings)
         self._open.enter_context(automatic_memory_management(most, node_id=node_id))
         if any(casts for _, casts in settings):
             self._open.enter_context(using_forge_operations(manual_cast_enabled=True))
 
     def node_stopped(self, node_id: str, finished: bool) -> None:
-        self._open.close()
+        accounts = [taken for taken in self._taken_back.values() if node_id in taken]
+        if accounts:
+            device = MANAGER.compute_device()
+            before = device.allocated_bytes() or 0
+            self._open.close()
+            for taken in accounts:
+                taken[node_id] += max(before - (device.allocated_bytes() or 0), 0)
 
     def prompt_ended(self) -> None:
-        self._graph, self._upstream, self._settings = None, {}, {}
+        graph, taken_back = self._graph, self._taken_back
+        self._graph, self._upstream, self._settings, self._taken_back = None, {}, {}, {}
+        for scope, taken in taken_back.items():
+            show(_account({node_of(graph, key): n for key, n in taken.items()}), scope)
+
+
+def _account(taken: dict[Node, int]) -> str:
+    ran = f"{len(taken)} nodes ran" if len(taken) > 1 else f"{next(iter(taken))} ran"
+    if MANAGER.compute_device().is_cpu:
+        return f"{ran} in this scope. ComfyUI is not using a GPU, so there was nothing to free."
+    parts = [f"{format_size(nbytes)} after {node}" for node, nbytes in taken.items() if nbytes]
+    if not parts:
+        return f"{ran} in this scope, and left nothing on the GPU that it could take back."
+    return f"{ran} in this scope. Of the GPU's memory, it took back {listed(parts)}."
 
 
 def _is_output(class_type: str) -> bool:
@@ -134,7 +163,9 @@ class MemoryModeScope(io.ComfyNode):
     @classmethod
     def check_lazy_status(cls, **inputs: Any) -> list[str]:
         free_first = inputs.get("free_first") or [DEFAULT_FREE_FIRST]
-        SCOPES.declare(cls.hidden.unique_id, free_first[0], (inputs.get("cast_ops") or ["off"])[0])
+        cast_ops = inputs.get("cast_ops") or ["off"]
+        with refusing():
+            SCOPES.declare(cls.hidden.unique_id, free_first[0], cast_ops[0])
         return ["value"]  # the host ignores this once it has the value
 
     @classmethod

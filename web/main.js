@@ -1,10 +1,12 @@
 // Registers the panel, the meter, and the additions to our own nodes.
 
 import { app } from "../../scripts/app.js";
+import { addBox } from "./boxes.js";
 import { html } from "./dom.js";
+import { isOurs } from "./graph.js";
 import { followMode } from "./inputs.js";
 import { TopBarMeter } from "./meter.js";
-import { followOutcomes, isOurs, prepareOutcome, restoreOutcomes } from "./outcomes.js";
+import { followOutcomes, graphLoaded } from "./outcomes.js";
 import { Panel } from "./panel.js";
 
 const TAB = "memory-mode";
@@ -49,8 +51,8 @@ app.registerExtension({
   nodeCreated(node) {
     if (!isOurs(node)) return;
     followMode(node);
-    prepareOutcome(/** @type {GraphNode & HostAdditions} */ (node));
+    addBox(node);
   },
 
-  afterConfigureGraph: restoreOutcomes,
+  afterConfigureGraph: graphLoaded,
 });

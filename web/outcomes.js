@@ -1,104 +1,114 @@
-// Text on our nodes: what a node said when it ran, and how its model fared afterwards.
+// Shows on each of our nodes, and on the subgraphs around it, what it had to say in the latest run.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { html } from "./dom.js";
+import { boxOf } from "./boxes.js";
+import { html, show } from "./dom.js";
+import { ourPlaces, widgetFor } from "./graph.js";
+import { getResults } from "./server.js";
 
-/** @type {Record<string, number>} */
-const LONG_TEXT_WIDTHS = { MemoryModeReport: 420, MemoryModePlan: 640 };
-const OFTEN_SILENT = /(Loader|Scope)$/; // these get their box with their first text
-const HEIGHT = { short: 76, long: 220 };
+/** @typedef {import("./graph.js").Place} Place */
 
-/** @type {WeakMap<GraphNode, HTMLElement>} */
-const boxes = new WeakMap();
-/** @type {Map<string, Outcome>} the last prompt's, by the id that the node had in it */
-const outcomes = new Map();
+/** @type {Record<number, string>} by LiteGraph's numbers for a node's mode */
+const SWITCHED_OFF = { 2: "muted", 4: "bypassed" };
 
-/**
- * Every node with its id in a prompt, which inside a subgraph is a path such as `12:3`.
- * @param {GraphNode[]} nodes
- * @returns {Generator<[string, GraphNode]>}
- */
-function* allNodes(nodes = app.rootGraph.nodes, prefix = "") {
-  for (const node of nodes) {
-    yield [`${prefix}${node.id}`, node];
-    if (node.isSubgraphNode()) yield* allNodes(node.subgraph.nodes, `${prefix}${node.id}:`);
-  }
-}
+/** @type {{workflow: string, outcomes: Outcome[]}} */
+let latest = { workflow: "", outcomes: [] };
+let round = 0; // an answer to an earlier round is dropped
 
-/**
- * Another workflow may have a node of the same number.
- * @param {Outcome} outcome
- * @param {GraphNode} node
- */
-function isMeantFor({ class_type, inputs }, node) {
-  const differs = (/** @type {{name: string, value?: unknown}} */ { name, value }) =>
-    name in inputs && !Array.isArray(inputs[name]) && inputs[name] !== value;
-  return class_type === node.comfyClass && !node.widgets?.some(differs);
-}
+/** @param {string} text */
+const aside = (text) => html("p", { class: "mm-muted" }, text);
 
-/**
- * @param {GraphNode} node
- * @param {unknown} text
- */
-function write(node, text) {
-  if (!text || !isOurs(node)) return;
-  const box = boxes.get(node) ?? addBox(/** @type {GraphNode & HostAdditions} */ (node));
-  box.textContent = Array.isArray(text) ? text.join("\n") : String(text);
-}
-
-/** @param {GraphNode} node */
-export function isOurs(node) {
-  return node.comfyClass?.startsWith("MemoryMode") ?? false;
-}
-
-/** @param {GraphNode & HostAdditions} node */
-function addBox(node) {
-  const width = LONG_TEXT_WIDTHS[node.comfyClass ?? ""];
-  const height = width ? HEIGHT.long : HEIGHT.short;
-  const box = html("div", { class: "mm-outcome", tabindex: 0, "data-capture-wheel": "true" });
-  box.classList.toggle("mm-columns", node.comfyClass === "MemoryModePlan");
-  box.style.setProperty("--mm-height", `${height - 20}px`);
-  const widget = node.addDOMWidget("outcome", "memory_mode_outcome", box, {
-    serialize: false, // keeps it out of the prompt
-    getMinHeight: () => height,
+/** @param {Place} place */
+function paragraphs(place) {
+  const off = [...place.outer, place.node].map(({ mode }) => SWITCHED_OFF[mode]).find(Boolean);
+  if (off) return [aside(`This node is ${off}, so it does nothing.`)];
+  const outcomes = latest.workflow === app.rootGraph.id ? latest.outcomes : [];
+  const outcome = outcomes.find(
+    ({ node_id, class_type }) => node_id === place.id && class_type === place.node.comfyClass,
+  );
+  if (!outcome) return [aside("The result appears here after a run that uses this node.")];
+  const hasChanged = Object.entries(outcome.inputs).some(([name, value]) => {
+    const widget = widgetFor(place, name)?.widget;
+    return widget && widget.value !== value;
   });
-  widget.serialize = false; // and out of the saved workflow, where values go by position
-  boxes.set(node, box);
-  if (width) node.setSize([width, node.size[1]]); // a saved size replaces this
-  node.expandToFitContent();
-  return box;
+  const style = hasChanged ? "mm-muted" : outcome.is_refusal && "mm-refusal";
+  return [
+    ...(hasChanged ? [aside("The inputs have changed since this result:")] : []),
+    ...offers(place, outcome),
+    ...outcome.text.split("\n").map((line) => html("p", { class: style }, line)),
+  ];
 }
 
-/** @param {GraphNode & HostAdditions} node */
-export function prepareOutcome(node) {
-  if (!OFTEN_SILENT.test(node.comfyClass ?? "")) addBox(node);
-  const onExecuted = node.onExecuted;
-  node.onExecuted = function (output) {
-    onExecuted?.call(this, output);
-    write(node, output?.text);
-  };
+/**
+ * They come first, so that a small box shows them without scrolling.
+ * @param {Place} place
+ * @param {Outcome} outcome
+ */
+function offers(place, { offers, inputs }) {
+  const open = offers.filter(([name]) => {
+    const widget = widgetFor(place, name)?.widget;
+    return widget && (!(name in inputs) || widget.value === inputs[name]);
+  });
+  return open.map(([name, value]) => {
+    const offer = { "data-place": place.id, "data-input": name, "data-value": value };
+    const attributes = { type: "button", class: "mm-button", ...offer };
+    return html("button", attributes, `Set ${name} to ${value}`);
+  });
 }
 
-/** Switching tabs builds the nodes anew. */
-export function restoreOutcomes() {
-  for (const [id, node] of allNodes()) write(node, app.nodeOutputs[id]?.text);
-  showOutcomes();
+/** @param {MouseEvent} event */
+function takeOffer({ target }) {
+  if (!(target instanceof HTMLElement) || !target.matches(".mm-outcome button")) return;
+  const { place: id, input = "", value } = target.dataset;
+  const place = ourPlaces().find((found) => found.id === id);
+  const found = place && widgetFor(place, input);
+  if (!found) return;
+  found.widget.value = value;
+  found.widget.callback?.(value);
+  found.node.setDirtyCanvas(true, true);
+  draw();
 }
 
-function showOutcomes() {
-  for (const [id, node] of allNodes()) {
-    const outcome = outcomes.get(id);
-    if (outcome && isMeantFor(outcome, node)) write(node, outcome.text);
+function draw() {
+  /** @type {Map<GraphNode, Place[]>} */
+  const shownOn = new Map();
+  for (const place of ourPlaces()) {
+    for (const node of [...place.outer, place.node]) {
+      shownOn.set(node, [...(shownOn.get(node) ?? []), place]);
+    }
   }
+  for (const [node, places] of shownOn) {
+    const isNamed = places.length > 1 || node.isSubgraphNode();
+    const parts = places.map((place) => [
+      ...(isNamed ? [html("p", {}, html("b", {}, `${place.node.title} #${place.id}`))] : []),
+      ...paragraphs(place),
+    ]);
+    const isRefusal = (/** @type {Element[]} */ part) =>
+      Number(part.some((element) => element.matches(".mm-refusal")));
+    const box = boxOf(node);
+    show(box, parts.sort((a, b) => isRefusal(b) - isRefusal(a)).flat());
+    box.classList.toggle("mm-columns", node.comfyClass === "MemoryModePlan");
+  }
+}
+
+async function refresh() {
+  const [workflow, mine] = [app.rootGraph.id, ++round];
+  if (!ourPlaces().length) return;
+  const outcomes = await getResults(workflow).catch(() => null);
+  if (outcomes && mine === round) latest = { workflow, outcomes };
+  draw();
+}
+
+/** Undo, a reload and a change of tab all build the nodes anew. */
+export function graphLoaded() {
+  draw();
+  refresh();
 }
 
 export function followOutcomes() {
-  api.addEventListener("execution_start", () => outcomes.clear());
-  /** @type {EventTarget} */ (api).addEventListener("memory_mode.outcomes", (event) => {
-    for (const outcome of /** @type {CustomEvent<Outcome[]>} */ (event).detail) {
-      outcomes.set(outcome.node_id, outcome);
-    }
-    showOutcomes();
-  });
+  document.addEventListener("click", takeOffer, { capture: true });
+  api.addEventListener("graphChanged", draw);
+  api.addEventListener("status", refresh); // every page hears it, whichever one queued the run
+  /** @type {EventTarget} */ (api).addEventListener("memory_mode.outcomes", refresh);
 }

@@ -30,6 +30,12 @@ async function call(route, body) {
 /** @returns {Promise<Stats>} */
 export const getStats = () => call("stats");
 
+/**
+ * @param {string} workflow
+ * @returns {Promise<Outcome[]>}
+ */
+export const getResults = (workflow) => call(`results?workflow=${encodeURIComponent(workflow)}`);
+
 /** @returns {Promise<MemorySettings>} */
 export const getSettings = () => call("settings");
 

@@ -19,7 +19,6 @@ interface HostAdditions {
     element: HTMLElement,
     options: import("@comfyorg/comfyui-frontend-types").DOMWidgetOptions<string>,
   ): { serialize?: boolean };
-  onExecuted?(output: { text?: unknown } | null): void;
 }
 
 interface DeviceEntry {
@@ -42,6 +41,7 @@ interface Tiers {
 interface ModelEntry extends Tiers {
   id: string;
   name: string;
+  title: string;
   kind: string;
   owner: string;
   node_id: string | null;
@@ -139,4 +139,6 @@ interface Outcome {
   class_type: string;
   inputs: Record<string, unknown>;
   text: string;
+  is_refusal: boolean;
+  offers: [input: string, value: string][];
 }

@@ -17,6 +17,7 @@ from ..errors import MemoryModeError
 from ..manager.manager import MANAGER
 from ..monitor.application import Application
 from ..monitor.freeing import FreeRequest
+from ..monitor.results import RESULTS
 from ..monitor.watcher import Watcher
 from . import snapshot
 
@@ -141,6 +142,9 @@ class _Routes:
         self._watcher.start()
         return _answer(self._watcher.history.since(since))
 
+    async def results(self, request: web.Request) -> web.Response:
+        return _answer(RESULTS.entries(request.query.get("workflow", "")))
+
     async def free(self, request: web.Request) -> web.Response:
         wanted = _free_request(await _body_of(request, ("model", "to")))
         try:
@@ -189,6 +193,7 @@ def add_routes(routes: web.RouteTableDef, watcher: Watcher | None = None) -> Non
     handlers = _Routes(watcher or Watcher(Application()))
     routes.get("/memory_mode/stats")(handlers.stats)
     routes.get("/memory_mode/history")(handlers.history)
+    routes.get("/memory_mode/results")(handlers.results)
     routes.get("/memory_mode/meter")(handlers.meter)
     routes.get("/memory_mode/settings")(handlers.settings)
     routes.post("/memory_mode/settings")(handlers.change_settings)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from .gauge import Gauge, Usage, held_by_models
 
+NODE_RUNS_KEPT = 500
+
 
 @dataclass(frozen=True)
 class Node:

@@ -12,7 +12,7 @@ from ..manager.manager import MANAGER
 from ..planning.sizes import format_size
 from .accounts import NodeRun
 from .run import ModelUse
-from .wording import format_seconds, full_name
+from .wording import format_seconds
 
 _WAITING_MATTERS_FROM = 0.1  # of the prompt's time
 _LOADING_MATTERS_FROM = 0.25
@@ -43,11 +43,11 @@ def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequenc
     if waiter is not None and waited >= _WAITING_MATTERS_FROM * seconds:
         return _on_waiting(waiter, _share(waited, seconds))
     for use in models:
-        if use.waited_during_seconds >= _WAITING_MATTERS_FROM * seconds:
+        if use.wait_seconds and use.seconds >= _WAITING_MATTERS_FROM * seconds:
             # A GPU waits for a copy on its own stream, where the waiting is not timed.
-            rate = link_rate(use.holder.device, MANAGER)
+            rate = link_rate(use.device, MANAGER)
             busy = use.transferred_bytes / rate if rate else 0
-            if busy >= _LINK_IS_FULL_FROM * use.waited_during_seconds:
+            if busy >= _LINK_IS_FULL_FROM * use.seconds:
                 return _on_full_link(use, busy, _share(busy, seconds))
     return _on_computing(max(nodes, key=lambda node: node.seconds), seconds, models)
 
@@ -86,8 +86,8 @@ def _on_loading(loads: Sequence[Event], share: str) -> Advice:
 
 
 def _on_waiting(use: ModelUse, share: str) -> Advice:
-    entry, device = use.entry, use.holder.device
-    name, total = full_name(entry), entry["total_bytes"]
+    entry, device = use.entry, use.device
+    name, total = entry["title"], entry["total_bytes"]
     if device.is_cpu or (entry["disk_bytes"] and use.disk_read_bytes > total):
         bottleneck = f"{name} waited for its file ({share})."
         needed = (
@@ -105,7 +105,7 @@ def _on_waiting(use: ModelUse, share: str) -> Advice:
         )
     # While it waits the link is never idle, so the share of the time spent waiting is the share
     # of the streamed bytes that has to stay on the device instead.
-    waiting_share = min(use.wait_seconds / max(use.waited_during_seconds, use.wait_seconds), 1)
+    waiting_share = min(use.wait_seconds / max(use.seconds, use.wait_seconds), 1)
     streamed = total - entry["device_bytes"]
     budget = entry["peak_device_bytes"] + streamed * waiting_share
     bottleneck = f"{name} waited for weights to reach the device ({share})."
@@ -124,7 +124,7 @@ def _on_full_link(use: ModelUse, busy_seconds: float, share: str) -> Advice:
     entry = use.entry
     streamed = entry["total_bytes"] - entry["device_bytes"]
     return Advice(
-        f"the link to the device, which was busy with {full_name(entry)} ({share}).",
+        f"the link to the device, which was busy with {entry['title']} ({share}).",
         f"raise its vram_budget: each {_size(streamed / 10)} more saves up to "
         f"{format_seconds(busy_seconds / 10)}, and nothing is sent from about "
         f"{_size(entry['total_bytes'])} on.",

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from ..hardware.device import Device
 from ..manager.holders import Holder
+from ..manager.labels import Label
 from ..manager.manager import MANAGER
 
 
@@ -24,6 +25,7 @@ class HostedModel:
     """A holder that the application manages. It records no events of its own."""
 
     device: Device
+    label: Label
     is_paged = False  # its weights come and go all the time, outside torch's allocator
 
     def paged_bytes(self) -> int:

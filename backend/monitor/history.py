@@ -12,13 +12,12 @@ from typing import Any
 from ..manager.events import EVENTS, Event
 from ..manager.manager import MANAGER
 from ..planning.sizes import MB
-from .accounts import Node, NodeRun, OpenAccount
+from .accounts import NODE_RUNS_KEPT, Node, NodeRun, OpenAccount
 from .gauge import Gauge, Usage
 from .host_moves import HostMoves
-from .wording import event_sentence, full_name
+from .wording import event_sentence
 
 SAMPLES_KEPT = 1200
-NODE_RUNS_KEPT = 500
 _SAMPLE_SECONDS = 0.5
 _STEADY_SAMPLE_SECONDS = 30.0  # so that a long rest does not push the last run out
 
@@ -108,7 +107,7 @@ class History:
         unnamed = {event.model_id for event in list(EVENTS)} - self._names.keys()
         if unnamed:
             entries = (holder.stats() for holder in MANAGER.holders())
-            names = self._names | {entry["id"]: full_name(entry) for entry in entries}
+            names = self._names | {entry["id"]: entry["title"] for entry in entries}
             self._names = {
                 event.model_id: names.get(event.model_id, event.model_name)
                 for event in list(EVENTS)

@@ -9,14 +9,14 @@ from ..planning.sizes import MB, format_size
 from .accounts import Node, NodeRun
 from .advice import advise
 from .run import ModelUse, Run
-from .wording import event_sentence, format_change, format_seconds, full_name, outcome
+from .wording import event_sentence, format_change, format_seconds, outcome
 
 _MOST_LINES = 20  # in each part
 _NOTICEABLE_BYTES = MB
 
 
 def report(run: Run, events: Sequence[tuple[Event, Node | None]]) -> str:
-    nodes, models = list(run.nodes), run.models()
+    nodes, models = list(run.nodes), run.uses
     advice = advise(nodes, models, [event for event, _ in events])
     head = [f"Bottleneck: {advice.bottleneck}", f"Suggestion: {advice.suggestion}"]
     by_interest = sorted(nodes, key=lambda node: (not _left_behind(node), -node.seconds))
@@ -40,7 +40,7 @@ def _model_line(use: ModelUse) -> str:
         use.wait_seconds and f"waited {format_seconds(use.wait_seconds)}",
     )
     done = ", ".join(deed for deed in deeds if deed)
-    line = f"{full_name(use.entry)}: {outcome(use.entry)}"
+    line = outcome(use)
     return f"{line} It {done}." if done else line
 
 

@@ -99,5 +99,7 @@ def load_settings(path: Path) -> Settings:
 def save_settings(settings: Settings, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(".partial")  # a crash must not leave half a file
-    partial.write_text(json.dumps({"version": FORMAT_VERSION, **asdict(settings)}, indent=2))
+    # An earlier release refuses a file with a name that it does not know.
+    values = {name: value for name, value in asdict(settings).items() if value != OFF}
+    partial.write_text(json.dumps({"version": FORMAT_VERSION, **values}, indent=2))
     partial.replace(path)

@@ -15,7 +15,7 @@ from .application import Application
 from .freeing import Freed, FreeRequest, free
 from .history import History
 from .report import report
-from .run import Run
+from .run import ModelUse, Run
 from .settings import Settings, load_settings, save_settings
 
 log = logging.getLogger("memory_mode")
@@ -125,10 +125,10 @@ class Watcher:
     def node_started(self, node: Node) -> None:
         self.history.begin_node(node, self._prompts)
 
-    def node_stopped(self, finished: bool) -> None:
+    def node_stopped(self, finished: bool) -> list[ModelUse]:
+        """Returns the account so far of each model that the node used."""
         node_run = self.history.end_node(finished)
-        if node_run is not None and self.run is not None:
-            self.run.add(node_run)
+        return self.run.add(node_run) if node_run and self.run else []
 
     def prompt_ended(self) -> None:
         self.run, self._last_busy = None, time.perf_counter()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from ..manager.events import Event
 from ..planning.sizes import format_size
 from .accounts import Node
+from .run import ModelUse
 
 _DEEDS = {
     "load": "Loaded {size} of {name}",
@@ -15,12 +15,6 @@ _DEEDS = {
     "evict": "Moved {size} of {name} off the device",
     "release": "Released {size} of {name}",
 }
-_KINDS = {"clip": "text encoder", "vae": "VAE"}
-
-
-def full_name(entry: Mapping[str, Any]) -> str:
-    kind = _KINDS.get(entry["kind"])
-    return f"{entry['name']} ({kind})" if kind else str(entry["name"])
 
 
 def format_seconds(seconds: float) -> str:
@@ -41,15 +35,22 @@ def event_sentence(event: Event, node: Node | None) -> str:
     return f"{text}: {event.cause}."
 
 
-def placement(entry: Mapping[str, Any]) -> str:
-    """Where the weights of a model in the stats are."""
-    places = (
-        (entry["device_bytes"], f"on {entry['device']}"),
-        (entry["ram_bytes"], "in RAM"),
-        (entry["disk_bytes"], "in the file"),
-    )
-    return ", ".join(f"{format_size(n)} {place}" for n, place in places if n) or "no weights"
+def listed(items: Iterable[str]) -> str:
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
 
 
-def outcome(entry: Mapping[str, Any]) -> str:
-    return f"Ran as {entry['effective_mode']} ({entry['reason']}). Now {placement(entry)}."
+def outcome(use: ModelUse) -> str:
+    """How a model ran, and all the memory that it took, its loader's copy included."""
+    entry, copy = use.entry, use.entry["host_copy_bytes"] or 0
+    places = (entry["held_device_bytes"], "VRAM"), (entry["held_ram_bytes"] + copy, "RAM")
+    held = listed([f"{format_size(n)} of {place}" for n, place in places if n] or ["no memory"])
+    if use.decision is None:
+        text = f"{entry['reason']}. After it had run, it held {held}"
+    else:
+        text = f"Ran as {entry['effective_mode']}, because {entry['reason']}. It held {held}"
+    if entry["disk_bytes"] and not copy:
+        text += f", and {format_size(entry['disk_bytes'])} waited in its file"
+    if copy:
+        text += f". Of that RAM, {format_size(copy)} is the copy that its loader keeps"
+    return f"{use.label.title}: {text}."

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..hardware import ram
 from ..hardware.device import Device
-from ..planning.plan import Limits, Plan
+from ..manager.labels import Label as Label
+from ..planning.plan import Limits, Plan, UnitSize
 from ..planning.policy import Policy
 from ..planning.sizes import format_size
 from ..transfer.meter import Meter
@@ -21,7 +23,8 @@ _TIERS = ("device_bytes", "ram_bytes", "disk_bytes")
 _MOST_BLOCKS = 128
 
 MODEL_FIELDS = (
-    *("id", "name", "kind", "owner", "node_id", "device", "mode", "effective_mode", "reason"),
+    *("id", "name", "title", "kind", "owner", "node_id", "device"),
+    *("mode", "effective_mode", "reason"),
     *("vram_budget_bytes", "ram_budget_bytes"),
     *("total_bytes", "device_bytes", "ram_bytes", "disk_bytes"),
     *("held_device_bytes", "held_ram_bytes", "host_copy_bytes"),
@@ -32,14 +35,13 @@ MODEL_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Label:
-    """How the stats and the log name a model."""
+class Decision:
+    """A plan as it was put in force, with what it was made from and the stats of that moment."""
 
-    name: str
-    kind: str = "module"
-    owner: str = "memory_mode"
-    node_id: str | None = None
-    leaner_loader: str | None = None  # one that would hold no copy of its own
+    entry: dict[str, Any]
+    policy: Policy
+    plan: Plan
+    sizes: Sequence[UnitSize]
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,10 @@ def _coarsened(blocks: list[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
     )
 
 
-def model_entry(**figures: Any) -> dict[str, Any]:
+def model_entry(label: Label, **figures: Any) -> dict[str, Any]:
     """Every field of the schema; one that is not given is unknown."""
-    return dict.fromkeys(MODEL_FIELDS) | figures
+    names = {"name": label.name, "title": label.title, "kind": label.kind, "owner": label.owner}
+    return dict.fromkeys(MODEL_FIELDS) | names | {"node_id": label.current_node_id} | figures
 
 
 def model_stats(
@@ -104,11 +107,8 @@ def model_stats(
     meter: Meter,
 ) -> dict[str, Any]:
     entry = model_entry(
+        label,
         id=model_id,
-        name=label.name,
-        kind=label.kind,
-        owner=label.owner,
-        node_id=label.node_id,
         device=str(device.target),
         mode=policy.mode.value,
         vram_budget_bytes=policy.vram_budget.nbytes,

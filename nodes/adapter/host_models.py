@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
@@ -10,6 +11,7 @@ import comfy.model_patcher
 import torch
 
 from ...backend.hardware.device import Device
+from ...backend.manager.labels import Label
 from ...backend.manager.manager import MANAGER, UNLIMITED
 from ...backend.monitor.application import HostedModel
 from ...backend.runtime.report import model_entry
@@ -40,6 +42,11 @@ class HostModel(HostedModel):
         self.module: torch.nn.Module = patcher.model
         self.device = Device.of(patcher.load_device)
         self.is_paged = bool(patcher.is_dynamic())
+        if (attachment := attachment_of(patcher)) is not None:
+            self.label = replace(attachment.label, owner="comfyui")
+        else:
+            paths = source_paths(patcher)
+            self.label = Label(name_of(patcher, paths), self._kind(), "comfyui", files=paths)
 
     def _device_bytes(self) -> int:
         return 0 if self.device.is_cpu else int(self._patcher.loaded_size())
@@ -77,10 +84,8 @@ class HostModel(HostedModel):
         total = int(patcher.size)  # the host measured it to load it
         on_device = min(self._device_bytes(), total)
         entry = model_entry(
+            self.label,
             id=MANAGER.id_of(self.module),
-            name=name_of(patcher, source_paths(patcher)),
-            kind=self._kind(),
-            owner="comfyui",
             device=str(self.device.target),
             effective_mode="host",
             reason="ComfyUI manages it",
@@ -98,9 +103,8 @@ class HostModel(HostedModel):
             entry.update(
                 ram_bytes=in_ram, disk_bytes=total - on_device - in_ram, held_ram_bytes=held
             )
-        attachment = attachment_of(patcher)
-        if attachment is not None:
-            entry.update(mode="auto", node_id=attachment.label.node_id, reason=HOST_REASON)
+        if attachment_of(patcher) is not None:
+            entry.update(mode="auto", reason=HOST_REASON)
         return entry
 
 
@@ -111,7 +115,7 @@ class UnloadedModel(HostedModel):
     evictable_bytes = 0
 
     def __init__(self, model: HostModel) -> None:
-        self.device, self.last_used = model.device, model.last_used
+        self.device, self.label, self.last_used = model.device, model.label, model.last_used
         self.reference = weakref.ref(model.module)
         self._entry = model.stats()
 
@@ -124,6 +128,7 @@ class UnloadedModel(HostedModel):
         total = self._entry["total_bytes"]
         on_device = 0 if self.device.is_cpu else min(int(loaded), total)
         return self._entry | {
+            "title": self.label.title,
             "reason": "ComfyUI unloaded it, and its node cache holds it",
             "device_bytes": on_device,
             "held_device_bytes": on_device,

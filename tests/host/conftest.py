@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,8 @@ def servers(host, tmp_path_factory):
         if kind not in started:
             base = tmp_path_factory.mktemp("comfyui")
             flags = ["--disable-pinned-memory"] if device == "sim-dynamic" else []
+            if folder := os.environ.get("COMFYUI_FRONTEND_PATH"):
+                flags += ["--front-end-root", folder]
             (base / "custom_nodes").mkdir()
             link_folder(base / "custom_nodes" / "panel_pack", PANEL_PACK)
             started[kind] = Server(which, base, tiny_models(host), device, flags, card=card)

@@ -13,13 +13,19 @@ SAMPLER = NodeRun("3", "KSampler", "KSampler", 1, 0.0, 10.0, True, 0, 0, 0, 0, 0
 
 
 def streamed(waited, capacity=24 * GB, read=0, **figures):
-    entry = {"name": "flux", "kind": "model", "owner": "memory_mode", "host_copy_bytes": 0}
+    entry = {
+        "name": "flux",
+        "title": "flux",
+        "kind": "model",
+        "owner": "memory_mode",
+        "host_copy_bytes": 0,
+    }
     entry |= {"total_bytes": 12 * GB, "device_bytes": 4 * GB, "peak_device_bytes": 5 * GB}
     entry |= {"ram_bytes": 8 * GB, "held_ram_bytes": 8 * GB, "disk_bytes": 0} | figures
     device = types.SimpleNamespace(
         is_cpu=False, has_streams=False, free_bytes=lambda: 0, total_bytes=lambda: capacity
     )
-    return ModelUse(types.SimpleNamespace(device=device), entry, waited, 0, read, 10.0)
+    return ModelUse(None, device, entry, None, 10.0, waited, 0, read)
 
 
 def test_the_suggested_budget_makes_the_transfer_as_short_as_the_compute():
@@ -36,7 +42,7 @@ def test_a_budget_larger_than_the_device_is_not_suggested():
 
 def test_a_full_link_is_named_although_the_host_never_waited(gpu, machine):
     machine.reset(link_rate=1e9)
-    use = replace(streamed(0.01), holder=types.SimpleNamespace(device=Device.of(gpu.device)))
+    use = replace(streamed(0.01), device=Device.of(gpu.device))
     full, half = (replace(use, transferred_bytes=int(sent)) for sent in (9.5e9, 5e9))
     assert "the link to the device" in advise([SAMPLER], [full], []).bottleneck
     assert "KSampler #3" in advise([SAMPLER], [half], []).bottleneck

@@ -2,9 +2,28 @@
 
 import os
 import shutil
+import uuid
+
+from .watching import until
 
 NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+_BUILD = """([prompt, gap]) => {
+    const nodes = {};
+    let above;
+    Object.entries(prompt).forEach(([id, { class_type, inputs }], index) => {
+        const node = (nodes[id] = LiteGraph.createNode(class_type));
+        app.rootGraph.add(node);
+        node.pos = [420 * Math.floor(index / 2), index % 2 ? above.size[1] + gap : 0];
+        for (const [name, value] of Object.entries(inputs)) {
+            if (!Array.isArray(value)) node.widgets.find((w) => w.name === name).value = value;
+            else nodes[value[0]].connect(value[1], node, node.findInputSlot(name));
+        }
+        for (const widget of node.widgets ?? [])
+            if (widget.name === "control_after_generate") widget.value = "fixed";
+        above = node;
+    });
+}"""
 
 
 def find_chromium():
@@ -23,10 +42,13 @@ class Frontend:
         self.page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         self.page.on("pageerror", self._note_error)
         self.page.on("request", lambda request: self.requests.append(request.url))
-        self.page.goto(server.url)
+        self.panel = self.page.locator(".mm-panel")
+        self.reload()
+
+    def reload(self):
+        self.page.goto(self.server.url)
         self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
         self.page.wait_for_selector("#splash-loader", state="hidden")
-        self.panel = self.page.locator(".mm-panel")
 
     def _note_error(self, error):
         if "/extensions/Memory-Mode" in (error.stack or ""):
@@ -42,6 +64,44 @@ class Frontend:
 
     def load(self, workflow):
         self.page.evaluate("async (workflow) => { await app.loadGraphData(workflow) }", workflow)
+
+    def build(self, graph, gap=200):
+        """Opens an API prompt as a new workflow, in columns of two nodes that are `gap` apart."""
+        self.load({"nodes": [], "links": [], "version": 0.4, "id": str(uuid.uuid4())})
+        self.page.evaluate(_BUILD, [graph.nodes, gap])
+        self.load(self.saved() | {"extra": {"ds": {"scale": 0.65, "offset": [120, 200]}}})
+
+    def node(self, node_id, script, *given):
+        """Runs `(node, ...given) => ...` on the node at that place, such as "7:2"."""
+        return self.page.evaluate(
+            f"""([place, given]) => {{
+                let [graph, node] = [app.rootGraph];
+                for (const id of place.split(":")) graph = (node = graph.getNodeById(id)).subgraph;
+                const result = ({script})(node, ...given);
+                app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+                app.canvas.setDirty(true, true);
+                return result;
+            }}""",
+            [str(node_id), given],
+        )
+
+    def set_widget(self, node_id, name, value):
+        script = """(node, name, value) => {
+            const widget = node.widgets.find((widget) => widget.name === name);
+            widget.value = value;
+            widget.callback?.(value);
+        }"""
+        self.node(node_id, script, name, value)
+
+    def box(self, node_id):
+        """The text box of a node, if it is in the page."""
+        mark = str(uuid.uuid4())
+        script = """(node, mark) => {
+            const box = node.widgets.find(({ name }) => name === "outcome")?.element;
+            return box && (box.dataset.mark = mark);
+        }"""
+        until(lambda: self.node(node_id, script, mark))
+        return self.page.locator(f'[data-mark="{mark}"]')
 
     def saved(self):
         return self.page.evaluate("JSON.parse(JSON.stringify(app.rootGraph.serialize()))")

@@ -29,6 +29,16 @@ def history(server, since):
     return server.get(f"/memory_mode/history?since={since}")
 
 
+def results(server, workflow=""):
+    """By node id. Prompts that no page has sent count as one workflow."""
+    entries = server.get(f"/memory_mode/results?workflow={workflow}")
+    return {entry["node_id"]: entry for entry in entries}
+
+
+def texts(server):
+    return {node_id: entry["text"] for node_id, entry in results(server).items()}
+
+
 @contextlib.contextmanager
 def held_open(server, graph, value):
     """Inside, the prompt is running, and has computed `value`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,14 @@ import comfy.model_management
 import folder_paths
 from server import PromptServer
 
-from ....backend.monitor.accounts import Node
 from ....backend.monitor.application import Application
 from ....backend.monitor.watcher import Watcher
-from ....backend.monitor.wording import full_name, outcome
 from ..following import Listener
 from .pausing import worker_paused
+from .prompts import node_of
+from .showing import showing
 
 log = logging.getLogger("memory_mode")
-
-_LONGEST_TITLE = 200
-_NODES_OF_MANY_MODELS = ("MemoryModeCheckpointLoader", "MemoryModeScope")
 
 
 def _server() -> Any:
@@ -49,62 +45,30 @@ def the_watcher() -> Watcher:
     return Watcher(ComfyApplication(), folder / "settings.json")
 
 
-def node_of(graph: Any, node_id: str) -> Node:
-    node = graph.get_node(node_id)
-    meta = node.get("_meta")
-    title = meta.get("title") if isinstance(meta, dict) else None
-    return Node(node_id, node["class_type"], str(title or node["class_type"])[:_LONGEST_TITLE])
-
-
-def show_outcomes(graph: Any, texts: Mapping[str, str]) -> None:
-    """Sends text for our nodes to the browser that queued the prompt.
-
-    It may be showing another workflow by now, so each text says which node it is meant for.
-    """
-    server = _server()
-    if texts and server is not None and server.client_id is not None:
-        nodes = {node_id: graph.get_node(node_id) for node_id in texts}
-        outcomes = [
-            {"node_id": key, "class_type": node["class_type"], "inputs": node["inputs"]}
-            | {"text": texts[key]}
-            for key, node in nodes.items()
-        ]
-        server.send_sync("memory_mode.outcomes", outcomes, server.client_id)
-
-
 class Watching(Listener):
-    """Tells the watcher of each prompt and node."""
+    """Tells the watcher of each prompt and node, and has our nodes show how their models ran."""
 
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._graph: Any = None
 
     def prompt_started(self, graph: Any) -> None:
-        self._graph = graph
         self._watcher.prompt_started()
+        showing()
 
     def node_started(self, node_id: str) -> None:
         try:
-            self._watcher.node_started(node_of(self._graph, node_id))
+            self._watcher.node_started(node_of(showing().graph, node_id))
         except Exception:  # an error here would fail a node that has nothing to do with us
             log.exception("Memory Mode could not watch node %s.", node_id)
 
     def node_stopped(self, node_id: str, finished: bool) -> None:
-        self._watcher.node_stopped(finished)
+        uses = self._watcher.node_stopped(finished)
+        for use in uses if finished else ():
+            showing().show_use(use)
+        showing().node_stopped(finished)
 
     def prompt_ended(self) -> None:
         try:
-            show_outcomes(self._graph, self._outcomes())
+            showing().prompt_ended()
         finally:
-            self._graph = None
             self._watcher.prompt_ended()
-
-    def _outcomes(self) -> dict[str, str]:
-        run, lines = self._watcher.run, dict[str, list[str]]()
-        for use in run.models() if run else ():
-            node_id = use.entry["node_id"]
-            if node_id is not None and self._graph.has_node(node_id):
-                is_named = self._graph.get_node(node_id)["class_type"] in _NODES_OF_MANY_MODELS
-                name = f"{full_name(use.entry)}: " if is_named else ""
-                lines.setdefault(node_id, []).append(name + outcome(use.entry))
-        return {node_id: "\n".join(texts) for node_id, texts in lines.items()}

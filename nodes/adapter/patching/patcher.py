@@ -13,6 +13,7 @@ from ....backend.errors import MemoryModeError, UnsupportedError
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import UNLIMITED
 from ....backend.runtime.guard import evictable_bytes
+from ..monitoring.showing import refusing_for
 from .attachment import Attachment, attachment_of
 from .room import room_at_load
 from .session import Session, open_session, session_of
@@ -91,12 +92,11 @@ class ManagedPatcher(_StockPatcher):
 
     def _load(self, offered_bytes: float, force_patch_weights: bool) -> None:
         try:
-            session = open_session(self, self.attachment)
-            session.load(
-                self,
-                self.attachment,
-                room_at_load(session.model, self.attachment.policy, offered_bytes, session.traces),
-            )
+            with refusing_for(self.attachment.label):
+                session = open_session(self, self.attachment)
+                policy = self.attachment.policy
+                room = room_at_load(session.model, policy, offered_bytes, session.traces)
+                session.load(self, self.attachment, room)
         except BaseException:
             self.detach()
             raise

@@ -18,6 +18,7 @@ from ....backend.planning.policy import Mode, Policy
 from ....backend.runtime.guard import MayRedo, give_up, guarded
 from ....backend.runtime.serving import ManagedModel
 from ....backend.runtime.unchanged import Unchanged
+from ..monitoring.showing import refusing_for
 from .activations import StepTraces, with_margin
 from .attachment import Attachment
 
@@ -84,7 +85,8 @@ class RoomGuard:
                 lambda e: is_oom(e) and not _has_foreign_steps(kwargs) and bool(unchanged),
             )
 
-        return guarded(self._model, args, lambda: self._make_room(args, kwargs), prepare)
+        with refusing_for(self._model.label):
+            return guarded(self._model, args, lambda: self._make_room(args, kwargs), prepare)
 
     def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
         attachment, model, device = self._attachment(), self._model, self._model.device

@@ -9,7 +9,7 @@ def browser():
 
     if not find_chromium():  # .ci/run installs it, so this never hides them there
         pytest.skip("no Chromium on PATH; install it, or set CHROMIUM_PATH")
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=15_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=find_chromium(), args=FLAGS)
 

@@ -1,0 +1,45 @@
+"""Names the nodes of a prompt: for people by title, and across prompts by what they compute."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Any
+
+from comfy_execution.graph_utils import is_link
+
+from ....backend.monitor.accounts import Node
+
+_LONGEST_TITLE = 200
+_MODEL_FILES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
+
+
+def node_of(graph: Any, node_id: str) -> Node:
+    node = graph.get_node(node_id)
+    meta = node.get("_meta")
+    title = meta.get("title") if isinstance(meta, dict) else None
+    return Node(node_id, node["class_type"], str(title or node["class_type"])[:_LONGEST_TITLE])
+
+
+def names_a_model_file(graph: Any, node_id: str) -> bool:
+    values = graph.get_node(node_id)["inputs"].values()
+    return any(isinstance(v, str) and v.lower().endswith(_MODEL_FILES) for v in values)
+
+
+def signature(graph: Any, node_id: str, without: str | None = None) -> str:
+    """Of the node and all that feeds it, however they are numbered, as the host's cache goes."""
+    positions, described = {node_id: 0}, []
+    order = [node_id]
+    for current in order:
+        node = graph.get_node(current) if graph.has_node(current) else {"inputs": {}}
+        inputs = dict(sorted(node["inputs"].items()))
+        if current == node_id:
+            inputs.pop(without, None)
+        for name, given in inputs.items():
+            if is_link(given):
+                if given[0] not in positions:
+                    positions[given[0]] = len(order)
+                    order.append(given[0])
+                inputs[name] = [positions[given[0]], given[1]]
+        described.append([node.get("class_type"), inputs])
+    return hashlib.sha256(json.dumps(described, default=repr).encode()).hexdigest()

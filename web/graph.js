@@ -1,0 +1,55 @@
+// Finds our nodes in a workflow, inside subgraphs too.
+
+import { app } from "../../scripts/app.js";
+
+/**
+ * A node where a run meets it. One that is inside a subgraph has a place for each copy of that.
+ * @typedef {object} Place
+ * @property {string} id as a prompt has it, which inside a subgraph is a path such as `12:3`
+ * @property {GraphNode} node
+ * @property {GraphNode[]} outer the subgraph nodes around it, outermost first
+ */
+
+/** @param {GraphNode} node */
+export function isOurs(node) {
+  return node.comfyClass?.startsWith("MemoryMode") ?? false;
+}
+
+/**
+ * @param {GraphNode[]} nodes
+ * @param {GraphNode[]} outer
+ * @returns {Place[]}
+ */
+export function ourPlaces(nodes = app.rootGraph.nodes, outer = []) {
+  return nodes.flatMap((node) => {
+    const path = [...outer, node];
+    if (node.isSubgraphNode()) return ourPlaces(node.subgraph.nodes, path);
+    return isOurs(node) ? [{ id: path.map(({ id }) => id).join(":"), node, outer }] : [];
+  });
+}
+
+/**
+ * The widget that gives an input its value. For a promoted input, that is the subgraph node's.
+ * @param {Omit<Place, "id">} place
+ * @param {string} name
+ * @returns {{node: GraphNode, widget: NonNullable<GraphNode["widgets"]>[number]} | undefined}
+ */
+export function widgetFor({ node, outer }, name) {
+  const input = node.inputs.find((slot) => slot.name === name);
+  if (input?.link === null || input?.link === undefined) {
+    const widget = (input && node.getWidgetFromSlot(input)) ?? widgetNamed(node, name);
+    return widget && { node, widget };
+  }
+  const [link, around] = [node.graph?.getLink(input.link), outer.at(-1)];
+  const promoted = link?.originIsIoNode && around?.inputs[link.origin_slot];
+  if (!promoted || !around) return undefined; // another node gives the value
+  return widgetFor({ node: around, outer: outer.slice(0, -1) }, promoted.name);
+}
+
+/**
+ * @param {GraphNode} node
+ * @param {string} name
+ */
+function widgetNamed(node, name) {
+  return node.widgets?.find((widget) => widget.name === name);
+}
