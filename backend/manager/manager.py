@@ -103,6 +103,12 @@ class MemoryManager:
         finish_cleanup()
         return device.free_bytes() + held_bytes - headroom
 
+    def load_room(self, device: Device, held_bytes: int) -> int:
+        """Before a model's first call, the room of its activations is free for merging LoRAs."""
+        if device.is_cpu:
+            return 0
+        return self.room(device, held_bytes, self.headroom(device, 0) + self.reserved_device_bytes)
+
     def limits(self, policy: Policy, device: Device, room: int, held_ram: int) -> Limits:
         """The policy's budgets in bytes. `auto` stands for `room`, and for the spare RAM."""
         room -= self.reserved_device_bytes * policy.vram_budget.is_auto

@@ -41,7 +41,7 @@ def forecast(
     # A merge's temporaries meet activations only if it is repeated during a step.
     work = plan.work_bytes
     repeated = max((unit.work for unit, cached in streamed if not cached), default=0)
-    peak = plan.device_bytes - work + max(work, repeated + activation_bytes)
+    peak = max(plan.peak_bytes, plan.device_bytes - work + repeated + activation_bytes)
     moved = sum(unit.kept if cached and unit.patched else unit.slot for unit, cached in streamed)
     read = sum(unit.read for unit in from_file if unit.slot)
     if topology is Topology.CPU:

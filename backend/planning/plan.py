@@ -36,6 +36,7 @@ class UnitSize:
     read: int = 0  # as it lies in the file
     scratch: int = 0  # its cast, while streamed
     work: int = 0  # temporaries while it is patched or laid out
+    merge: int = 0  # of those, the ones that its LoRAs need
     dequantized: int = 0  # its decoded form, wherever it waits
     patched: bool = False
     fixed: bool = False  # cannot be streamed
@@ -85,6 +86,13 @@ class Limits:
     has_spare_core: bool = True  # one that the model's own computing leaves idle
     keeps_ram_copy: bool = False  # of what is on the device too, as `swap` always does
     disk_outruns_link: bool = field(default=False, compare=False)  # a RAM copy would gain nothing
+    load_bytes: int = field(default=0, compare=False)  # the device's room before any activations
+
+    @property
+    def load_room(self) -> int:
+        """What the device may hold while the model loads."""
+        room = max(self.load_bytes, self.vram.free)
+        return room if self.vram.budget is None else min(room, self.vram.budget)
 
 
 @dataclass(frozen=True)
@@ -116,14 +124,16 @@ class Plan:
     limits: Limits
     kept: frozenset[int]
     cached: frozenset[int]  # copied to RAM
+    late: frozenset[int]  # kept, but absent while others are merged in their room
     ring_bytes: int
     slot_bytes: int  # the ring's fixed slots if whole blocks stream, and 0 if layers do
     scratch_bytes: int
     dequantized_bytes: int
-    work_bytes: int  # set aside for merging, beyond the room that the ring has
+    work_bytes: int  # set aside for merging, unless every merge is done at the load
     buffers: Buffers
-    device_bytes: int  # the most that the plan holds on the compute device
-    ram_bytes: int  # and in RAM besides
+    device_bytes: int  # the most that the plan holds on the compute device once it is loaded
+    peak_bytes: int  # and at any time
+    ram_bytes: int  # in RAM besides
     wants_vram: bool  # whether more of that memory would give a better plan
     wants_ram: bool
 

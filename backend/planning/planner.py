@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -27,11 +28,38 @@ def make_plan(
 
     `slabs` are the groups of those in RAM that can only be freed together.
     """
-    planner = _Planner(units, mode, limits)
-    return planner.plan(kept_before, cached_before, profile or Profile(), slabs)
+    held = kept_before, cached_before, profile or Profile(), slabs
+    if limits.topology is Topology.DISCRETE and any(unit.patched for unit in units):
+        # Best of all, every merge is done at the load, and its room then goes to weights.
+        with contextlib.suppress(BudgetError):
+            plan = _Planner(units, mode, limits, merges_first=True).plan(*held)
+            leaving = (i for i in range(len(units)) if i in plan.late or i not in plan.kept)
+            is_merged = all(i in plan.cached for i in leaving if units[i].patched)
+            if is_merged and plan.peak_bytes <= max(limits.load_room, plan.device_bytes):
+                return plan
+    return _Planner(units, mode, limits, merges_first=False).plan(*held)
 
 
-def smallest_device_bytes(units: Sequence[UnitSize]) -> int:
+def largest_merge(units: Sequence[UnitSize], mode: Mode, limits: Limits) -> int:
+    """The most room that one unit's LoRAs can be given. Those that need more cannot be merged."""
+    for most in sorted({unit.merge for unit in units if unit.merge}, reverse=True):
+        with contextlib.suppress(BudgetError):
+            plan = make_plan([u if u.merge <= most else _unmerged(u) for u in units], mode, limits)
+            if limits.topology is Topology.DISCRETE:
+                fits = not plan.work_bytes or plan.device_bytes <= limits.vram.usable
+            else:
+                fits = plan.total_ram_bytes <= limits.ram.usable
+            if fits:
+                return most
+    return 0
+
+
+def _unmerged(unit: UnitSize) -> UnitSize:
+    work = unit.work - unit.merge
+    return replace(unit, work=work, merge=0, patched=bool(unit.dequantized))
+
+
+def smallest_device_bytes(units: Sequence[UnitSize], merges_first: bool = False) -> int:
     """The least that the compute device must hold for the model to run."""
     movable = [unit for unit in units if unit.kept and not unit.fixed]
     streaming = (
@@ -39,16 +67,17 @@ def smallest_device_bytes(units: Sequence[UnitSize]) -> int:
         + max((unit.slot for unit in movable), default=0)
         + max((unit.scratch for unit in movable), default=0)
     )
-    return min(streaming, sum(unit.kept for unit in units)) + _work_bytes(units)
+    return min(streaming, sum(unit.kept for unit in units)) + _work_bytes(units, merges_first)
 
 
 def _dequantized_bytes(units: Sequence[UnitSize]) -> int:
     return max((unit.dequantized for unit in units), default=0)
 
 
-def _work_bytes(units: Sequence[UnitSize]) -> int:
+def _work_bytes(units: Sequence[UnitSize], merges_first: bool) -> int:
     """What the device needs in every mode, besides weights."""
-    return max((unit.work for unit in units), default=0) + _dequantized_bytes(units)
+    lasting = (unit.work for unit in units if not (merges_first and unit.patched))
+    return max(lasting, default=0) + _dequantized_bytes(units)
 
 
 def _power_of_two(nbytes: int) -> int:
@@ -58,17 +87,19 @@ def _power_of_two(nbytes: int) -> int:
 class _Planner:
     """Checks the budgets, and divides them among weights, buffers and copies in RAM."""
 
-    def __init__(self, units: Sequence[UnitSize], mode: Mode, limits: Limits) -> None:
-        self.units, self.mode, self.limits = units, mode, limits
+    def __init__(
+        self, units: Sequence[UnitSize], mode: Mode, limits: Limits, merges_first: bool
+    ) -> None:
+        self.units, self.mode, self.limits, self.merges_first = units, mode, limits, merges_first
         self.topology = limits.topology
         self.shares_ram = self.topology is not Topology.DISCRETE
         self.movable = [i for i, unit in enumerate(units) if unit.kept and not unit.fixed]
         self.fixed = sum(unit.kept for unit in units if unit.fixed)
         self.owned = sum(unit.owned for unit in units)
-        self.work = _work_bytes(units)
+        self.work = _work_bytes(units, merges_first)
         self.whole = sum(unit.kept for unit in units) + self.work
         self.must_fit = mode in (Mode.RESIDENT, Mode.SWAP)
-        self.least = self.whole if self.must_fit else smallest_device_bytes(units)
+        self.least = self.whole if self.must_fit else smallest_device_bytes(units, merges_first)
 
     def plan(
         self,
@@ -82,14 +113,13 @@ class _Planner:
         self._check(self.owned + buffers.nbytes * moves)
         room = max(self._device_room(self.owned + buffers.nbytes * moves), self.least)
         streams = self.whole > room or (self._keeps_nothing() and self._streaming_fits(room))
-        way, lent = Streaming(set(self.movable), set()), 0
+        way = Streaming(set(self.movable), set())
         if streams:
             read_ahead = self._read_ahead_bytes(room, buffers)
             read_bytes, casts_ahead = buffers.read_bytes + read_ahead, self.limits.has_spare_core
             buffers = replace(buffers, read_bytes=read_bytes, casts_ahead=casts_ahead)
-            lent = self._work_that_the_ring_may_use(self.owned + buffers.nbytes)
-            left = room - read_ahead - self.fixed - self.work + lent
-            planner = StreamingPlanner(self.units, self.movable, self.limits, profile, left, lent)
+            left = room - read_ahead - self.fixed - self.work
+            planner = StreamingPlanner(self.units, self.movable, self.limits, profile, left)
             if self._keeps_nothing():
                 way = planner.only_buffers(2 if self.mode is Mode.LAYER else None)
             else:
@@ -102,8 +132,10 @@ class _Planner:
         base_ram = self.owned + buffers.nbytes * moves
         kept = set(range(len(self.units))).difference(self.movable) | way.kept
         cached, wanted = way.held_narrow, set(self.movable) - kept
+        late, merging = self._make_way_for_merges(way.kept, cached_before)
         if not self.shares_ram:
-            tiers = self._cache_tiers(kept, cached_before, profile.blocks if way.slot_bytes else ())
+            blocks = profile.blocks if way.slot_bytes else ()
+            tiers = self._cache_tiers(kept, late, cached_before, blocks)
             wanted = {i for tier in tiers for group in tier for i in group}
             spare = max(self.limits.ram.usable - base_ram, 0)
             cached = choose(tiers, lambda i: self.units[i].cached, spare)
@@ -113,21 +145,23 @@ class _Planner:
         mode = self.mode
         if mode is Mode.AUTO:
             mode = Mode.STREAM if streams else Mode.RESIDENT
-        work = self.work - min(lent, way.ring_bytes)
         kept_bytes = sum(self.units[i].kept for i in kept)
+        device_bytes = kept_bytes + way.ring_bytes + way.scratch_bytes + self.work
         return Plan(
             mode=mode,
             reason=self._reason(room),
             limits=self.limits,
             kept=frozenset(kept),
             cached=frozenset(cached),
+            late=frozenset(late),
             ring_bytes=way.ring_bytes,
             slot_bytes=way.slot_bytes,
             scratch_bytes=way.scratch_bytes,
             dequantized_bytes=_dequantized_bytes(self.units),
-            work_bytes=work - _dequantized_bytes(self.units),
+            work_bytes=self.work - _dequantized_bytes(self.units),
             buffers=buffers,
-            device_bytes=kept_bytes + way.ring_bytes + way.scratch_bytes + work,
+            device_bytes=device_bytes,
+            peak_bytes=max(device_bytes, merging),
             ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
             wants_vram=streams,
             wants_ram=streams if self.shares_ram else not wanted <= cached,
@@ -209,23 +243,32 @@ class _Planner:
         extra = min(wanted - buffers.read_bytes, room - floor - slot)
         return max(extra, 0) // PAGE_BYTES * PAGE_BYTES
 
-    def _work_that_the_ring_may_use(self, base_ram: int) -> int:
-        """If every merge is done at the load, before the ring exists, the two share their room."""
-        merged_copies = sum(unit.cached for unit in self.units if unit.patched)
-        has_ram = self.mode is not Mode.DISK or self.limits.ram.explicit
-        if self.shares_ram or not has_ram or merged_copies > self.limits.ram.usable - base_ram:
-            return 0
-        return self.work - _dequantized_bytes(self.units)
+    def _make_way_for_merges(self, kept: set[int], cached: Collection[int]) -> tuple[set[int], int]:
+        """The kept units that must arrive after the merges, and the device's peak during those.
+
+        A patched one is then merged first and waits in RAM, so the others go before it.
+        """
+        if not self.merges_first:
+            return set(), 0
+        units, late = self.units, set()
+        peak = self.fixed + _dequantized_bytes(units) + sum(units[i].kept for i in kept)
+        peak += max(unit.work + unit.kept * (not unit.fixed) for unit in units if unit.patched)
+        for index in sorted(kept, key=lambda i: (units[i].patched, i not in cached, -i)):
+            if peak > self.limits.load_room:
+                late.add(index)
+                peak -= units[index].kept
+        return late, peak
 
     def _cache_tiers(
-        self, kept: set[int], before: Collection[int], blocks: Sequence[Sequence[int]]
+        self, kept: set[int], late: set[int], before: Collection[int], blocks: Sequence[Group]
     ) -> list[list[tuple[int, ...]]]:
         """What to copy to RAM, the most useful first."""
         if self.mode is Mode.DISK and not self.limits.ram.explicit:
             return []
         wanted = [i for i, unit in enumerate(self.units) if unit.cached]
         streamed = dict.fromkeys(i for i in wanted if i not in kept and self.units[i].slot)
-        tiers: list[list[tuple[int, ...]]] = [[(i,) for i in streamed if self.units[i].patched]]
+        merged = (i for i in (*streamed, *sorted(late)) if self.units[i].patched)
+        tiers: list[list[tuple[int, ...]]] = [[(i,) for i in merged]]
         if not self._leaves_ram_alone():
             whole = [tuple(i for i in block if i in streamed) for block in blocks]
             layers = [(i,) for i in streamed]

@@ -112,7 +112,6 @@ class StreamingPlanner:
     limits: Limits
     profile: Profile
     room: int
-    lent: int  # the part of `room` that merging needs before the ring exists
 
     def only_buffers(self, slots: int | None) -> Streaming:
         """Nothing stays."""
@@ -125,7 +124,7 @@ class StreamingPlanner:
     def best(self, kept_before: Collection[int]) -> Streaming:
         """Whole blocks if they fit, unless the timings predict that another way is faster."""
         moving = [i for i in self.movable if self.units[i].slot]
-        if sum(self.units[i].kept for i in moving) <= self.room - self.lent:
+        if sum(self.units[i].kept for i in moving) <= self.room:
             return Streaming(set(moving), set())  # only tables are left out, and they need no ring
         ways = self._ways(moving, kept_before)
         best = next(ways)
@@ -186,7 +185,7 @@ class StreamingPlanner:
         forced = set(moving).difference(*groups)
         scratch = self._largest(groups, "scratch")
         room = self.room - scratch - sum(self.units[i].kept for i in forced)
-        if room < max(ring if slot else self._largest(groups), self.lent):
+        if room < (ring if slot else self._largest(groups)):
             return
         limit = max(_SMALL_BYTES, self._largest(groups, "kept") // 64)
         small = [group for group in groups if self._bytes(group, "kept") <= limit]
@@ -205,7 +204,7 @@ class StreamingPlanner:
         if not slot:  # the small ones are worth more than the end of the ring
             beside_small = room - sum(self._bytes(group, "kept") for group in small)
             ring = max(min(ring, beside_small), min(ring, 2 * self._largest(groups)))
-        spare = max(room - max(ring, self.lent), 0)
+        spare = max(room - ring, 0)
         held = choose(tiers, self._holding_cost, spare, self.profile.seconds)
         # What whole groups cannot fill still serves as lookahead.
         ring = min(room - sum(map(self._holding_cost, held)), max(ring, self._bytes(moving)))

@@ -75,6 +75,7 @@ def unit_size(unit: Unit, device: Device) -> UnitSize:
         work=sum(weight.work_bytes for weight in weights)
         + decoded
         + sum(aligned(part.layout.nbytes) for part in reordered),
+        merge=sum(weight.patch.work_bytes for weight in weights if weight.patch),
         read=sum(part.file_bytes for part in parts),
         patched=is_derived,
         fixed=unit.fixed,

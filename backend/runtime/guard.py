@@ -15,6 +15,7 @@ from ..manager.manager import MANAGER
 from ..planning.policy import Mode
 from ..planning.sizes import format_size
 from .serving import ManagedModel
+from .shortage import explain_shortage
 
 log = logging.getLogger("memory_mode")
 
@@ -105,16 +106,14 @@ def _redoing(model: ManagedModel, call: Callable[[], T], may_redo: MayRedo) -> T
             is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
             if not may_redo(torch.OutOfMemoryError(*error.args) if is_from_mps else error):
                 raise
-            if not evictable_bytes(model):
-                raise ActivationsError(
-                    f"{model.label.name} ran out of memory on {target} with only "
-                    f"{format_size(model.held_bytes)} of weights there: its activations alone do "
-                    "not fit. Use a smaller resolution, batch or number of frames."
-                ) from error
+            spare = evictable_bytes(model)
+            if not spare and not model.merge_less():
+                raise ActivationsError(explain_shortage(model)) from error
         # Only out here are the failed call's tensors gone.
-        spare = evictable_bytes(model)
-        nbytes = min(max(spare // 3, model.device.total_bytes() // 16), spare)
-        _yield_to_activations(model, nbytes, "ran out of device memory", "; running that again")
+        if spare:
+            nbytes = min(max(spare // 3, model.device.total_bytes() // 16), spare)
+            then = "; running that again"
+            _yield_to_activations(model, nbytes, "ran out of device memory", then)
         torch.set_rng_state(on_cpu)  # so that the second try draws what the first did
         if on_device is not None:
             module.set_rng_state(on_device, target)

@@ -20,8 +20,8 @@ from ..hardware.device import Device
 from ..hardware.ram import OutOfRamError
 from ..manager.events import Cause, Recorder, Why, because
 from ..manager.manager import MANAGER, UNLIMITED
-from ..planning.plan import Limit, Limits, Plan, Topology
-from ..planning.planner import make_plan, smallest_device_bytes
+from ..planning.plan import Limit, Limits, Plan, Topology, UnitSize
+from ..planning.planner import largest_merge, make_plan, smallest_device_bytes
 from ..planning.policy import AfterUse, Mode, Policy
 from ..planning.schedule import Schedule
 from ..planning.streaming import spread
@@ -89,6 +89,8 @@ class Model:
         self.learned_headroom = 0  # what was free when a call that had run out was redone
         self.group: object | None = None  # one model of a group is loaded at a time
         self.on_change: Callable[[], None] | None = None
+        self.merge_less: Callable[[], bool] = lambda: False  # a last resort; whether it could
+        self.note = ""  # what its owner has to add to the plan's reason
         self.last_used = time.perf_counter()
         self.lock = threading.RLock()
         self._callers: dict[int, Any] = {}
@@ -138,7 +140,8 @@ class Model:
     @property
     def spare_bytes(self) -> int:
         """What it could give up and still run."""
-        return max(self.held_bytes - smallest_device_bytes(self.inventory.sizes), 0)
+        merges_first = self.plan is not None and not self.plan.work_bytes
+        return max(self.held_bytes - smallest_device_bytes(self.inventory.sizes, merges_first), 0)
 
     def stats(self) -> dict[str, Any]:
         limits, plan = self._limits, self.plan
@@ -160,13 +163,25 @@ class Model:
 
     def check(self, policy: Policy, rules: Rules | None = None) -> Plan:
         """Refuses budgets that are too small. Moves nothing."""
-        sizes = self.inventory.sizes
-        if rules is not None:
-            units = self.inventory.survey(replace(rules, options=Options.of(policy, self.device)))
-            sizes = [unit_size(unit, self.device) for unit in units]
-        return make_plan(
-            sizes, policy.mode, MANAGER.limits(policy, self.device, UNLIMITED, UNLIMITED)
-        )
+        sizes = self.inventory.sizes if rules is None else self._survey(policy, rules).values()
+        return make_plan(list(sizes), policy.mode, self._limits_for(policy, None))
+
+    def _survey(self, policy: Policy, rules: Rules) -> dict[Unit, UnitSize]:
+        units = self.inventory.survey(replace(rules, options=Options.of(policy, self.device)))
+        return {unit: unit_size(unit, self.device) for unit in units}
+
+    def too_large_to_merge(self, policy: Policy, rules: Rules, room: int | None) -> set[str]:
+        """The keys of the patches that have no room. Without `room`, only the budgets count."""
+        sizes = self._survey(policy, rules)
+        most = largest_merge(list(sizes.values()), policy.mode, self._limits_for(policy, room))
+        units = (unit for unit, size in sizes.items() if size.merge > most)
+        return {weight.key for unit in units for weight in unit.weights if weight.patch}
+
+    def _limits_for(self, policy: Policy, room: int | None) -> Limits:
+        if room is None:
+            return MANAGER.limits(policy, self.device, UNLIMITED, UNLIMITED)
+        limits = MANAGER.limits(policy, self.device, room, self.meter.ram_bytes)
+        return replace(limits, load_bytes=MANAGER.load_room(self.device, self.held_bytes))
 
     @locked
     def refresh(self) -> None:
@@ -219,8 +234,11 @@ class Model:
             self.refresh()
             MANAGER.take_turn(self, self.label.name)
             room = self._make_room() if room is None else room
-            limits = MANAGER.limits(self.policy, self.device, room, self.meter.ram_bytes)
+            limits = self._limits_for(self.policy, room)
             plan, slack = self.wanted_plan, sum(size.kept for size in self.inventory.sizes) // 32
+            if plan and self.state is not State.LOADED:
+                if plan.peak_bytes > max(limits.load_room, plan.device_bytes):
+                    plan = None  # its merges had room that is no longer free
             if plan is None or not plan.suits(limits, slack):
                 is_fast = disk_outruns_link(self.policy, limits, self.inventory, self.device)
                 plan = self._make_plan(self.policy.mode, replace(limits, disk_outruns_link=is_fast))
@@ -239,7 +257,7 @@ class Model:
             return 0
         usual = MANAGER.headroom(self.device)
         headroom = max(usual, self.learned_headroom)
-        if (wanted := self.check(self.policy).device_bytes - self.held_bytes) > 0:
+        if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
             with because(Why.ROOM_FOR_MODEL, self.label.name):
                 MANAGER.free(wanted + headroom + MANAGER.reserved_device_bytes, self.device, self)
         must_fit = self.policy.mode in (Mode.RESIDENT, Mode.SWAP)  # one bad call must not bar it
@@ -253,8 +271,11 @@ class Model:
         )
         profile = profile_of(inventory.units, inventory.blocks, self.schedule)
         plan = make_plan(inventory.sizes, mode, limits, kept, cached, profile, self.store.slabs())
-        note = inventory.rules.options.note
-        return replace(plan, reason=f"{plan.reason}; {note}") if note else plan
+        return self._because(plan, plan.reason)
+
+    def _because(self, plan: Plan, reason: str) -> Plan:
+        reasons = reason, self.inventory.rules.options.note, self.note
+        return replace(plan, reason="; ".join(filter(None, reasons)))
 
     def _adopt(self, plan: Plan, progress: Progress | None = None) -> None:
         is_new_policy, self.wanted_plan, self._limits = self.plan is None, plan, plan.limits
@@ -376,11 +397,13 @@ class Model:
         if plan is None or self.device.is_cpu or nbytes > self.spare_bytes or not before:
             return self._leave(keep_ram=not self.device.is_cpu)
         mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
+        load_bytes = min(MANAGER.load_room(self.device, before), plan.limits.load_room)
+        limits = replace(plan.limits, vram=Limit(None, before - nbytes), load_bytes=load_bytes)
         try:
-            plan = self._make_plan(mode, replace(plan.limits, vram=Limit(None, before - nbytes)))
+            plan = self._make_plan(mode, limits)
         except BudgetError:  # its weights have outgrown the budget; its next load says so
             return self._leave(keep_ram=True)
-        self._trim_for(replace(plan, reason=Why.OTHER_WORK.value), State.SHRUNK)
+        self._trim_for(self._because(plan, Why.OTHER_WORK.value), State.SHRUNK)
         return before - self.held_bytes
 
     def _leave(self, keep_ram: bool) -> int:

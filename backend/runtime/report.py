@@ -132,7 +132,7 @@ def model_stats(
         entry.update(effective_mode=plan.mode.value, reason=plan.reason)
         entry["ram_budget_bytes"] = limits.ram.came_to(plan.ram_bytes)
         if not device.is_cpu:
-            entry["vram_budget_bytes"] = limits.vram.came_to(plan.device_bytes)
+            entry["vram_budget_bytes"] = limits.vram.came_to(plan.peak_bytes)
     return entry
 
 

@@ -101,25 +101,16 @@ class WeightStore:
         self._unpin(self.cached if idle else self._inventory.units, borrowed=not idle)
 
     def kept_for(self, plan: Plan) -> list[Unit]:
-        """A unit that will wait in RAM is merged on the device, in room lent by the kept ones."""
-        units, sizes = self._inventory.units, self._inventory.sizes
-        merged = {
-            unit
-            for unit, supply in self._whole_slabs(self.cached_for(plan)).items()
-            if supply.merged
-        }
-        waiting = (
-            i for i in plan.cached - plan.kept if sizes[i].patched and units[i] not in merged
+        """While any unit has yet to be merged, the plan's late ones lend it their room."""
+        units = self._inventory.units
+        held = self._whole_slabs(self.cached_for(plan))
+        merged = {unit for unit, supply in held.items() if supply.merged}
+        ready = merged.union(units[i] for i in plan.kept - plan.cached if units[i] in self.kept)
+        will_merge = any(
+            units[i].is_derived and units[i] not in ready for i in plan.kept | plan.cached
         )
-        missing = max((sizes[i].slot for i in waiting), default=0)
-        missing -= sum(sizes[i].kept for i in plan.kept if units[i] not in self.kept)
-        kept = []
-        for index in sorted(plan.kept, reverse=True):
-            if missing > 0 and units[index] in self.kept and not sizes[index].fixed:
-                missing -= sizes[index].kept
-            else:
-                kept.append(units[index])
-        return kept
+        staying = plan.kept - plan.late if will_merge else plan.kept
+        return [units[index] for index in sorted(staying, reverse=True)]
 
     def cached_for(self, plan: Plan) -> list[Unit]:
         """The plan's RAM copies, and those that spare its load a read of the file if they fit.
@@ -128,7 +119,8 @@ class WeightStore:
         """
         units, sizes = self._inventory.units, self._inventory.sizes
         unmerged = {u for u, supply in self.cached.items() if u.is_derived and not supply.merged}
-        planned = (units[i] for i in plan.cached if i in plan.kept or units[i] not in unmerged)
+        early = plan.kept - plan.late
+        planned = (units[i] for i in plan.cached if i in early or units[i] not in unmerged)
         cached = list(self._whole_slabs(list(planned)))
         passing = self._whole_slabs([units[i] for i in plan.kept - plan.cached])
         needed = sum(
@@ -176,14 +168,12 @@ class WeightStore:
         travelling = [*cached, *(unit for unit in streamed if not unit.is_table)]
         self._unpin([*travelling, *self.cached], borrowed=True)
         self.transport.pins.add(self._in_ram(travelling, borrowed=True))
-        self._count(arriving=to_keep)
-        supplies = {unit: self._fastest(unit) for unit in to_keep}
-        with closing(load_to_device(supplies, self.transport)) as arrivals:
-            for unit, weights in arrivals:
-                self.kept[unit] = weights
-                arrived(unit)
+        late = {units[i] for i in plan.late}
+        self._keep([unit for unit in to_keep if unit not in late], arrived)
+        if plan.peak_bytes > plan.device_bytes and (to_keep or to_cache):
+            self.device.empty_cache()  # or later weights would split the merges' large segments
+        self._keep([unit for unit in to_keep if unit in late], arrived)
         self.cached = {unit: self.cached[unit] for unit in cached}  # others only served this load
-        del supplies
         self._unpin(travelling, borrowed=True)
         if not streamed:
             self.transport.stop()
@@ -191,6 +181,14 @@ class WeightStore:
         groups = blocks if plan.slot_bytes else [u for u in units if not (u.fixed or u.is_table)]
         supplies = {unit: self._supply(unit) for unit in streamed}
         self.transport.target = Streamer(plan, supplies, groups, schedule, self.transport)
+
+    def _keep(self, units: Sequence[Unit], arrived: Callable[[Unit], None]) -> None:
+        self._count(arriving=units)
+        supplies = {unit: self._fastest(unit) for unit in units}
+        with closing(load_to_device(supplies, self.transport)) as arrivals:
+            for unit, weights in arrivals:
+                self.kept[unit] = weights
+                arrived(unit)
 
     def park(self, units: Sequence[Unit], buffers: Buffers, by_block: bool) -> None:
         """Copies these units to RAM, without using the device."""

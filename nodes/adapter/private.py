@@ -63,7 +63,7 @@ NEEDED_FOR_MODELS = {
     ),
     "comfy.memory_management": ("aimdo_enabled",),
     "comfy.ops": ("pick_operations",),
-    "comfy.lora": ("calculate_shape",),
+    "comfy.lora": ("calculate_shape", "calculate_weight"),
     "comfy.utils": ("ProgressBar", "convert_old_quants"),
     "comfy.sd": (
         "CLIP",
@@ -103,6 +103,11 @@ def _missing(name: str) -> UnsupportedError:
 def loadable_layers(patcher: Any) -> list[tuple[str, torch.nn.Module, list[str]]]:
     """The layers that a stock load patches, with their parameters' names. It skips parents."""
     return [(name, layer, list(names)) for *_, name, layer, names in patcher._load_list()]
+
+
+def may_skip_its_layer(weight: torch.Tensor) -> bool:
+    """The host hands such a weight straight to a fused kernel, without calling its layer."""
+    return getattr(weight, "_layout_cls", None) == "TensorWiseINT8Layout"
 
 
 def mapped_file_offset(tensor: torch.Tensor) -> int | None:

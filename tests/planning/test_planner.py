@@ -1,5 +1,6 @@
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from memory_mode import BudgetError
 from memory_mode.backend.planning.plan import Limit, Limits, Profile, Topology, UnitSize
-from memory_mode.backend.planning.planner import make_plan, smallest_device_bytes
+from memory_mode.backend.planning.planner import largest_merge, make_plan, smallest_device_bytes
 from memory_mode.backend.planning.policy import Mode
 from memory_mode.backend.planning.sizes import GB, MB, parse_budget
 
@@ -26,6 +27,7 @@ def unit_sizes(draw):
         read=packed * on_file,
         scratch=size * (packed < size),
         work=3 * size * patched,
+        merge=3 * size * patched,
         patched=patched,
         fixed=draw(st.integers(0, 9)) == 0,
     )
@@ -62,9 +64,11 @@ def test_a_plan_holds_its_budgets_or_names_budgets_that_work(units, mode, topolo
 
     streamed = [unit for index, unit in enumerate(units) if index not in plan.kept]
     on_device = sum(units[i].kept for i in plan.kept) + plan.ring_bytes + plan.scratch_bytes
-    # The ring is made after the load's merges, and lives beside those that each step repeats.
+    # The late units and the ring come after the load's merges, but not after those of each step.
     repeated = [u.work for i, u in enumerate(units) if i not in plan.kept | plan.cached]
-    on_device += max([max(unit.work for unit in units) - plan.ring_bytes, 0, *repeated])
+    merging = sum(units[i].kept for i in plan.kept - plan.late) + max(u.work for u in units)
+    on_device = max(on_device + max(repeated, default=0), merging)
+    assert all(i in plan.cached for i in plan.late if units[i].patched)
     in_ram = sum(units[i].cached for i in plan.cached) + plan.buffers.nbytes
     assert topology is Topology.CPU or on_device <= budgets["vram_budget"]
     assert in_ram + on_device * (topology is not Topology.DISCRETE) <= budgets["ram_budget"]
@@ -109,6 +113,29 @@ def test_disk_uses_ram_only_when_given_some():
 def test_on_a_cpu_the_reason_says_which_budget_binds():
     plan = make_plan(uniform(50), Mode.AUTO, limits(1, topology=Topology.CPU))
     assert plan.mode is Mode.RESIDENT and "only ram_budget binds" in plan.reason
+
+
+def with_lora(units, work):
+    return [replace(unit, work=work, merge=work, patched=True) for unit in units]
+
+
+def test_a_lora_that_waits_merged_in_ram_costs_no_residency():
+    plain = make_plan(uniform(100), Mode.AUTO, limits(50 * MB))
+    plan = make_plan(with_lora(uniform(100), 24 * MB), Mode.AUTO, limits(50 * MB))
+    assert (plan.kept, plan.ring_bytes, plan.work_bytes) == (plain.kept, plain.ring_bytes, 0)
+    assert plan.late and plan.peak_bytes <= 50 * MB
+
+
+@pytest.mark.parametrize(
+    ("free", "at_load", "ram", "most"),
+    [(40, 40, GB, 24), (10, 30, GB, 24), (10, 30, 20 * MB, 6), (10, 20, GB, 6), (5, 5, GB, 0)],
+)
+def test_a_merge_may_use_the_room_of_activations_only_if_its_result_can_wait_in_ram(
+    free, at_load, ram, most
+):
+    units = with_lora(uniform(50), 24 * MB) + with_lora(uniform(50), 6 * MB)
+    room = replace(limits(ram=ram, free=free * MB), load_bytes=at_load * MB)
+    assert largest_merge(units, Mode.AUTO, room) == most * MB
 
 
 def blocks_of(count, layers=4):

@@ -30,8 +30,16 @@ class PromptError(Exception):
 
 
 def tiny_models(host, size="small"):
+    return _made_by(HERE / "make_models.py", host, size)
+
+
+def published_models(host):
+    """Sparse files of several families, named like `wan14_fp8`, with LoRAs named like `wan14`."""
+    return _made_by(HERE / "stand_in" / "make_published.py", host, "sparse")
+
+
+def _made_by(script, host, size):
     """Made once for each version of the script, and kept."""
-    script = HERE / "make_models.py"
     tag = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
     folder = Path.home() / ".cache" / "memory_mode_tests" / f"models-{tag}"
     done = folder / f"{size}.done"
@@ -86,6 +94,7 @@ class Server:
         if device == "stand-in":
             card = card or stand_in.Card()
             paths += search_paths("sparse", sparse_models())
+            paths += search_paths("published", published_models(host))
             env = stand_in.environment(host.python, card) | (env or {})
             allocator = "--disable-cuda-malloc" if card.allocator == "native" else "--cuda-malloc"
             flags = [allocator, "--disable-dynamic-vram", *flags]  # that needs the real driver

@@ -203,7 +203,7 @@ def _take(patcher: Any, attachment: Attachment) -> str:
     patcher.offload_device = CPU
     patcher.patches_uuid = uuid.uuid4()  # or the host would take a sibling's load for ours
     session = open_session(patcher, attachment)
-    patcher.planned = patcher.patches_uuid, session.preview(patcher, attachment).device_bytes
+    patcher.planned = patcher.patches_uuid, session.preview(patcher, attachment).peak_bytes
 
     stats = session.model.stats()
     notes = [f"{attachment.policy.mode.value}: {format_size(patcher.stock_size())} of weights."]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import comfy.lora
@@ -22,37 +24,52 @@ from ....backend.weights.weight import Patch
 from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
+WeightFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
-def patches_for(
-    patcher: Any, layers: Layers, at_runtime: bool
-) -> tuple[dict[str, Patch], dict[str, Adapters]]:
-    """What to merge, and what to run beside its layer."""
-    patches: dict[str, Patch] = {}
-    adapters: dict[str, Adapters] = {}
+@dataclass
+class Loras:
+    """A patcher's patches, by the way in which each is applied."""
+
+    merged: dict[str, Patch] = field(default_factory=dict)
+    beside: dict[str, Adapters] = field(default_factory=dict)  # added to the layer's output
+    at_each_use: dict[str, WeightFunction] = field(default_factory=dict)  # as stock's offloading
+
+
+def loras_of(patcher: Any, layers: Layers, at_runtime: bool, unmerged: Collection[str]) -> Loras:
+    """`unmerged` are the keys that have no room for a merge."""
+    loras = Loras()
     if not patcher.patches:
-        return patches, adapters
+        return loras
     merger = _merger(patcher, getattr(patcher, "stock_class", type(patcher)))
-    bindings = find_bindings(patcher.model) if at_runtime else []
+    bindings = find_bindings(patcher.model) if at_runtime or unmerged else []
     untied = {places[0].key for places in bindings if len(places) == 1}
     for prefix, layer, names in layers:
-        for name in names:
-            key = f"{prefix}.{name}" if prefix else name
+        keys = {name: f"{prefix}.{name}" if prefix else name for name in names}
+        is_at_each_use = False  # for all of a layer's keys or none, as the host saves by layer
+        for name, key in sorted(keys.items(), key=lambda item: item[0] != "weight"):
             entries = patcher.patches.get(key)
             if not entries:
                 continue
             weight = patcher.backup[key].weight if key in patcher.backup else getattr(layer, name)
-            if key in untied and (beside := adapters_for(layer, name, weight, entries)) is not None:
-                adapters[key] = beside
-                continue
+            if (at_runtime or key in unmerged) and key in untied:
+                if (beside := adapters_for(layer, name, weight, entries)) is not None:
+                    loras.beside[key] = beside
+                    continue
             shape = tuple(comfy.lora.calculate_shape(entries, weight, key))
-            patches[key] = Patch(
+            is_resized = shape != tuple(weight.shape)
+            if name == "weight" and key in unmerged and not is_resized:
+                is_at_each_use = hasattr(layer, "comfy_cast_weights")
+            if is_at_each_use and name in ("weight", "bias"):
+                loras.at_each_use[key] = functools.partial(_patched, list(entries), key)
+                continue
+            loras.merged[key] = Patch(
                 identity=tuple(map(_identity, entries)),
                 function=functools.partial(_merge, merger, weakref.ref(layer), name, key),
                 work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
-                shape=None if shape == tuple(weight.shape) else shape,
+                shape=shape if is_resized else None,
             )
-    return patches, adapters
+    return loras
 
 
 def _identity(entry: tuple[Any, ...]) -> Hashable:
@@ -81,6 +98,10 @@ def _merger(patcher: Any, stock_class: type) -> Any:
     return merger
 
 
+class MergeError(torch.OutOfMemoryError):
+    """Memory ran out while a LoRA was being applied."""
+
+
 class _OutOfMemoryWatch(TorchFunctionMode):
     """The host logs an error in a LoRA's maths, and carries on without that LoRA."""
 
@@ -95,6 +116,24 @@ class _OutOfMemoryWatch(TorchFunctionMode):
             raise
 
 
+@contextlib.contextmanager
+def _never_skipping(key: str) -> Iterator[None]:
+    watch = _OutOfMemoryWatch()
+    try:
+        with watch:
+            yield
+    finally:
+        if watch.message is not None:
+            raise MergeError(f"The LoRA for {key} was not merged: {watch.message}")
+
+
+def _patched(entries: Sequence[Any], key: str, weight: torch.Tensor) -> torch.Tensor:
+    """The host hands over a copy in the compute dtype."""
+    with _never_skipping(key):
+        result: torch.Tensor = comfy.lora.calculate_weight(entries, weight, key, weight.dtype)
+    return result
+
+
 def _merge(
     merger: Any, layer_ref: weakref.ref[torch.nn.Module], name: str, key: str, weight: torch.Tensor
 ) -> torch.Tensor:
@@ -104,10 +143,8 @@ def _merge(
     before = parameters[name]
     parameters[name] = as_parameter(weight, False)
     try:
-        with _OutOfMemoryWatch() as watch:
+        with _never_skipping(key):
             merger.patch_weight_to_device(key, device_to=weight.device)
-        if watch.message is not None:
-            raise torch.OutOfMemoryError(f"The LoRA for {key} was not merged: {watch.message}")
         merged: torch.Tensor = parameters[name]
         return merged
     finally:
@@ -120,6 +157,8 @@ def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device
     That is the working copy, and up to three fp32 tensors: the difference, its scaled copy and
     that copy's cast. Rounding to fp8 at random, or a DoRA's norm, holds more.
     """
+    if hasattr(weight, "patches") and weight.dtype is torch.uint8:
+        return aligned(1)  # a quantised GGUF weight only notes its patches, and applies them in use
     working = comfy.model_management.lora_compute_dtype(device).itemsize
     per_element = working + 8 + (working if working < 4 else 0)
     adapters: list[Any] = [getattr(entry[1], "weights", ()) for entry in entries]

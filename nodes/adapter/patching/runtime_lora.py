@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ....backend.weights.adapters import Adapters, LowRank
+from .. import private
 
 
 def plain_factors(patch: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
@@ -26,6 +27,8 @@ def adapters_for(
     """None if any entry must be merged: their order may matter, so then all are."""
     is_linear = name == "weight" and hasattr(layer, "in_features") and len(weight.shape) == 2
     if not is_linear or hasattr(weight, "patches"):  # a GGUF weight applies its own at run time
+        return None
+    if private.may_skip_its_layer(weight):
         return None
     adapters = []
     for strength, patch, model_strength, offset, function in entries:

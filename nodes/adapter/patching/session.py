@@ -10,9 +10,11 @@ replay makes us let go.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 import types
 import weakref
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -36,12 +38,16 @@ from .activations import StepTraces
 from .attachment import Attachment, Lineage
 from .describing import Describer, wants_file
 from .layer_state import LayerState
-from .merging import Layers, patches_for
+from .merging import Layers, Loras, MergeError, loras_of
 from .room import RoomGuard
 
 _ATTRIBUTE = "memory_mode_session"
 _TAKEOVER_KEY = f"{_ATTRIBUTE}.taken_over"
 _QUIET_LOAD_SECONDS = 0.5
+_UNMERGED_NOTE = (
+    "there is no room to merge the LoRAs of {} weights, so they are applied at each step, "
+    "which can change the last bits of the output"
+)
 
 
 class _Backup(NamedTuple):
@@ -76,15 +82,23 @@ def open_session(patcher: Any, attachment: Attachment) -> Session:
     return session
 
 
-def rules_for(patcher: Any, attachment: Attachment, layers: Layers, guess: bool) -> Rules:
-    patches, adapters = patches_for(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME)
+def rules_for(
+    patcher: Any, attachment: Attachment, layers: Layers, guess: bool, loras: Loras | None = None
+) -> Rules:
+    loras = loras or _loras(patcher, attachment, layers, ())
     return Rules(
         borrowed=True,
         describe=Describer(attachment, Device.of(patcher.load_device), guess),
-        patches=patches,
-        adapters=adapters,
+        patches=loras.merged,
+        adapters=loras.beside,
         is_plain_linear=_is_plain_linear,
     )
+
+
+def _loras(
+    patcher: Any, attachment: Attachment, layers: Layers, unmerged: Collection[str]
+) -> Loras:
+    return loras_of(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME, unmerged)
 
 
 def _is_plain_linear(layer: torch.nn.Module) -> bool:
@@ -119,10 +133,13 @@ class Session:
         self._owner: int | None = None
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
         self._backup: dict[str, Any] = {}
+        self._patcher: Callable[[], Any] = lambda: None  # the one that has it loaded, held weakly
+        self._unmerged: set[str] = set()
         self._layers, self.traces = LayerState(), StepTraces()
         self._guards: list[Interception] = []
         this = weakref.proxy(self)
         self.model.on_change = lambda: this._tell_host()
+        self.model.merge_less = lambda: this._merge_less_at_each_step()
         vars(module)[_ATTRIBUTE] = self
 
     def follow(self, lineage: Lineage) -> None:
@@ -138,13 +155,25 @@ class Session:
         elif lineage_id == self._owner:
             self.detach(in_finaliser=True)
 
-    def device_bytes_for(self, patcher: Any, attachment: Attachment) -> int:
+    def _fitted(self, patcher: Any, attachment: Attachment, room: int | None) -> set[str]:
+        """The keys whose LoRAs have no room to be merged."""
+        if not patcher.patches:
+            return set()
         rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
-        return self.model.check(attachment.policy, rules).device_bytes
+        return self.model.too_large_to_merge(attachment.policy, rules, room)
+
+    def _guessed_rules(self, patcher: Any, attachment: Attachment) -> Rules:
+        layers = private.loadable_layers(patcher)
+        loras = _loras(patcher, attachment, layers, self._fitted(patcher, attachment, None))
+        return rules_for(patcher, attachment, layers, guess=True, loras=loras)
+
+    def device_bytes_for(self, patcher: Any, attachment: Attachment) -> int:
+        rules = self._guessed_rules(patcher, attachment)
+        return self.model.check(attachment.policy, rules).peak_bytes
 
     def preview(self, patcher: Any, attachment: Attachment) -> Plan:
         """Checks the policy before any work. A loaded model is left as it is."""
-        rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
+        rules = self._guessed_rules(patcher, attachment)
         plan = self.model.check(attachment.policy, rules)
         assert isinstance(rules.describe, Describer)
         if attachment.policy.mode is Mode.DISK and not rules.describe.found_in_file:
@@ -166,18 +195,52 @@ class Session:
             f.has_changed() for f in files_of(self.model.inventory.units)
         ):
             self.detach()  # the host's copy still has the model as it was loaded
-        rules = None
-        if wanted != self._configured:
-            layers = private.loadable_layers(patcher)
-            rules = rules_for(patcher, attachment, layers, guess=False)
-            self._layers.apply(patcher, layers, self.model.device.target)
-        self.is_attached, self._configured, self._backup = True, wanted, patcher.backup
+        is_new, self._configured = wanted != self._configured, wanted
+        self.is_attached, self._backup, self._patcher = True, patcher.backup, weakref.ref(patcher)
         self.model.label = attachment.label
-        self.model.configure(attachment.policy, rules)
+        if is_new:
+            self._configure(patcher, attachment, self._fitted(patcher, attachment, device_room))
+        else:
+            self.model.configure(attachment.policy)
         self._publish_originals()
-        self.model.load(device_room, _LoadProgress())
+        self._load_model(device_room)
         self._guard(patcher.model, attachment)
         patcher.model.current_weight_patches_uuid = patcher.patches_uuid
+
+    def _configure(self, patcher: Any, attachment: Attachment, unmerged: set[str]) -> None:
+        layers = private.loadable_layers(patcher)
+        loras, self._unmerged = _loras(patcher, attachment, layers, unmerged), unmerged
+        rules = rules_for(patcher, attachment, layers, guess=False, loras=loras)
+        self._layers.apply(patcher, layers, loras, self.model.device.target)
+        count = len(unmerged - loras.merged.keys())
+        self.model.note = _UNMERGED_NOTE.format(count) if count else ""
+        self.model.configure(attachment.policy, rules)
+
+    def _load_model(self, device_room: int) -> None:
+        """Another program may take the room of a merge after the plan was made."""
+        for attempt in itertools.count():
+            try:
+                self.model.load(device_room, _LoadProgress())
+                return
+            except MergeError:
+                if attempt and not self._merge_less():
+                    raise
+
+    def _merge_less(self) -> bool:
+        """Takes the LoRAs that need the most room out of the merge, if there are any."""
+        patcher, patches = self._patcher(), self.model.inventory.rules.patches
+        works = {key: patch.work_bytes for key, patch in patches.items()}
+        works = {key: nbytes for key, nbytes in works.items() if key not in self._unmerged}
+        if patcher is None or not works:
+            return False
+        enough = max(works.values()) // 2
+        largest = {key for key, nbytes in works.items() if nbytes > enough}
+        self._configure(patcher, patcher.attachment, self._unmerged | largest)
+        return True
+
+    def _merge_less_at_each_step(self) -> bool:
+        plan = self.model.plan
+        return bool(plan and plan.work_bytes and self.model.store.streamer) and self._merge_less()
 
     def _publish_originals(self) -> None:
         """See Note [Takeover]. Replaying a tied weight would untie it, so those are left out."""

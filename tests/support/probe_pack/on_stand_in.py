@@ -68,6 +68,18 @@ class ProbeFluxInputs(Node):
         return condition, condition, {"samples": torch.zeros(1, 16, 128, 128)}
 
 
+class ProbeZeroInputs(Node):
+    """The same for any model, from the width of its conditioning and the shape of its latent."""
+
+    RETURN_TYPES = ProbeFluxInputs.RETURN_TYPES
+    inputs: ClassVar = {"context": ("INT", {"max": 1 << 20}), "shape": ("STRING",)}
+    inputs |= ProbeFluxInputs.inputs
+
+    def run(self, context, shape, nonce):
+        condition = [[torch.ones(1, TOKENS, context), {"pooled_output": torch.ones(1, POOLED)}]]
+        return condition, condition, {"samples": torch.zeros(*map(int, shape.split()))}
+
+
 def marked(apply_model, call):
     output = apply_model(call["input"], call["timestep"], **call["c"])
     mark(device_seconds())

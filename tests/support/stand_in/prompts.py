@@ -1,4 +1,4 @@
-"""Samples a Flux of `checkpoints` on a server that runs on the stand-in."""
+"""Samples a sparse checkpoint on a server that runs on the stand-in."""
 
 import itertools
 from dataclasses import dataclass
@@ -6,6 +6,15 @@ from dataclasses import dataclass
 from .. import workflows
 from ..server import Graph
 from .checkpoints import SHORT_FLUX
+
+# The width of each family's conditioning, and the shape of a usual latent.
+INPUTS = {
+    "flux1": (4096, "1 16 128 128"),
+    "flux2": (15360, "1 128 64 64"),
+    "klein": (12288, "1 128 64 64"),
+    "qwen": (3584, "1 16 1 128 128"),
+    "wan14": (4096, "1 16 9 60 104"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,21 @@ def sample(server, name=SHORT_FLUX, policy=None, steps=3, **chain):
     return sample_model(server, graph, workflows.model_chain(graph, name, policy, **chain), steps)
 
 
-def sample_model(server, graph, model, steps=3):
-    """At 1024 x 1024. Without guidance, so that a step is one call of the model."""
-    given = graph.add("ProbeFluxInputs", nonce=next(workflows.NONCES))
+def sample_published(server, family, kind, policy=None, lora=False, steps=2, shape=None):
+    """A model of `make_published`, at 1024 x 1024 or, for a video, 832 x 480 and 33 frames."""
+    graph = Graph()
+    model = workflows.unet(graph, f"{family}_{kind}", on_demand=policy is not None)
+    model = graph.add("MemoryMode", model=model, **policy) if policy else model
+    model = workflows.lora(graph, model, family) if lora else model
+    context, usual = INPUTS[family.partition("_")[0]]
+    sizes = {"context": context, "shape": shape or usual}
+    given = graph.add("ProbeZeroInputs", **sizes, nonce=next(workflows.NONCES))
+    return sample_model(server, graph, model, steps, given)
+
+
+def sample_model(server, graph, model, steps=3, given=None):
+    """By default at 1024 x 1024. Without guidance, so that a step is one call of the model."""
+    given = given or graph.add("ProbeFluxInputs", nonce=next(workflows.NONCES))
     marked = graph.add("ProbeMarkSteps", model=model)
     graph.add("ProbeEnd", value=workflows.sample(graph, marked, cfg=1.0, steps=steps, given=given))
     server.call("machine", reset=True)

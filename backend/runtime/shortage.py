@@ -1,0 +1,37 @@
+"""Says what took the device's memory when a call has run out of it, and what would help."""
+
+from __future__ import annotations
+
+from ..manager.manager import MANAGER
+from ..planning.sizes import format_size
+from .model import Model
+
+_WORTH_NAMING = 1 / 16  # of the device
+
+
+def explain_shortage(model: Model) -> str:
+    """For a model that has given up every weight that it can. Call it while the error is alive."""
+    device, total = model.device, model.device.total_bytes()
+    others = [h.stats() for h in MANAGER.holders() if h is not model and h.device == device]
+    outside = total - device.free_bytes() - (device.allocated_bytes() or 0)
+    merging = model.plan.work_bytes if model.plan else 0
+    takers = [
+        (outside, "other programs and the driver", "close other programs that use the GPU"),
+        (merging, "merging its LoRAs at each step", "allow it more RAM, or set lora to 'runtime'"),
+        *(
+            (other["held_device_bytes"], other["name"], f"give {other['name']} a lower budget")
+            for other in others
+        ),
+    ]
+    takers = sorted((taker for taker in takers if taker[0] >= total * _WORTH_NAMING), reverse=True)
+    left = max(total - model.held_bytes - sum(nbytes for nbytes, _, _ in takers), 0)
+    taken = "".join(f", {format_size(nbytes)} went to {name}" for nbytes, name, _ in takers)
+    cause = f"the {format_size(left)} that were left" if takers else "its activations alone"
+    verdict = "are too little for its activations" if takers else "do not fit"
+    remedies = "".join(f"{remedy}, or " for _, _, remedy in takers)
+    advice = f"{remedies}use a smaller resolution, batch or number of frames."
+    return (
+        f"{model.label.name} ran out of memory on {device.target}, which has {format_size(total)}. "
+        f"Only {format_size(model.held_bytes)} went to its weights{taken}, and {cause} {verdict}. "
+        f"{advice[0].upper()}{advice[1:]}"
+    )
