@@ -7,6 +7,7 @@ from server import PromptServer
 
 from ..backend.api.routes import add_routes
 from ..backend.manager.manager import MANAGER
+from .adapter.dynamic_vram import Reserve
 from .adapter.following import Follower
 from .adapter.host import ComfyHost
 from .adapter.monitoring.watching import Watching, the_watcher
@@ -26,7 +27,7 @@ class MemoryModeExtension(ComfyExtension):
             return
         MANAGER.host = ComfyHost()
         # Watching comes first, so that a node's account includes what the others do for it.
-        listeners = [Watching(the_watcher()), CACHED_FREES, KEEPER, SCOPES]
+        listeners = [Watching(the_watcher()), CACHED_FREES, KEEPER, Reserve(), SCOPES]
         await ComfyAPI().caching.register_provider(Follower(listeners))
         server = getattr(PromptServer, "instance", None)
         if server is not None:

@@ -52,6 +52,12 @@ class Host(Protocol):
     def reserved_bytes(self) -> int:
         """What it leaves free on the device for other programs."""
 
+    def idle_bytes(self, device: torch.device) -> int:
+        """What it keeps for activations between calls, where torch cannot see it."""
+
+    def abandon_call(self) -> None:
+        """A call has failed, and will be made again."""
+
     def pin_limit(self) -> int | None:
         """For its pins and ours together. None if it has no opinion."""
 

@@ -101,7 +101,8 @@ class MemoryManager:
 
     def room(self, device: Device, held_bytes: int, headroom: int) -> int:
         finish_cleanup()
-        return device.free_bytes() + held_bytes - headroom
+        idle = self.host.idle_bytes(device.target) if self.host else 0
+        return device.free_bytes() + idle + held_bytes - headroom
 
     def load_room(self, device: Device, held_bytes: int) -> int:
         """Before a model's first call, the room of its activations is free for merging LoRAs."""

@@ -106,8 +106,11 @@ def _redoing(model: ManagedModel, call: Callable[[], T], may_redo: MayRedo) -> T
             is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
             if not may_redo(torch.OutOfMemoryError(*error.args) if is_from_mps else error):
                 raise
+            if MANAGER.host is not None:
+                MANAGER.host.abandon_call()
             spare = evictable_bytes(model)
-            if not spare and not model.merge_less():
+            merges_each_step = model.plan and model.plan.work_bytes and model.store.streamer
+            if not spare and not (merges_each_step and model.merge_less()):
                 raise ActivationsError(explain_shortage(model)) from error
         # Only out here are the failed call's tensors gone.
         if spare:

@@ -27,7 +27,7 @@ from ..planning.schedule import Schedule
 from ..planning.streaming import spread
 from ..weights.compiling import never_compiled
 from ..weights.units import Unit, plain_name
-from ..weights.weight import WeightSource
+from ..weights.weight import MergeError, WeightSource
 from .costs import shares_a_segment, unit_size
 from .edits import Edits
 from .inventory import Inventory, Rules
@@ -96,7 +96,7 @@ class Model:
         self._callers: dict[int, Any] = {}
         self._limits: Limits | None = None
         self._tiers, self._recorder = Tiers(), Recorder(self.id, self.meter)
-        self._last_logged = ""
+        self._last_logged, self._is_retrying = "", False
         MANAGER.add(self)
 
     def running(self) -> Any:
@@ -341,17 +341,26 @@ class Model:
                 self.store.trim(kept, self.store.cached)
 
     def _fill(self, progress: Progress | None = None) -> None:
-        assert self.plan is not None
-        self.state = State.UNLOADED
+        plan, self.state = self.plan, State.UNLOADED
+        assert plan is not None
         try:
             with self._recorder.moves(self.label.name):
-                self.store.fill(self.plan, self.schedule, progress)
+                self.store.fill(plan, self.schedule, progress)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
             self._leave(keep_ram=True)
-            raise
-        self._settle()
-        self.state = State.LOADED
+            # Another program may have taken the room of a merge since the plan was made.
+            if not isinstance(error, MergeError) or (self._is_retrying and not self.merge_less()):
+                raise
+        else:
+            self._settle()
+            self.state = State.LOADED
+            return
+        self._is_retrying, self.wanted_plan = True, None
+        try:
+            self.load(plan.limits.vram.free, progress)
+        finally:
+            self._is_retrying = False
 
     @locked
     def ensure_loaded(self) -> None:

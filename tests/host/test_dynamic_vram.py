@@ -5,6 +5,7 @@ import pytest
 from memory_mode.backend.planning.sizes import MB
 from support.fixtures import thorough
 from support.server import Graph
+from support.watching import settings
 from support.workflows import coded, encoded, model_chain, sample, sampled, scenario
 
 
@@ -47,3 +48,12 @@ def test_taking_over_makes_no_copy_of_the_weights_in_ram(dynamic):
     encoded(dynamic, "clip_l", {"mode": "disk", "vram_budget": "80 MB"})
     after = scenario(dynamic, "process_figures", graph, value=clip)["rss"]
     assert after - before < 180 * MB  # the weights are 235 MB, and the device's 80 MB are RAM too
+
+
+def test_the_vram_for_other_programs_reaches_dynamic_vram(dynamic):
+    dynamic.call("machine", capacity=40 * MB)
+    with settings(dynamic, reserved_vram="25 MB"):
+        sampled(dynamic, "flux_deep")
+        assert 5 * MB < dynamic.call("machine")["used"] <= 15 * MB
+    sampled(dynamic, "flux_deep")
+    assert dynamic.call("machine")["used"] > 25 * MB

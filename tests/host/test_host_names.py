@@ -12,15 +12,40 @@ from support.hosts import CHECKOUT
 from support.server import PromptError
 from support.workflows import sampled, scenario
 
-HOST_PACKAGES = ("comfy", "comfy_api", "comfy_execution", "folder_paths")
+HOST_PACKAGES = ("comfy", "comfy_api", "comfy_execution", "folder_paths", "nodes")
 
 
 def host_names_in(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    return host_names_in_text(path.read_text(encoding="utf-8"))
+
+
+def aliases_in(nodes):
+    """The short names that imports and assignments give to the host's modules and classes."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname, alias.name) for alias in node.names if alias.asname)
+        elif isinstance(node, ast.Assign):
+            sides = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
+            for target, value in zip(*sides, strict=False):
+                if isinstance(target, ast.Name) and isinstance(value, ast.Attribute):
+                    if ast.unparse(value).partition(".")[0] in HOST_PACKAGES:
+                        yield target.id, ast.unparse(value)
+
+
+def host_names_in_text(source):
+    nodes = list(ast.walk(ast.parse(source)))
+    aliases = dict(aliases_in(nodes))
+    for node in nodes:
         if isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Attribute):
-            yield ast.unparse(node).partition("(")[0]
+            first, _, rest = ast.unparse(node).partition("(")[0].partition(".")
+            yield f"{aliases.get(first, first)}.{rest}"
+
+
+def test_a_name_that_is_reached_through_an_alias_is_seen():
+    source = "import nodes as stock\nm, n = comfy.model_management, 1\nm.gone(stock.ALSO_GONE)"
+    assert {"comfy.model_management.gone", "nodes.ALSO_GONE"} <= set(host_names_in_text(source))
 
 
 def test_every_name_that_we_take_from_the_host_is_checked_first():

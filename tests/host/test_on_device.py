@@ -200,9 +200,6 @@ def test_a_lora_whose_merge_runs_out_of_memory_is_never_left_out(sim, mode):
     sim.call("plant", name="failing_product", nth=1)
     try:
         got = sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
-    except PromptError as error:
-        assert mode == "resident" and "was not merged" in error.message
-        got = sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
     finally:
         assert sim.call("plant")["failures"] == 1
     assert got == want

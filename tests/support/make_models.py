@@ -20,14 +20,17 @@ from safetensors.torch import save_file  # noqa: E402
 importlib.import_module("comfy.cli_args").args.cpu = True
 
 import comfy.ops  # noqa: E402
+import comfy.quant_ops  # noqa: E402
 from comfy.cldm.cldm import ControlNet  # noqa: E402
 from comfy.clip_model import CLIPTextModel  # noqa: E402
 from comfy.ldm.flux.model import Flux  # noqa: E402
 from comfy.ldm.models.autoencoder import AutoencoderKL  # noqa: E402
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel  # noqa: E402
 from comfy.ldm.wan.model import WanModel  # noqa: E402
+from comfy.ldm.wan.vae import WanVAE  # noqa: E402
 from comfy.taesd.taesd import TAESD  # noqa: E402
 from comfy.text_encoders.t5 import T5  # noqa: E402
+from spandrel.architectures.ESRGAN import ESRGAN  # noqa: E402
 
 OPS = comfy.ops.disable_weight_init
 ON_META = {"device": "meta", "operations": OPS}
@@ -125,6 +128,21 @@ def scaled_fp8(weights):
     return result
 
 
+def quantised(weights, host_format, **options):
+    """By the host's own quantiser. `options` are both its arguments and the file's marks."""
+    layout = comfy.quant_ops.QUANT_ALGOS[host_format]["comfy_tensor_layout"]
+    marker = list(json.dumps({"format": host_format, **options}).encode())
+    result = dict(weights)
+    for key, weight in weights.items():
+        if "blocks" in key and weight.ndim == 2:
+            packed = comfy.quant_ops.QuantizedTensor.from_float(weight, layout, **options)
+            for name, part in packed.state_dict(key).items():
+                is_exponent = part.dtype is torch.float8_e8m0fnu  # files hold those as bytes
+                result[name] = (part.view(torch.uint8) if is_exponent else part).contiguous()
+            result[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(marker).byte()
+    return result
+
+
 def save_gguf(name, weights):
     import gguf
 
@@ -150,6 +168,15 @@ def make_diffusion_models():
     save_diffusion_model("flux", tiny, "")
     save("diffusion_models", "flux_other", flux(128, 2, 3, seed="other"))
     save_diffusion_model("flux_fp8", scaled_fp8(tiny), "blocks")
+    rotation = {"per_channel": True, "convrot": True, "convrot_groupsize": 64}
+    for name, host_format, options in (
+        ("flux_int8", "int8_tensorwise", {}),
+        ("flux_rotated", "int8_tensorwise", rotation),
+        ("flux_nvfp4", "nvfp4", {}),
+        ("flux_mxfp8", "mxfp8", {}),
+    ):
+        save("diffusion_models", name, quantised(tiny, host_format, **options))
+        save("loras", name, lora_for(tiny, "diffusion_model.", "blocks"))
     save_diffusion_model("flux_deep", flux(128, 8, 16), "blocks")
     wider = {"diffusion_model.img_in.reshape_weight": torch.tensor([128, 128])}
     wider |= lora_for({"img_in.weight": torch.empty(128, 128)}, "diffusion_model.", "")
@@ -159,7 +186,11 @@ def make_diffusion_models():
 
     wan = WanModel(dim=128, ffn_dim=256, num_heads=1, num_layers=3, text_dim=768, **ON_META)
     config = {"config": json.dumps({"transformer": {"text_dim": 768}})}
-    save_diffusion_model("wan", weights_for(wan, torch.float16), "blocks", config)
+    weights = weights_for(wan, torch.float16)
+    save_diffusion_model("wan", weights, "blocks", config)
+    save_diffusion_model("wan_other", weights_for(wan, torch.float16, "other"), "blocks", config)
+    save("diffusion_models", "wan_int8", quantised(weights, "int8_tensorwise"), config)
+    save("loras", "wan_int8", lora_for(weights, "diffusion_model.", "blocks"))
 
     unet = weights_for(UNetModel(out_channels=4, **SD15), torch.float16)
     save_diffusion_model("sd15", unet, "attn")
@@ -172,6 +203,12 @@ def make_small():
     unet = make_diffusion_models()
     scales = {"vae_scale": torch.tensor(1.0), "vae_shift": torch.tensor(0.0)}
     save("vae", "taesd4", weights_for(TAESD(latent_channels=4), torch.float16) | scales)
+    save("vae", "taesd16", weights_for(TAESD(latent_channels=16), torch.float16) | scales)
+    video = WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True])
+    gains = {key: torch.ones_like(t) for key, t in video.state_dict().items() if "gamma" in key}
+    save("vae", "wan", weights_for(video, torch.float16) | gains)
+    upscaler = ESRGAN(num_filters=16, num_blocks=3, scale=2)
+    save("upscale_models", "esrgan", weights_for(upscaler, torch.float32))
     shape = {"ch": 128, "ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": []}
     shape |= {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3}
     with torch.device("meta"):

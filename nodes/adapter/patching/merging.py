@@ -20,7 +20,7 @@ from ....backend.weights.adapters import Adapters
 from ....backend.weights.lazy import as_parameter
 from ....backend.weights.sources import aligned
 from ....backend.weights.units import find_bindings
-from ....backend.weights.weight import Patch
+from ....backend.weights.weight import MergeError, Patch
 from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
@@ -96,10 +96,6 @@ def _merger(patcher: Any, stock_class: type) -> Any:
         setattr(merger, name, {})
     merger.object_patches = merger.object_patches_backup = {}
     return merger
-
-
-class MergeError(torch.OutOfMemoryError):
-    """Memory ran out while a LoRA was being applied."""
 
 
 class _OutOfMemoryWatch(TorchFunctionMode):

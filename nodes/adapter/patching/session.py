@@ -10,7 +10,6 @@ replay makes us let go.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import time
 import types
 import weakref
@@ -38,7 +37,7 @@ from .activations import StepTraces
 from .attachment import Attachment, Lineage
 from .describing import Describer, wants_file
 from .layer_state import LayerState
-from .merging import Layers, Loras, MergeError, loras_of
+from .merging import Layers, Loras, loras_of
 from .room import RoomGuard
 
 _ATTRIBUTE = "memory_mode_session"
@@ -139,7 +138,7 @@ class Session:
         self._guards: list[Interception] = []
         this = weakref.proxy(self)
         self.model.on_change = lambda: this._tell_host()
-        self.model.merge_less = lambda: this._merge_less_at_each_step()
+        self.model.merge_less = lambda: this._merge_less()
         vars(module)[_ATTRIBUTE] = self
 
     def follow(self, lineage: Lineage) -> None:
@@ -203,7 +202,7 @@ class Session:
         else:
             self.model.configure(attachment.policy)
         self._publish_originals()
-        self._load_model(device_room)
+        self.model.load(device_room, _LoadProgress())
         self._guard(patcher.model, attachment)
         patcher.model.current_weight_patches_uuid = patcher.patches_uuid
 
@@ -216,16 +215,6 @@ class Session:
         self.model.note = _UNMERGED_NOTE.format(count) if count else ""
         self.model.configure(attachment.policy, rules)
 
-    def _load_model(self, device_room: int) -> None:
-        """Another program may take the room of a merge after the plan was made."""
-        for attempt in itertools.count():
-            try:
-                self.model.load(device_room, _LoadProgress())
-                return
-            except MergeError:
-                if attempt and not self._merge_less():
-                    raise
-
     def _merge_less(self) -> bool:
         """Takes the LoRAs that need the most room out of the merge, if there are any."""
         patcher, patches = self._patcher(), self.model.inventory.rules.patches
@@ -237,10 +226,6 @@ class Session:
         largest = {key for key, nbytes in works.items() if nbytes > enough}
         self._configure(patcher, patcher.attachment, self._unmerged | largest)
         return True
-
-    def _merge_less_at_each_step(self) -> bool:
-        plan = self.model.plan
-        return bool(plan and plan.work_bytes and self.model.store.streamer) and self._merge_less()
 
     def _publish_originals(self) -> None:
         """See Note [Takeover]. Replaying a tied weight would untie it, so those are left out."""

@@ -98,6 +98,8 @@ class ProbeFault(Probe):
                 comfy.model_management.interrupt_current_processing()
             elif len(calls) == 7 and fault == "raise":
                 raise RuntimeError("planted fault")
+            elif fault == "always_run_out":
+                raise torch.OutOfMemoryError("planted")
             elif len(calls) == (1 if fault == "run_out_late" else 7):
                 getattr(scenarios, fault)(machine)
             return original(*args, **kwargs)

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import threading
 from unittest import mock
 
+import comfy.model_prefetch
 import comfy.ops
 import comfy.sd
 import torch
+from comfy.ldm.flux.model import Flux
 
 
 def _asking_for_storages(builder):
@@ -40,6 +43,43 @@ def _fused_linear(linear, x, activation):
     return torch.nn.functional.linear(x, weight, bias)
 
 
+class AllocationGraph:
+    """The allocation compiler's recording. It keeps pages between steps, outside torch's cache."""
+
+    physical_bytes = 8 << 20
+
+    def __init__(self, device):
+        self.is_open = False
+        self.pages = torch.empty(self.physical_bytes, dtype=torch.uint8, device=device)
+
+
+def _recording(graphs, forward):
+    @functools.wraps(forward)
+    def step(self, x, *args, **kwargs):
+        graph = graphs.get(threading.get_ident()) or AllocationGraph(x.device)
+        graphs[threading.get_ident()] = graph
+        if graph.is_open:
+            raise RuntimeError("aimdo memory compile error")
+        graph.is_open = True
+        output = forward(self, x, *args, **kwargs)
+        graph.is_open = False
+        return output
+
+    return step
+
+
+@contextlib.contextmanager
+def allocation_compiler():
+    graphs = {}
+    names = {"MALLOC_GRAPHS": graphs, "cleanup_malloc_graph": graphs.clear}
+    with (
+        mock.patch.multiple(comfy.model_prefetch, create=True, **names),
+        mock.patch.object(Flux, "forward", _recording(graphs, Flux.forward)),
+    ):
+        yield
+    graphs.clear()
+
+
 @contextlib.contextmanager
 def behaviours():
     builders = [
@@ -53,4 +93,5 @@ def behaviours():
             asking = _asking_for_storages(getattr(owner, name))
             undo.enter_context(mock.patch.object(owner, name, asking))
         undo.enter_context(mock.patch.object(comfy.ops, "linear_input_act", _fused_linear))
+        undo.enter_context(allocation_compiler())
         yield

@@ -1,6 +1,7 @@
 """Points a ComfyUI that was started with --cpu at the simulated device."""
 
 import ctypes
+import itertools
 import mmap
 
 import comfy.cli_args
@@ -8,12 +9,17 @@ import comfy.memory_management
 import comfy.model_base
 import comfy.model_management as management
 import comfy.model_patcher
+import comfy_aimdo.control
 import comfy_aimdo.host_buffer
 import comfy_aimdo.model_mmap
 import comfy_aimdo.model_vbar
+import comfy_aimdo.torch
+import numpy
 import torch
 
 from . import install
+
+SERIALS = itertools.count(1)
 
 
 def point_host_at_device(dynamic=False):
@@ -62,12 +68,14 @@ def enable_asynchronous_offload(device):
 
 
 class MappedFile:
+    """Read-only, as aimdo maps a checkpoint."""
+
     def __init__(self, path):
         with open(path, "rb") as file:
-            self.mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            self.bytes = numpy.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), "u1")
 
     def get(self):
-        return ctypes.addressof(ctypes.c_char.from_buffer(self.mapping))
+        return self.bytes.ctypes.data
 
     def get_file_handle(self):
         return None
@@ -76,31 +84,58 @@ class MappedFile:
         return True
 
 
-class NeverResident:
-    """An address range whose pages never fault in, so the host copies a layer at each use."""
+class PagedRange:
+    """An address range whose pages stay on the device until they are freed, if they fit."""
 
-    def __init__(self, *_):
-        self.size = 0
+    def __init__(self, *_, **__):
+        self.size, self.pages, self.signatures = 0, {}, {}
 
     def alloc(self, nbytes):
-        return self, 0, nbytes
+        self.size += nbytes
+        return self, self.size - nbytes, nbytes
+
+    def fault(self, offset, nbytes):
+        """The signature changes whenever the page is new, so that the host fills it again."""
+        if offset not in self.pages:
+            if (
+                nbytes + comfy_aimdo.control.get_simple_vram_headroom()
+                > torch.sim.mem_get_info()[0]
+            ):
+                return None
+            self.pages[offset] = torch.empty(nbytes, dtype=torch.uint8, device="sim")
+            self.signatures[offset] = (ctypes.c_uint32 * 1)(next(SERIALS))
+        return self.signatures[offset]
 
     def loaded_size(self):
-        return 0
+        return sum(page.nbytes for page in self.pages.values())
 
     def free_memory(self, nbytes):
-        return 0
+        """A view of a freed page that is still used reads poison, as it would read nothing."""
+        before = self.loaded_size()
+        while self.pages and before - self.loaded_size() < nbytes:
+            with torch.inference_mode():
+                self.pages.pop(max(self.pages)).fill_(255)
+        return before - self.loaded_size()
 
-    def fault(self, *_):
-        return None
+    def prioritize(self, *_):
+        pass
 
-    prioritize = unpin = fault
+    unpin = prioritize
+
+
+def page_of(allocation, device):
+    pages, offset, _ = allocation
+    return pages.pages[offset]
 
 
 def enable_dynamic_vram():
-    """The host's real classes, over stand-ins for the three that wrap the native aimdo library."""
+    """The host's real classes, over stand-ins for those that wrap the native aimdo library."""
     comfy_aimdo.model_mmap.ModelMMAP = MappedFile
-    comfy_aimdo.model_vbar.ModelVBAR = comfy_aimdo.host_buffer.HostBuffer = NeverResident
+    comfy_aimdo.model_vbar.ModelVBAR = comfy_aimdo.host_buffer.HostBuffer = PagedRange
+    comfy_aimdo.torch.aimdo_to_tensor = page_of
+    headroom = [0]  # aimdo 0.6 lets this be changed while it runs
+    comfy_aimdo.control.get_simple_vram_headroom = lambda: headroom[0]
+    comfy_aimdo.control.set_simple_vram_headroom = lambda nbytes: headroom.__setitem__(0, nbytes)
     comfy.cli_args.args.disable_pinned_memory = True
     comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
     comfy.memory_management.aimdo_enabled = True
