@@ -30,6 +30,12 @@ NEEDED_TO_START = {
     "comfy_execution.progress": ("ProgressHandler", "add_progress_handler", "get_progress_state"),
     "comfy_execution.utils": ("get_executing_context",),
     "folder_paths": ("get_folder_paths", "get_full_path", "get_system_user_directory"),
+    "nodes": (
+        "EXTENSION_WEB_DIRS",
+        "NODE_CLASS_MAPPINGS",
+        "NODE_DISPLAY_NAME_MAPPINGS",
+        "VAELoader",
+    ),
     "server": ("PromptServer",),
 }
 
@@ -58,8 +64,11 @@ NEEDED_FOR_MODELS = {
         "is_oom",
         "lora_compute_dtype",
         "minimum_inference_memory",
+        "pytorch_attention_enabled",
+        "reset_cast_buffers",
         "throw_exception_if_processing_interrupted",
         "vram_state",
+        "xformers_enabled",
     ),
     "comfy.memory_management": ("aimdo_enabled",),
     "comfy.ops": ("pick_operations",),

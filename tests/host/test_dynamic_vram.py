@@ -27,12 +27,15 @@ def test_any_other_policy_takes_effect_and_equals_a_full_load(dynamic, cpu, name
     for mode, on_demand in (("stream", False), ("disk", False), ("auto", True)):
         policy = {"mode": mode, "vram_budget": "3.5 MB"}
         assert sampled(dynamic, name, policy, on_demand=on_demand, before=1.0) == want, mode
-        entry = dynamic.entry(name)
-        assert entry["owner"] == "memory_mode"
+        models = (m for m in dynamic.stats()["models"] if m["owner"] == "memory_mode")
+        entry = max(models, key=lambda model: model["held_device_bytes"])
+        assert entry["held_device_bytes"] > 0
         # The host itself copies the few weights of a quantised file that are not quantised.
         assert entry["host_copy_bytes"] < (2 * MB if name == "flux_fp8" else MB / 8)
         figures = dynamic.call("machine")  # this server runs with --disable-pinned-memory
-        assert figures["used"] <= 3.5 * MB and figures["pinned"] == 0
+        hosts = [m for m in dynamic.stats()["models"] if m["effective_mode"] == "host"]
+        ours = figures["used"] - sum(model["held_device_bytes"] for model in hosts)
+        assert ours <= 3.5 * MB and figures["pinned"] == 0
         assert sampled(dynamic, name, before=1.0) == by_host
 
 

@@ -34,7 +34,7 @@ def aliases_in(nodes):
 
 def host_names_in_text(source):
     nodes = list(ast.walk(ast.parse(source)))
-    aliases = dict(aliases_in(nodes))
+    aliases = {"nodes": "a_variable"} | dict(aliases_in(nodes))  # we import it only as `stock`
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)

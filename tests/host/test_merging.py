@@ -28,6 +28,7 @@ def test_quantised_files_equal_stock(request, host, server, name):
         for on_demand, mode in ((True, "layer"), (False, "resident")):
             chain = {"on_demand": on_demand, "after": strength}
             assert sampled(server, name, {"mode": mode}, ONE_STEP, **chain) == want, chain
+    scenario(server, "forget_rotations")
 
 
 def test_int8_weights_are_merged_although_the_lora_was_to_run_beside_them(cpu):

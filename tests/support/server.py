@@ -23,7 +23,8 @@ OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 class PromptError(Exception):
     def __init__(self, details):
-        super().__init__(details.get("exception_message", details), *details.get("traceback", []))
+        frames = "".join(details.get("traceback", [])[-12:])
+        super().__init__(f"{details.get('exception_message', details)}\n{frames}")
         self.node_type = details.get("node_type")
         self.message = details.get("exception_message", "")
         self.was_cancelled = "exception_message" not in details

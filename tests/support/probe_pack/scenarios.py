@@ -1,6 +1,7 @@
 """What other packs do, run inside the real server."""
 
 import contextlib
+import importlib
 import gc
 import sys
 import threading
@@ -189,6 +190,11 @@ def run_out_late(machine):
         raise torch.OutOfMemoryError("planted")
 
     hook = unet.out.register_forward_pre_hook(run_out)
+
+
+def forget_rotations(machine):
+    """comfy-kitchen keeps its rotation matrices on the device for good."""
+    importlib.import_module("comfy_kitchen.tensor.int8_utils")._HADAMARD_CACHE.clear()
 
 
 def toggle_novram(machine):

@@ -58,6 +58,9 @@ def device_module(machine):
     def reset_peak(device=None):
         machine.peak = machine.used
 
+    def allow_share(share, device=None):
+        machine.allowed_share = share
+
     runtime = types.SimpleNamespace(
         cudaHostRegister=machine.host_register, cudaHostUnregister=machine.host_unregister
     )
@@ -85,6 +88,8 @@ def device_module(machine):
         memory_reserved=lambda device=None: machine.used,
         max_memory_allocated=lambda device=None: machine.peak,
         reset_peak_memory_stats=reset_peak,
+        get_per_process_memory_fraction=lambda device=None: machine.allowed_share,
+        set_per_process_memory_fraction=allow_share,
     )
     return module
 

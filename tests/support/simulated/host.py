@@ -110,11 +110,10 @@ class PagedRange:
         return sum(page.nbytes for page in self.pages.values())
 
     def free_memory(self, nbytes):
-        """A view of a freed page that is still used reads poison, as it would read nothing."""
+        """The host keeps its views of a freed page, which then point at no memory."""
         before = self.loaded_size()
         while self.pages and before - self.loaded_size() < nbytes:
-            with torch.inference_mode():
-                self.pages.pop(max(self.pages)).fill_(255)
+            self.pages.pop(max(self.pages)).untyped_storage().resize_(0)
         return before - self.loaded_size()
 
     def prioritize(self, *_):

@@ -145,7 +145,7 @@ class Machine:
         self.synchronize()
         self._main, self._timed_run = self._host, object() if host_time else None
         self.library.count_host_time(host_time)
-        self.capacity, self.pin_limit = capacity, pin_limit
+        self.capacity, self.pin_limit, self.allowed_share = capacity, pin_limit, 1.0
         self.link_rate, self.flop_rate = link_rate, flop_rate
         self.peak, self.races, self.flops, self.uploaded = self.used, [], 0, 0
         self.failing_pins, self._pin_count = set(), 0
@@ -220,7 +220,7 @@ class Machine:
 
     def on_fits(self, current, nbytes, _, kind):
         if kind == "device":
-            return self.used + charge(kind, nbytes) <= self.capacity
+            return self.used + charge(kind, nbytes) <= self.capacity * self.allowed_share
         return self.pinned + charge(kind, nbytes) <= self.pin_limit
 
     def on_alloc(self, current, address, nbytes, kind):
