@@ -1,8 +1,8 @@
 """What other packs do, run inside the real server."""
 
 import contextlib
-import importlib
 import gc
+import importlib
 import sys
 import threading
 from unittest import mock
