@@ -5,7 +5,6 @@ import functools
 import threading
 from unittest import mock
 
-import comfy.model_prefetch
 import comfy.ops
 import comfy.sd
 import torch
@@ -73,7 +72,7 @@ def allocation_compiler():
     graphs = {}
     names = {"MALLOC_GRAPHS": graphs, "cleanup_malloc_graph": graphs.clear}
     with (
-        mock.patch.multiple(comfy.model_prefetch, create=True, **names),
+        mock.patch.multiple("comfy.model_prefetch", create=True, **names),
         mock.patch.object(Flux, "forward", _recording(graphs, Flux.forward)),
     ):
         yield

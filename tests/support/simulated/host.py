@@ -110,10 +110,11 @@ class PagedRange:
         return sum(page.nbytes for page in self.pages.values())
 
     def free_memory(self, nbytes):
-        """The host keeps its views of a freed page, which then point at no memory."""
+        """The host keeps its views of a freed page, so it is spoiled to show any later use."""
         before = self.loaded_size()
         while self.pages and before - self.loaded_size() < nbytes:
-            self.pages.pop(max(self.pages)).untyped_storage().resize_(0)
+            with torch.inference_mode():
+                self.pages.pop(max(self.pages)).fill_(255)
         return before - self.loaded_size()
 
     def prioritize(self, *_):
