@@ -112,10 +112,11 @@ class MemoryManager:
 
     def limits(self, policy: Policy, device: Device, room: int, held_ram: int) -> Limits:
         """The policy's budgets in bytes. `auto` stands for `room`, and for the spare RAM."""
-        room -= self.reserved_device_bytes * policy.vram_budget.is_auto
+        room = max(room, 0)
+        reserved = min(self.reserved_device_bytes * policy.vram_budget.is_auto, room)
         return Limits(
             device.topology,
-            Limit(policy.vram_budget.resolve(device.total_bytes()), max(room, 0)),
+            Limit(policy.vram_budget.resolve(device.total_bytes()), room - reserved, reserved),
             Limit(policy.ram_budget.resolve(ram.total_bytes()), ram.spare_bytes() + held_ram),
             has_spare_core=device.has_spare_core,
             keeps_ram_copy=policy.after_use in (AfterUse.KEEP, AfterUse.RAM),

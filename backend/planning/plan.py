@@ -57,6 +57,7 @@ class Limit:
 
     budget: int | None  # what the user gave; None for `auto`
     free: int  # what is there for the taking
+    reserved: int = field(default=0, compare=False)  # free besides, but kept for other programs
 
     @property
     def explicit(self) -> bool:

@@ -202,15 +202,34 @@ class _Planner:
                 raise self._too_small("ram_budget", ram, least_ram)
 
     def _too_small(self, name: str, limit: Limit, least: int) -> BudgetError:
-        has = format_size(limit.nbytes)
-        cause = f"{name} is {has}" if limit.explicit else f"{name} is auto, and only {has} is free"
-        remedy = " To run in less, choose mode 'auto' or 'stream'." if self.must_fit else ""
+        has, needs = format_size(limit.nbytes), format_size(least, round_up=True)
+        mode, offers = self.mode.value, []
+        if limit.explicit:
+            text = f"{name} is {has}, which is too small for mode '{mode}'. "
+            text += f"The smallest budget that works is {needs}."
+            offers.append((name, needs))
+        else:
+            memory = "VRAM" if name == "vram_budget" else "RAM"
+            text = f"Mode '{mode}' needs {needs} of {memory}, and only {has} is free."
+        if limit.reserved:
+            kept, is_enough = format_size(limit.reserved), limit.free + limit.reserved >= least
+            text += f' The setting "VRAM for other programs" keeps {kept} more'
+            text += ", so lowering it would make room." if is_enough else " free."
         if name == "ram_budget" and self.owned > limit.nbytes:
-            remedy = " The weights have no file to wait in; give their safetensors file as source."
-        return BudgetError(
-            f"{cause}: too small for mode '{self.mode.value}'. "
-            f"The smallest that works is {format_size(least, round_up=True)}.{remedy}"
-        )
+            text += " The weights have no file to wait in; give their safetensors file as source."
+        elif self.must_fit and self._would_stream():
+            text += " To run in less, choose mode 'auto' or 'stream'."
+            offers.append(("mode", Mode.AUTO.value))
+        error = BudgetError(text)
+        error.offers = tuple(offers)
+        return error
+
+    def _would_stream(self) -> bool:
+        try:
+            make_plan(self.units, Mode.AUTO, self.limits)
+        except BudgetError:
+            return False
+        return True
 
     def _keeps_nothing(self) -> bool:
         if self.mode is Mode.DISK:
@@ -287,6 +306,8 @@ class _Planner:
         budget = format_size(binding.usable)
         if binding.usable != binding.budget:
             budget += " of free memory"
+        if binding.reserved:
+            budget += f", with {format_size(binding.reserved)} more kept for other programs"
         if self.mode is Mode.LAYER:
             reason = "only the running layer and the next are held"
         elif self._keeps_nothing():

@@ -321,7 +321,7 @@ def test_a_small_budget_is_refused_untouched_and_the_named_one_works(stack, devi
     with pytest.raises(memory_mode.BudgetError) as refusal:
         memory_mode.manage(module, source=path, device=device, **budget_for(device, "1 KB"))
     assert torch.equal(module(inputs()), reference(inputs()))
-    smallest = re.search(r"smallest that works is ([\d.]+ \w+)", str(refusal.value))[1]
+    smallest = re.search(r"smallest budget that works is ([\d.]+ \w+)", str(refusal.value))[1]
     memory_mode.manage(module, source=path, device=device, **budget_for(device, smallest))
     assert torch.equal(module(inputs(device)).cpu(), expected(reference, device))
 

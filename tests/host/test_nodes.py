@@ -121,7 +121,7 @@ def refusal(server, build):
     [
         ({"mode": "auto", "vram_budget": "6 gigs"}, "vram_budget '6 gigs' is not a size. Write it"),
         ({"mode": "auto", "ram_budget": "1,500 MB"}, "ambiguous"),
-        ({"mode": "stream", "ram_budget": "64 KB"}, "The smallest that works is"),
+        ({"mode": "stream", "ram_budget": "64 KB"}, "The smallest budget that works is"),
         ({"mode": "resident", "ram_budget": "2 MB"}, "choose mode 'auto' or 'stream'"),
     ],
 )

@@ -109,7 +109,8 @@ def test_predicted_peaks_and_transfers_are_within_a_tenth_of_the_measured(sim, n
 def test_the_plan_gives_the_measured_link_and_what_cannot_work(sim, each_cpu):
     sim.call("machine", link_rate=100 * MB)
     text, plan = planned(sim, "flux", "1 16 8 8", {"mode": "stream", "vram_budget": "4 MB"})
-    assert "Link: 100 MB/s" in text and re.search("resident +vram_budget is 4 MB: too small", text)
+    assert "Link: 100 MB/s" in text
+    assert re.search("resident +vram_budget is 4 MB, which is too small", text)
     seconds = float(re.search(r"stream .* ([\d.]+) s", text)[1])
     assert seconds == pytest.approx(plan["stream"]["link"] / (100 * MB), rel=0.02)
     assert planned(each_cpu, "flux", "1 16 8 8", None)[1]["disk"]["file"] > 8 * MB

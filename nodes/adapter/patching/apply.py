@@ -144,7 +144,7 @@ def _new_attachment(
     factory = getattr(patcher, "cached_patcher_init", None)
     if factory and "checkpoint" in getattr(factory[0], "__name__", ""):
         loader = "CheckpointLoaderSimple"
-    label = Label(name_of(patcher, paths), subject.kind, node_id=node_id)
+    label = Label(name_of(patcher, paths), subject.kind, node_id=node_id, files=paths)
     return Attachment(
         Policy(),
         replace(label, leaner_loader=title_of(loader) if paths else None),

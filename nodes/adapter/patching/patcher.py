@@ -11,7 +11,7 @@ from comfy.patcher_extension import CallbacksMP
 
 from ....backend.errors import MemoryModeError, UnsupportedError
 from ....backend.manager.events import Why, because
-from ....backend.manager.manager import UNLIMITED
+from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.runtime.guard import evictable_bytes
 from ..monitoring.showing import refusing_for
 from .attachment import Attachment, attachment_of
@@ -67,7 +67,10 @@ class ManagedPatcher(_StockPatcher):
             self.planned = self.patches_uuid, self.planned[1]
             with contextlib.suppress(MemoryModeError):
                 self.planned = self.patches_uuid, session.device_bytes_for(self, attachment)
-        return max(self.planned[1], self.loaded_size() if self._attached_session() else 0)
+        # The host knows nothing of the VRAM for other programs, and would leave idle models in it.
+        reserved = MANAGER.reserved_device_bytes * attachment.policy.vram_budget.is_auto
+        loaded: int = self.loaded_size() if self._attached_session() else 0
+        return max(self.planned[1], loaded) + reserved
 
     def get_free_memory(self, device: torch.device) -> int:
         session = self._attached_session()
