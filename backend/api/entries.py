@@ -15,7 +15,7 @@ from ..manager.manager import MANAGER
 from ..planning.policy import Policy
 from ..runtime.edits import keeps_statistics
 from ..runtime.guard import MayRedo, guarded
-from ..runtime.interception import Interception
+from ..runtime.interception import Interception, has_method
 from ..runtime.model import State
 from ..runtime.serving import ManagedModel
 from ..runtime.unchanged import Unchanged
@@ -110,7 +110,8 @@ class _Conversion(_Entry):
 
 def _main_parts(module: nn.Module) -> Iterator[nn.Module]:
     """Any other method that skips the module's `forward` soon calls one of these."""
-    for child in module.children():
+    is_compiled_whole = isinstance(module, torch.jit.ScriptModule)  # it calls none from Python
+    for child in () if is_compiled_whole else module.children():
         parts = child.children() if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
         # A wrapper on a mere layer would only slow it.
         yield from (
@@ -121,11 +122,15 @@ def _main_parts(module: nn.Module) -> Iterator[nn.Module]:
 def take_over(module: nn.Module, model: ManagedModel, moves_inputs: bool = False) -> None:
     model.attach()
     entry, parts = _Entry(model, moves_inputs), dict.fromkeys(_main_parts(module))
-    methods = (name for name in _METHODS if callable(getattr(type(module), name, None)))
+    methods = (name for name in _METHODS if has_method(module, name))
     _entries[model] = weakref.WeakSet(
         [
             *(Interception(module, name, entry) for name in methods),
-            *(_PartInterception(part, "forward", entry) for part in parts),
+            *(
+                _PartInterception(part, "forward", entry)
+                for part in parts
+                if has_method(part, "forward")
+            ),
             Interception(module, "_apply", _Conversion(model, moves_inputs)),
         ]
     )

@@ -98,15 +98,26 @@ def _managing(
             _clean_up(scope, target, entered, node_id)
 
 
+@contextmanager
+def _or_it_stays(name: str, device: Device) -> Iterator[None]:
+    """Other people's modules may fail in any way, which must not stop the rest from leaving."""
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001
+        cause = error if isinstance(error, MemoryModeError) else repr(error)
+        log.warning("Memory Mode: %s stays on %s. %s", name, device.target, cause)
+
+
 def _clean_up(scope: Scope, device: Device, entered: float, node_id: str | None) -> None:
     started = time.perf_counter()
     recorded = {id(module) for module in scope.modules}
-    moved = [
-        model.evict(UNLIMITED)
-        for model in MANAGER.ours()
-        if isinstance(model, ManagedModel) and model.label.owner == "scope"
-        if model.device == device and (model.last_used >= entered or id(model.module) in recorded)
-    ]
+    moved = []
+    for model in MANAGER.ours():
+        if isinstance(model, ManagedModel) and model.label.owner == "scope":
+            is_used = model.last_used >= entered or id(model.module) in recorded
+            if model.device == device and is_used:
+                with _or_it_stays(model.label.name, device):
+                    moved.append(model.evict(UNLIMITED))
     if not device.is_cpu:
         moved += _adopt_all(scope.modules, device, node_id)
     cleanup_cache()
@@ -124,27 +135,30 @@ def _clean_up(scope: Scope, device: Device, entered: float, node_id: str | None)
 
 def _adopt_all(recorded: list[nn.Module], device: Device, node_id: str | None) -> list[int]:
     """The bytes that each outermost module had on the device."""
-    built = [module for module in recorded if "_modules" in vars(module)]
-    children = {id(child) for module in built for child in module.children()}
+    # One whose constructor failed has no children to ask for.
+    built = [module for module in recorded if hasattr(module, "_modules")]
+    children = {id(child) for module in built for child in module._modules.values()}
     moved = []
     managed = MANAGER.managed_modules()
     for root in (module for module in built if id(module) not in children):
-        managed |= {i for m in root.modules() if MANAGER.is_the_hosts(m) for i in m.modules()}
-        others = weakref.WeakSet(managed.intersection(root.modules()))
-        takes = functools.partial(_is_leaked, device.target, others)
-        if not any(takes(bindings, bindings[0].get()) for bindings in find_bindings(root)):
-            continue
-        label = Label(type(root).__name__, owner="scope", node_id=node_id)
-        model = ManagedModel(root, device, label, Rules(takes=takes))
-        try:
-            admit(model, Policy())
-        except MemoryModeError as error:
-            log.warning("Memory Mode: %s stays on %s. %s", label.name, device.target, error)
-            continue
-        take_over(root, model)
-        managed.update(root.modules())
-        moved.append(model.stats()["total_bytes"])
+        with _or_it_stays(type(root).__name__, device):
+            moved.append(_adopt(root, managed, device, node_id))
     return moved
+
+
+def _adopt(root: nn.Module, managed: set[nn.Module], device: Device, node_id: str | None) -> int:
+    """Adds to `managed` what it takes, and what it finds to be the host's."""
+    managed |= {i for m in root.modules() if MANAGER.is_the_hosts(m) for i in m.modules()}
+    others = weakref.WeakSet(managed.intersection(root.modules()))
+    takes = functools.partial(_is_leaked, device.target, others)
+    if not any(takes(bindings, bindings[0].get()) for bindings in find_bindings(root)):
+        return 0
+    label = Label(type(root).__name__, owner="scope", node_id=node_id)
+    model = ManagedModel(root, device, label, Rules(takes=takes))
+    admit(model, Policy())
+    take_over(root, model)
+    managed.update(root.modules())
+    return int(model.stats()["total_bytes"])
 
 
 def _is_leaked(

@@ -7,16 +7,35 @@ presence turns off fused kernels, which changes the output.
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..errors import UnsupportedError
 from ..weights.compiling import CompiledCall, never_compiled, set_compiler
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_MODULE_FILE = nn.Module._call_impl.__code__.co_filename
+
+
+def has_method(module: nn.Module, name: str) -> bool:
+    """TorchScript keeps a module's methods on the module, and not on its class."""
+    owner = module if isinstance(module, torch.jit.ScriptModule) else type(module)
+    return callable(getattr(owner, name, None))
+
+
+def _called_module(frame: FrameType | None) -> Any:
+    """The module that torch is calling, if `frame` is torch's, but for frames of our own."""
+    while frame is not None and frame.f_code.co_name == "__call__":
+        frame = frame.f_back
+    is_torchs = frame is not None and frame.f_code.co_filename == _MODULE_FILE
+    return frame.f_locals.get("self") if frame and is_torchs else None
 
 
 class Interception:
@@ -26,6 +45,8 @@ class Interception:
         self.module, self._name = weakref.ref(module), name
         self.around: Around | None = around
         self.shadowed = vars(module).get(name)
+        if self.shadowed is None and not hasattr(type(module), name):
+            self.shadowed = getattr(module, name, None)
         vars(module)[name] = self
 
     @property
@@ -35,6 +56,14 @@ class Interception:
     def _method_of(self, module: Any, shadowed: Any) -> Callable[..., Any]:
         method: Callable[..., Any] = shadowed or getattr(type(module), self._name).__get__(module)
         return method
+
+    def _method_of_copy(self, twin: nn.Module) -> Callable[..., Any]:
+        """A shallow copy of the module has this very object, and must not run the original."""
+        inner = self.shadowed
+        if not isinstance(inner, Interception):
+            return self._method_of(twin, inner)
+        call, around = inner._method_of_copy(twin), inner.around
+        return call if around is None else lambda *args, **kwargs: around(call, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """Code that inspects a method finds the method's attributes."""
@@ -46,7 +75,9 @@ class Interception:
         """Under `torch.compile` the graph breaks here, and the method is compiled on its own."""
         compiler = set_compiler(None)
         try:
-            call = self.__wrapped__
+            called = _called_module(sys._getframe(1))
+            is_copy = called is not self.module() and self is getattr(called, self._name, None)
+            call = self._method_of_copy(called) if is_copy else self.__wrapped__
             if compiler is not None:
                 call = CompiledCall(call, compiler)
             return call(*args, **kwargs) if self.around is None else self.around(call, args, kwargs)

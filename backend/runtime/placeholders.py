@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, cast
 
@@ -157,9 +157,9 @@ class Installed:
     def restamp(self) -> None:
         self._stamp = self._read_stamp()
 
-    def _read_stamp(self) -> tuple[int, int]:
+    def _read_stamp(self) -> Hashable:
         version = 0 if self.tensor.is_inference() else self.tensor._version
-        return version, self.tensor.data_ptr() if self._is_plain else 0
+        return version, self._is_plain and (self.tensor.data_ptr(), self.tensor.stride())
 
     @property
     def is_converted(self) -> bool:
@@ -189,6 +189,8 @@ class Loan:
         if (placeholder := placeholder_of(weight)) is not None:
             self.placeholders.append(placeholder)
             self.real.append(Installed(weight, loaded, placeholder.requires_grad))
+            if loaded.form is PLAIN:  # an attribute that is set on either is set on both
+                self.real[-1].tensor.__dict__ = vars(placeholder)
             self.add(weight, self.real[-1].tensor)
 
     def open(self, supplier: Supplier) -> None:

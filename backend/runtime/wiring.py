@@ -9,13 +9,16 @@ always the same placeholder, because optimisers hold it by identity.
 from __future__ import annotations
 
 import contextlib
+import logging
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import nn
 
-from ..weights.lazy import as_parameter, become
+from ..errors import CheckpointError
+from ..weights.forms import PLAIN
+from ..weights.lazy import as_parameter, attributes_of, become
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
 from .costs import stays_in_place
@@ -24,6 +27,15 @@ from .interception import Interception
 from .inventory import Inventory
 from .placeholders import Installed, Loan, Supplier, placeholder_for, placeholder_of
 from .store import WeightStore
+
+log = logging.getLogger("memory_mode")
+
+
+def _inherit(weight: Weight, tensor: torch.Tensor) -> None:
+    """Gives `tensor` the attributes that others have set on the one whose place it takes."""
+    current = weight.bindings[0].get()
+    if current is not None and weight.source.form is PLAIN:
+        vars(tensor).update(attributes_of(current))
 
 
 def _bind(weight: Weight, tensor: torch.Tensor) -> None:
@@ -37,6 +49,7 @@ def _rebind(weight: Weight, tensor: torch.Tensor) -> None:
     trainable = current is not None and current.requires_grad
     if not weight.is_buffer:
         tensor = as_parameter(tensor, trainable)
+    _inherit(weight, tensor)
     if current is not None and trainable and weight.original is None and not current.is_inference():
         with contextlib.suppress(RuntimeError):  # a live graph or a weak reference holds it
             become(current, tensor)
@@ -106,6 +119,7 @@ class Wiring:
                 if weight not in installed:
                     installed[weight] = Installed(weight, kept[index], requires_grad)
                 if current is not installed[weight].tensor:
+                    _inherit(weight, installed[weight].tensor)
                     _bind(weight, installed[weight].tensor)
                 continue
             is_lazy = True
@@ -136,9 +150,22 @@ class Wiring:
 
     def restore(self, units: Iterable[Unit]) -> None:
         """Leaves ordinary tensors: the lender's, or the weights' values where they came from."""
+        lost: list[str] = []
         for weight in (weight for unit in units for weight in unit.weights):
             if weight.original is not None:
                 _bind(weight, weight.original)
             elif not self._inventory.holds_own_tensor(weight):
                 source = weight.source.as_dtype(weight.declared_dtype)
-                _rebind(weight, source.read(weight.home, private=False).tensor())
+                try:
+                    values = source.read(weight.home, private=False).tensor()
+                except CheckpointError as error:  # letting go must not depend on the file
+                    values = source.form.assemble([part.layout.meta() for part in source.parts])
+                    lost.append(str(error).partition(". ")[0])
+                _rebind(weight, values)
+        if lost:
+            log.warning(
+                "Memory Mode: %s. So %d weights are now on the meta device; manage() with the "
+                "same source gives them values again.",
+                lost[0],
+                len(lost),
+            )

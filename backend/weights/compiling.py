@@ -50,5 +50,5 @@ def is_compiled(call: Callable[..., Any]) -> bool:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module itself, if this is the wrapper that `torch.compile` made of it."""
-    inner = module._modules.get("_orig_mod")
+    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
     return module if inner is None else inner

@@ -28,6 +28,7 @@ from .sources import FileSource, Layout, Part, is_dense
 log = logging.getLogger("memory_mode")
 
 _thread = threading.local()
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _USUAL_SHARE = 0.1  # of a file: a loader needs its tokenizer, scales and markers at once
 
 
@@ -159,6 +160,11 @@ class _Deferring(TorchFunctionMode):
                 with suppress(RuntimeError):  # something else holds it, so fill it as asked
                     become(args[0], LazyTensor(Deferred(Layout.of(args[0]), source)))
                     return args[0]
+        if func == _SET_DATA and isinstance(args[1], LazyTensor):
+            with suppress(RuntimeError):  # as above
+                become(args[0], args[1].detach())
+                return None
+            args = args[0], args[1].private_copy()
         return func(*args, **kwargs)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import torch
 
 from ..errors import UnsupportedError
-from .lazy import LazyTensor, Origin
+from .lazy import LazyTensor, Origin, attributes_of
+
+_NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
 
 
 class WatchedParameter(torch.nn.Parameter):
@@ -17,11 +20,23 @@ class WatchedParameter(torch.nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        return torch.Tensor.detach(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        if value.stride() != self.stride():  # a transpose keeps the address
+            torch.autograd.graph.increment_version(self)
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def detach(self) -> torch.Tensor:
+        """A plain tensor, but for `nn.Parameter(self)`, which insists on getting this class."""
+        plain = torch.Tensor.detach(self)
+        if torch.compiler.is_compiling() or sys._getframe(1).f_code is not _NEW_PARAMETER:
+            return plain
+        return WatchedParameter(plain)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attributes_of(self)
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = False) -> WatchedParameter:
         with torch.inference_mode(data.is_inference()):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
 from .compiling import never_compiled
+from .data_guard import guarded_keys
+from .lazy_array import ReadOnlyArray
 from .lazy_storage import LazyStorage
 from .sources import Layout
 
@@ -74,13 +76,12 @@ def replay(steps: tuple[Step, ...], tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _needs_real_tensor(name: str) -> Callable[..., Any]:
-    """For methods that reach for memory directly, past the dispatcher."""
+_OWN_ATTRIBUTES = {"origin", "steps", "_addressed", "_is_param"}
 
-    def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.private_copy(), name)(*args, **kwargs)
 
-    return method
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that other code has set on it."""
+    return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 
 class LazyTensor(torch.Tensor):
@@ -107,6 +108,7 @@ class LazyTensor(torch.Tensor):
                 storage_offset=like.storage_offset(),
                 dtype=like.dtype,
                 device=origin.device,
+                _extra_dispatch_keys=guarded_keys(),
             )
         tensor.origin, tensor.steps = origin, steps
         return tensor
@@ -140,8 +142,6 @@ class LazyTensor(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args else None
-        if func is aten._has_compatible_shallow_copy_type.default:
-            return isinstance(first, LazyTensor)
         if func is aten.is_pinned.default:
             return False
         if func is aten.is_same_size.default:
@@ -222,8 +222,11 @@ class LazyTensor(torch.Tensor):
         with torch.no_grad():
             return replay(self.steps, self.origin.lend()).__dlpack__(*args, **kwargs)
 
-    numpy = _needs_real_tensor("numpy")
-    tolist = _needs_real_tensor("tolist")
+    def numpy(self, *, force: bool = False) -> ReadOnlyArray:
+        return ReadOnlyArray.of(self.private_copy().numpy(force=force))
+
+    def tolist(self) -> Any:
+        return self.private_copy().tolist()
 
     def _plain(self) -> torch.Tensor:
         copy = self.private_copy()
@@ -293,7 +296,8 @@ def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     """Unlike `nn.Parameter`, this never runs an operation on a tensor subclass."""
     if type(tensor) is torch.Tensor:
         return torch.nn.Parameter(tensor, requires_grad)
-    tensor._is_param = True  # type: ignore[attr-defined]
+    if not isinstance(tensor, torch.nn.Parameter):
+        tensor._is_param = True  # type: ignore[attr-defined]
     if requires_grad:
         tensor.requires_grad = True
     return tensor
@@ -306,6 +310,7 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
             value = value.clone()
         if isinstance(tensor, torch.nn.Parameter):
             value = as_parameter(value, tensor.requires_grad)
+        vars(value).update(attributes_of(tensor))
         gradient = tensor.grad if tensor.requires_grad else None
         torch.utils.swap_tensors(tensor, value)
         if gradient is not None:

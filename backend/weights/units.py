@@ -14,8 +14,8 @@ from ..planning.sizes import MB
 from .forms import PLAIN
 from .weight import Binding, Weight
 
-# One fused kernel reads all the weights of these at once.
-_ALWAYS_WHOLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+# One fused kernel reads all the weights of the first two, and TorchScript calls no hook inside.
+_ALWAYS_WHOLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, torch.jit.ScriptModule)
 
 _TABLE_BYTES = MB
 

@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -132,6 +132,19 @@ class Patch:
             return DeviceWeight.of(self.function(loaded.tensor()), key)
 
 
+class _ScriptTable:
+    """Adds `get` to the table in which a TorchScript module has its parameters or buffers."""
+
+    def __init__(self, table: Any) -> None:
+        self._table = table
+
+    def get(self, name: str) -> Any:
+        return self._table[name] if name in self._table else None  # noqa: SIM401
+
+    def __setitem__(self, name: str, tensor: torch.Tensor) -> None:
+        self._table[name] = tensor
+
+
 class Binding:
     """One place in a module that names a weight."""
 
@@ -141,7 +154,8 @@ class Binding:
         self.is_buffer = name in module._buffers
 
     def table(self, module: torch.nn.Module) -> dict[str, Any]:
-        return module._buffers if self.is_buffer else module._parameters
+        table: Any = module._buffers if self.is_buffer else module._parameters
+        return cast(dict[str, Any], table if isinstance(table, dict) else _ScriptTable(table))
 
     def get(self) -> torch.Tensor | None:
         module = self.module()

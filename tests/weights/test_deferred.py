@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -103,3 +105,15 @@ def test_a_loader_that_reads_much_of_the_file_is_named_in_the_log(tmp_path, capl
         curious_loader()
     line = "big read 12 MB of its 12 MB, mostly for curious_loader in test_deferred.py"
     assert [line in message for message in caplog.messages] == [True] * (count == 12)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_loader_may_assign_a_files_tensor_to_data(source, context, is_held):
+    layer = nn.Linear(8, 12)
+    holder = weakref.ref(layer.weight) if is_held else None
+    with context(), deferring():
+        layer.weight.data = lazy_tensor(source)
+    settle(layer)
+    assert torch.equal(layer.weight, STORED) and isinstance(layer.weight, nn.Parameter)
+    assert holder() is layer.weight if is_held else file_part(layer.weight) is not None

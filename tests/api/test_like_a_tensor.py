@@ -1,0 +1,159 @@
+"""A managed weight or layer behaves as an ordinary one, or says why it cannot."""
+
+import copy
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import memory_mode
+from support.fixtures import no_grad  # noqa: F401
+from support.models import WIDTH, Stack, Tower, expected, inputs, managed, saved, seeded
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(jit|weight_norm)")
+
+CHANGES = {
+    "wrapped again": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight, False)),
+    "weight_norm": nn.utils.weight_norm,
+    "parametrised": nn.utils.parametrizations.weight_norm,
+    "transposed": lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
+}
+
+
+@pytest.mark.parametrize("mode", ["resident", "layer"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_that_torch_allows_lasts(tmp_path, device, name, mode):
+    reference = seeded(Stack, 3)
+    module, handle = managed(reference, device, mode, None, source=saved(reference, tmp_path))
+    module(inputs(device))
+    for model in (module, reference.to(device)):
+        CHANGES[name](model.layers[1])
+    want = reference(inputs(device))
+    for leave in (lambda: None, handle.offload, lambda: handle.offload("release")):
+        leave()
+        assert torch.equal(module(inputs(device)), want)
+
+
+def test_a_transpose_inside_a_block_lasts(tmp_path, device):
+    reference = seeded(Tower, 6)
+    module, _ = managed(reference, device, layers=12, source=saved(reference, tmp_path))
+    reference.to(device)
+    for model in (module, reference):
+        model(inputs(device), inside=lambda block: CHANGES["transposed"](block.first))
+    assert torch.equal(module(inputs(device)), reference(inputs(device)))
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize("mode", ["resident", "layer"])
+def test_attributes_follow_a_weight_wherever_it_goes(tmp_path, device, mode, trainable):
+    module = seeded(Tower, 4).requires_grad_(trainable)
+    module.layers[1].first.weight.early = 1
+    handle = memory_mode.manage(module, mode=mode, device=device, source=saved(module, tmp_path))
+    module(inputs(device))
+    module.layers[1].first.weight.late = 2
+
+    def inside(block):
+        weight = block.first.weight
+        weight.calls = getattr(weight, "calls", 0) + getattr(weight, "late", 0)
+
+    for leave in (lambda: None, lambda: handle.offload("release"), handle.remove):
+        module(inputs(device), inside=inside)
+        leave()
+    assert vars(module.layers[1].first.weight) == {"early": 1, "late": 2, "calls": 6}
+
+
+@pytest.fixture
+def streamed(tmp_path, device):
+    reference = seeded(Stack, 3)
+    module, _ = managed(reference, device, "layer", source=saved(reference, tmp_path))
+    module(inputs(device))
+    return module, reference.to(device)
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_shallow_copy_runs_with_what_it_was_given(streamed, device, has_hook):
+    outputs = []
+    for model in streamed:
+        if has_hook:
+            model.layers[0].register_forward_pre_hook(lambda *_: None)
+        layer, whole = copy.copy(model.layers[0]), copy.copy(model)
+        layer._parameters = layer._parameters | {"weight": torch.eye(WIDTH, device=device)}
+        whole._modules = {"layers": nn.ModuleList([layer, model.layers[2]])}
+        outputs.append(torch.stack([each(inputs(device)) for each in (layer, whole, model)]))
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")])
+def test_a_write_through_numpy_is_refused(streamed):
+    array, want = (model.layers[0].weight.detach().numpy() for model in streamed)
+    assert numpy.array_equal(array, want) and type(array * 2) is numpy.ndarray
+    for write in (lambda: array[1:].__setitem__(0, 0), lambda: array.__imul__(2)):
+        with pytest.raises(memory_mode.UnsupportedError, match="only a copy"):
+            write()
+    with pytest.raises(ValueError, match="read-only"):
+        array.fill(0)
+    own = array.copy()
+    own[0] *= 2
+    assert numpy.array_equal(own[0], want[0] * 2)
+
+
+def test_a_streamed_weight_cannot_become_another_tensors_data(streamed, device):
+    other = nn.Parameter(torch.zeros(WIDTH, WIDTH, device=device), False)
+    with pytest.raises(memory_mode.UnsupportedError, match=r"weight\.clone\(\)"):
+        other.data = streamed[0].layers[0].weight
+    other.data = streamed[0].layers[0].weight.clone()
+    assert torch.equal(other, streamed[1].layers[0].weight)
+
+
+def scriptable():
+    layers = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)
+    return nn.Sequential(nn.Sequential(*layers[:2]), nn.Sequential(*layers[2:]))
+
+
+def reloaded(module, folder):
+    torch.jit.script(module).save(folder / "script.pt")
+    return torch.jit.load(folder / "script.pt")
+
+
+SCRIPTS = {
+    "scripted": lambda module, _: torch.jit.script(module),
+    "traced": lambda module, _: torch.jit.trace(module, inputs()),
+    "loaded": reloaded,
+    "parts": lambda module, _: nn.Sequential(*map(torch.jit.script, module)),
+}
+
+
+@pytest.mark.parametrize("kind", SCRIPTS)
+def test_a_torchscript_module_leaves_a_scope_whole_and_returns(tmp_path, gpu, kind):
+    want = expected(seeded(scriptable), gpu.device)
+    with memory_mode.automatic_memory_management(0):
+        module = SCRIPTS[kind](seeded(scriptable), tmp_path).to(gpu.device)
+        neighbour = nn.Linear(WIDTH, WIDTH).to(gpu.device)
+    assert gpu.used() == 0 and neighbour.weight.device == gpu.device
+    for _ in range(3):
+        assert torch.equal(module(inputs(gpu.device)).cpu(), want)
+    assert torch.equal(module.cpu()(inputs()), expected(seeded(scriptable), "cpu"))
+
+
+@pytest.mark.parametrize("mode", ["resident", "disk"])
+@pytest.mark.parametrize("kind", SCRIPTS)
+def test_a_torchscript_module_can_be_managed(tmp_path, device, kind, mode):
+    reference = seeded(scriptable)
+    module, path = SCRIPTS[kind](seeded(scriptable), tmp_path), saved(reference, tmp_path)
+    handle = memory_mode.manage(module, mode=mode, source=path, device=device)
+    for _ in range(3):
+        assert torch.equal(module(inputs(device)).cpu(), expected(reference, device))
+    assert handle.missing_keys == [] and handle.offload("release") > 0
+    handle.remove()
+    assert torch.equal(module(inputs()), reference(inputs()))
+
+
+def test_one_modules_failure_does_not_stop_the_clean_up_of_others(gpu, caplog):
+    class Hostile(nn.Linear):
+        def named_modules(self, *args, **kwargs):
+            raise LookupError("planted")
+
+    with memory_mode.automatic_memory_management(0):
+        modules = Hostile(2, 2).to(gpu.device), Stack().to(gpu.device)
+    assert gpu.used() <= 1024 and "Hostile stays on" in caplog.text and modules
