@@ -143,6 +143,7 @@ def _stop_noticing(model: ManagedModel) -> None:
 
 
 def release(model: ManagedModel) -> None:
+    model.keep_copies_of_changed_files()
     model.detach()
     _stop_noticing(model)
 
@@ -180,11 +181,10 @@ def transfer(
     return successor
 
 
-def admit(model: ManagedModel, policy: Policy, verify: Callable[[], None] = lambda: None) -> None:
+def admit(model: ManagedModel, policy: Policy) -> None:
     """Reads the module and checks the policy, and leaves no trace if either fails."""
     try:
         model.configure(policy)
-        verify()
         model.check(policy)
     except BaseException:
         MANAGER.discard(model)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from ..errors import CheckpointError, PolicyError
+from ..errors import CheckpointError, PolicyError, UnsupportedError
 from ..weights.adapters import Adapters, LowRank, Merger
 from ..weights.formats.safetensors import PathLike, open_sources
 from ..weights.sources import aligned, is_castable
@@ -21,8 +21,20 @@ from ..weights.weight import Patch
 
 _KEY = re.compile(
     r"(?P<layer>.+?)\.(?:(?P<down>lora_A|lora_down|lora\.down)|(?P<up>lora_B|lora_up|lora\.up)"
-    r"|(?P<alpha>alpha)|(?P<diff>diff)|(?P<diff_b>diff_b))(?:\.default)?(?:\.weight)?"
+    r"|(?P<alpha>alpha)|(?P<diff>diff)|(?P<diff_b>diff_b)|(?P<dora_scale>dora_scale)"
+    r"|(?P<magnitude>lora_magnitude_vector|magnitude))(?:\.default)?(?:\.weight)?"
 )
+_OTHER_KINDS = {
+    "LoHa": r"hada_[wt]\d",
+    "LoKr": r"lokr_[wt]\d",
+    "OFT or BOFT": r"b?oft_\w",
+    "GLoRA": r"[ab][12]\.weight$",
+    "LoCon with a Tucker core": r"lora_mid\b",
+    "IA3": r"(ia3_l|on_input)\b",
+    "VeRA": r"vera_lambda",
+    "AdaLoRA": r"lora_E\b",
+    "LoRA for an embedding": r"lora_embedding_[AB]\b",
+}
 _PREFIXES = ("", "base_model.model.", "diffusion_model.", "transformer.", "unet.", "model.")
 _FLAT_PREFIXES = ("lora_unet_", "lora_transformer_", "lora_te_")
 
@@ -34,19 +46,35 @@ class Change:
     scale: float
     factors: tuple[torch.Tensor, torch.Tensor] | None = None  # down, up
     difference: torch.Tensor | None = None
+    magnitude: torch.Tensor | None = None  # a DoRA's; it has size 1 where norms are taken
+    blend: float = 1.0  # a DoRA's strength, which acts on the result and not on the product
+
+    @property
+    def can_run_beside(self) -> bool:
+        return self.factors is not None and self.factors[0].dim() == 2 and self.magnitude is None
 
     @functools.cached_property
     def adapter(self) -> LowRank:
         assert self.factors is not None
         return LowRank(*self.factors, self.scale)
 
-    def add_to(self, total: torch.Tensor) -> None:
+    def add_to(self, total: torch.Tensor, weight: torch.Tensor) -> None:
+        """A DoRA works from the plain `weight`, so the order of several does not matter."""
         if self.factors is None:
             assert self.difference is not None
             total.add_(_sent_to(total, self.difference), alpha=self.scale)
-        else:
-            down, up = (_sent_to(total, factor).flatten(1) for factor in self.factors)
-            total.add_((up @ down).view(total.shape), alpha=self.scale)
+            return
+        down, up = (_sent_to(total, factor).flatten(1) for factor in self.factors)
+        product = (up @ down).view(total.shape)
+        if self.magnitude is None:
+            total.add_(product, alpha=self.scale)
+            return
+        weight = weight.to(total.dtype)
+        direction = product.mul_(self.scale).add_(weight)
+        across = [dim for dim, size in enumerate(self.magnitude.shape) if size == 1]
+        norms = torch.linalg.vector_norm(direction, dim=across, keepdim=True)
+        direction.div_(norms.clamp_min_(torch.finfo(total.dtype).tiny))
+        total.add_(direction.mul_(_sent_to(total, self.magnitude)).sub_(weight), alpha=self.blend)
 
 
 def _sent_to(total: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -62,6 +90,12 @@ def read_lora(
         raise PolicyError(f"strength {strength!r} is not a finite number. Give one such as 0.8.")
     if not isinstance(weights, Mapping):
         weights = {key: source.read() for key, source in open_sources(weights).items()}
+    for kind, pattern in _OTHER_KINDS.items():
+        for key in (key for key in weights if re.search(rf"\.{pattern}", str(key))):
+            raise UnsupportedError(
+                f"{key!r} belongs to another kind of adapter: {kind}. add_lora applies LoRA and "
+                "DoRA. Merge it into the model with its trainer, or use it in ComfyUI."
+            )
     spellings = _spellings(module)
     by_layer: dict[str, dict[str, torch.Tensor]] = {}
     for key, tensor in weights.items():
@@ -120,7 +154,7 @@ def _changes(
                     f"{name}.{kind}", f"does not have the shape of the layer's {parameter}"
                 )
             changes[f"{name}.{parameter}"] = Change(strength, difference=tensors[kind])
-    if tensors.keys() & {"down", "up", "alpha"}:
+    if tensors.keys() & {"down", "up", "alpha", "dora_scale", "magnitude"}:
         down, up, weight = tensors.get("down"), tensors.get("up"), layer._parameters.get("weight")
         if weight is None:
             raise _misfit(name, "is for a layer with no weight of its own")
@@ -129,9 +163,27 @@ def _changes(
         sides = [(len(t), math.prod(t.shape[1:])) for t in (up, down, weight) if t.dim() > 1]
         if len(sides) < 3 or sides[:2] != [(len(weight), len(down)), (len(down), sides[2][1])]:
             raise _misfit(name, f"has factors that do not make {tuple(weight.shape)}")
-        scale = strength * (tensors["alpha"].item() / len(down) if "alpha" in tensors else 1)
-        changes[f"{name}.weight"] = Change(scale, (down, up.flatten(1)))
+        scale = tensors["alpha"].item() / len(down) if "alpha" in tensors else 1
+        factors, magnitude = (down, up.flatten(1)), _magnitude(name, tensors, weight.shape)
+        changes[f"{name}.weight"] = (
+            Change(strength * scale, factors)
+            if magnitude is None
+            else Change(scale, factors, magnitude=magnitude, blend=strength)
+        )
     return changes
+
+
+def _magnitude(
+    name: str, tensors: dict[str, torch.Tensor], shape: torch.Size
+) -> torch.Tensor | None:
+    """PEFT has one for each output. LyCORIS has one for each output or, as a row, each input."""
+    magnitude = tensors.get("magnitude", tensors.get("dora_scale"))
+    if magnitude is None:
+        return None
+    is_row = "magnitude" not in tensors and len(magnitude.shape[1:]) > 0 and magnitude.shape[1] > 1
+    if magnitude.numel() != shape[is_row] or tensors.keys() >= {"magnitude", "dora_scale"}:
+        raise _misfit(name, f"has DoRA magnitudes that do not fit {tuple(shape)}")
+    return magnitude.reshape([size if dim == is_row else 1 for dim, size in enumerate(shape)])
 
 
 def _misfit(key: str, cause: str) -> CheckpointError:
@@ -146,16 +198,16 @@ class LoraSet:
     merger: Merger | None = None
 
     def split(
-        self, module: nn.Module, units: list[Unit]
+        self, module: nn.Module, units: list[Unit], merges: bool
     ) -> tuple[dict[str, Adapters], dict[str, Patch]]:
-        """Low-rank changes to linear layers run beside them; all others are merged."""
+        """Unless it `merges` all, plain low-rank changes to linear layers run beside them."""
         called = {caller() for unit in units if len(unit.callers) == 1 for caller in unit.callers}
         adapters, patches = {}, {}
         for key in dict.fromkeys(key for changes in self.by_name.values() for key in changes):
             layer = module.get_submodule(key.rpartition(".")[0])
             changes = [changes[key] for changes in self.by_name.values() if key in changes]
             is_linear = isinstance(layer, nn.Linear) and layer in called
-            beside = [c for c in changes if is_linear and c.factors and c.factors[0].dim() == 2]
+            beside = [c for c in changes if is_linear and c.can_run_beside and not merges]
             merged = tuple(change for change in changes if change not in beside)
             if beside:
                 adapters[key] = Adapters((change.adapter for change in beside), self.merger)
@@ -168,5 +220,5 @@ class LoraSet:
 def _merge(changes: tuple[Change, ...], weight: torch.Tensor) -> torch.Tensor:
     total = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
     for change in changes:
-        change.add_to(total)
+        change.add_to(total, weight)
     return total.to(weight.dtype)

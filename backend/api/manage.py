@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,30 +13,28 @@ from ..errors import CheckpointError, MemoryModeError, PolicyError
 from ..hardware.device import Device, DeviceLike
 from ..manager.events import Why, because
 from ..manager.manager import MANAGER
-from ..planning.policy import Mode, Policy
+from ..planning.policy import LoraMode, Mode, Policy
 from ..runtime.inventory import Rules
 from ..runtime.report import Label
 from ..runtime.serving import ManagedModel
 from ..weights.adapters import Merger
 from ..weights.compiling import uncompiled
 from ..weights.formats.safetensors import PathLike, open_sources
-from ..weights.forms import PLAIN
-from ..weights.locate import holds_same
-from ..weights.sources import FileSource, Layout, Part, is_dense
 from ..weights.units import ModuleClasses
-from ..weights.weight import Binding, WeightSource
 from .entries import admit, release, release_scoped, take_over, transfer
 from .loras import LoraSet, read_lora
 from .memory import resolve_device
-
-log = logging.getLogger("memory_mode")
+from .sourcing import Keys, Sourcing
 
 
 class Handle:
     """Controls one managed module. The module stays managed if the handle is dropped."""
 
-    def __init__(self, module: nn.Module, model: ManagedModel) -> None:
+    def __init__(
+        self, module: nn.Module, model: ManagedModel, missing_keys: Sequence[str] = ()
+    ) -> None:
         self.module = module
+        self.missing_keys = list(missing_keys)  # the module's keys that its source does not hold
         self._model: ManagedModel | None = model
         self._loras = LoraSet()
 
@@ -66,7 +63,7 @@ class Handle:
     def add_lora(
         self, name: str, weights: Mapping[str, torch.Tensor] | PathLike, strength: float = 1.0
     ) -> None:
-        """Adds an adapter beside the weights, replacing any of that name."""
+        """Adds a LoRA or a DoRA, replacing any of that name."""
         changes = read_lora(uncompiled(self.module), weights, strength)
         self._set_loras(replace(self._loras, by_name={**self._loras.by_name, name: changes}))
 
@@ -88,7 +85,8 @@ class Handle:
     def _set_loras(self, loras: LoraSet) -> None:
         model = self.model
         before = model.inventory.rules
-        adapters, patches = loras.split(uncompiled(self.module), model.inventory.units)
+        merges = model.policy.lora is LoraMode.MERGED and loras.merger is None
+        adapters, patches = loras.split(uncompiled(self.module), model.inventory.units, merges)
         try:
             model.configure(model.policy, replace(before, adapters=adapters, patches=patches))
             model.check(model.policy)
@@ -122,8 +120,9 @@ def manage(
     name: str | None = None,
     storage: str = "native",
     fp8_matmul: bool = False,
-    lora: str = "merged",
+    lora: str = "runtime",
     after_use: str = "auto",
+    keys: Keys | None = None,
 ) -> Handle:
     """Puts `module` under a policy, in place. Nothing moves until its first use or `load()`."""
     policy = Policy.parse(mode, vram_budget, ram_budget, storage, fp8_matmul, lora, after_use)
@@ -132,20 +131,28 @@ def manage(
     check_manageable(module)
     target = resolve_device(device)
     tensors = {} if source is None else open_sources(source)
+    if source is not None and not tensors:
+        raise CheckpointError("The source holds no tensors. Give the checkpoint of this model.")
+    if keys is not None and source is None:
+        raise PolicyError("keys names tensors of the source, and there is no source. Give one.")
+    for found in tensors.values():
+        found.file.remedy = "Call remove() on the model's handle, and then manage() again."
     if policy.mode is Mode.DISK and source is None:
         raise PolicyError(
             "Mode 'disk' needs the file that the weights wait in. "
             "Give its safetensors file as source, or choose mode 'stream'."
         )
-    describer = _Describer(tensors, compute_dtype)
     whole = (keep_whole,) if isinstance(keep_whole, type | str) else tuple(keep_whole)
     file_name = next((found.file.name for found in tensors.values()), None)
     root = uncompiled(module)
     label = Label(name or file_name or type(root).__name__)
-    model = ManagedModel(root, target, label, Rules(keep_whole=whole, describe=describer))
-    admit(model, policy, lambda: describer.finish(source is not None))
+    sourcing = Sourcing(root, tensors, keys, compute_dtype)
+    with sourcing.applied():
+        rules = Rules(keep_whole=whole, describe=sourcing.describe)
+        model = ManagedModel(root, target, label, rules)
+        admit(model, policy)
     take_over(root, model)
-    return Handle(module, model)
+    return Handle(module, model, sourcing.missing_keys)
 
 
 def check_manageable(module: nn.Module) -> None:
@@ -160,48 +167,3 @@ def check_manageable(module: nn.Module) -> None:
             f"This {type(module).__name__}, or a part of it, is already managed. "
             "Call remove() on its handle first."
         )
-
-
-class _Describer:
-    """Takes each weight from the source files if they have it, and from the module if not."""
-
-    def __init__(self, tensors: Mapping[str, FileSource], dtype: torch.dtype | None) -> None:
-        self._tensors, self._dtype = tensors, dtype
-        self._found = 0
-        self._differing: list[str] = []
-
-    def __call__(self, bindings: list[Binding], tensor: torch.Tensor) -> WeightSource:
-        key = bindings[0].key
-        contents = WeightSource.of(tensor, key)
-        source = next((self._tensors[b.key] for b in bindings if b.key in self._tensors), None)
-        if source is not None and contents.form is PLAIN:
-            self._compare(key, tensor, source)
-            layout = Layout.of(tensor if is_dense(tensor) else tensor.contiguous())
-            contents = WeightSource(PLAIN, (Part(source, layout),))
-        return contents.as_dtype(self._dtype)
-
-    def _compare(self, key: str, tensor: torch.Tensor, source: FileSource) -> None:
-        if source.layout.shape != tuple(tensor.shape):
-            raise CheckpointError(
-                f"{source.file.name} has {key!r} as {source.layout.shape}, but the module has it "
-                f"as {tuple(tensor.shape)}. Give the checkpoint of this model."
-            )
-        self._found += 1
-        if not tensor.is_meta and tensor.is_contiguous():
-            if not holds_same(source, tensor.detach(), sample=True):
-                self._differing.append(key)
-
-    def finish(self, has_source: bool) -> None:
-        """From here on, a tensor that the caller puts in the module is taken as it is."""
-        self._tensors, self._dtype = {}, None
-        if has_source and not self._found:
-            raise CheckpointError(
-                "The source has none of the module's state_dict keys. "
-                "Give the checkpoint of this model, or the submodule whose keys it has."
-            )
-        if self._differing:
-            log.warning(
-                "Memory Mode: the source's values replace the module's in %d weights, such as %s.",
-                len(self._differing),
-                self._differing[0],
-            )

@@ -42,6 +42,7 @@ class ReadOnlyFile:
 
     def __init__(self, path: PathLike) -> None:
         self.name = shown_name(path)
+        self.remedy = "Load the model again."  # should it change
         try:
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115 - closed with this object
         except (OSError, ValueError) as error:
@@ -203,7 +204,8 @@ class ReadOnlyFile:
 
     def changed(self) -> CheckpointError:
         return CheckpointError(
-            f"{self.name} changed on disk while it was in use. Load the model again."
+            f"{self.name} changed on disk while it was in use, or at least its time did. "
+            f"{self.remedy}"
         )
 
     def _unreadable(self, error: OSError) -> CheckpointError:

@@ -57,7 +57,8 @@ def _new_weight(bindings: list[Binding], tensor: torch.Tensor, rules: Rules) -> 
     if origin is not None and not rules.borrowed:
         earlier = origin.weight  # it was managed before, perhaps for another device
         patch = rules.patches.get(key)
-        return Weight(earlier.source, bindings, earlier.home, earlier.declared_dtype, None, patch)
+        source = earlier.source if rules.describe is None else rules.describe(bindings, tensor)
+        return Weight(source, bindings, earlier.home, earlier.declared_dtype, None, patch)
     if rules.describe is None:
         source = WeightSource.of(tensor, key, borrowed=rules.borrowed)
     else:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..errors import BudgetError
+from ..errors import BudgetError, CheckpointError
 from ..manager.manager import MANAGER
 from ..planning.policy import Policy
 from ..transfer.manifest import Views
 from ..transfer.stopwatch import Stopwatch
+from ..weights.sources import FileSource
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
 from .addresses import Addresses
@@ -20,6 +21,14 @@ from .model import Model, State, locked
 from .placeholders import Loan, drop_addressed_copies, placeholder_of
 
 _UNSCHEDULED_SHARE = 0.25  # of the streamed units; from there on, replaying blocks does not pay
+
+
+def _is_in_changed_file(weight: Weight) -> bool:
+    sources = (part.source for part in weight.source.parts)
+    try:
+        return any(isinstance(each, FileSource) and each.file.has_changed() for each in sources)
+    except CheckpointError:  # its drive is gone
+        return True
 
 
 class ManagedModel(Model):
@@ -53,6 +62,20 @@ class ManagedModel(Model):
         if self.addresses.has_copies:
             for weight in self.inventory.unit_of:
                 drop_addressed_copies(weight)
+
+    @locked
+    def keep_copies_of_changed_files(self) -> None:
+        """Before letting go: a copy of a weight may be all that is left of its true values."""
+        self.refresh()
+        store = self.store
+        for weight, (unit, index) in self.inventory.unit_of.items():
+            if not _is_in_changed_file(weight):
+                continue
+            if unit in store.kept and not weight.is_derived:
+                weight.source = store.kept[unit][index].download()
+            elif unit in store.cached and not (store.cached[unit].merged and weight.is_derived):
+                cached = store.cached[unit].sources[index]
+                weight.source = cached.read(torch.device("cpu"), private=False).download()
 
     @locked
     def begin_call(self, input_size: int, make_room: Callable[[], None]) -> None:

@@ -31,6 +31,18 @@ def holds_same(source: FileSource, tensor: torch.Tensor, *, sample: bool = False
     return True
 
 
+def are_equal(first: FileSource, second: FileSource) -> bool:
+    """Whether two tensors of one shape hold the same values."""
+    total = first.layout.numel if first is not second else 0
+    if first.layout.dtype.itemsize < second.layout.dtype.itemsize:
+        first, second = second, first
+    for start in range(0, total, _STRIDE_ELEMENTS):
+        count = min(_STRIDE_ELEMENTS, total - start)
+        if not holds_same(second.elements(start, count), first.elements(start, count).read()):
+            return False
+    return True
+
+
 def _shared_ending(first: str, second: str) -> int:
     pairs = enumerate(zip(reversed(first), reversed(second), strict=False))
     return next((length for length, (a, b) in pairs if a != b), min(len(first), len(second)))

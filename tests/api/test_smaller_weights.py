@@ -197,6 +197,51 @@ def test_stacked_adapters_match_merged_and_come_off_exactly(tmp_path, device, mo
     assert torch.equal(module(inputs(device)).cpu(), expected(reference, device))
 
 
+DORAS = {  # the key, the magnitudes' shape for a convolution, and the axis that they follow
+    "PEFT": ("lora_magnitude_vector.default.weight", (1, -1, 1, 1), 0),
+    "LyCORIS by output": ("dora_scale", (-1, 1, 1, 1), 0),
+    "LyCORIS by input": ("dora_scale", (1, -1, 1, 1), 1),
+}
+
+
+@pytest.mark.parametrize("kind", DORAS)
+def test_a_dora_sets_the_norms_of_the_changed_weight(tmp_path, device, kind):
+    reference, (key, shape, axis) = seeded(Unruly), DORAS[kind]
+    module, handle = managed(reference, device, "layer", None, source=saved(reference, tmp_path))
+    tensors, deltas = lora(reference, ["shared", "conv"], 1)
+    for name, delta in deltas.items():
+        weight, magnitudes = reference.get_submodule(name).weight, torch.rand(len(delta)) + 0.5
+        is_flat = kind == "PEFT" and delta.dim() == 2
+        tensors[f"{name}.{key}"] = magnitudes.view(-1 if is_flat else shape[: delta.dim()])
+        tensors[f"{name}.alpha"] = torch.tensor(2.0)
+        parts = zip((weight + delta / 2).unbind(axis), magnitudes, strict=True)
+        deltas[name] = torch.stack([m * part / part.norm() for part, m in parts], axis) - weight
+    handle.add_lora("dora", tensors, strength=0.7)
+    want = expected(merged(reference, (deltas, 0.7)), device)
+    assert error(module(inputs(device)), want) < 1e-5 < error(want, expected(reference, device))
+
+
+@pytest.mark.parametrize(("key", "kind"), [("hada_w1_a", "LoHa"), ("lokr_w2", "LoKr")])
+def test_another_kind_of_adapter_is_refused_by_its_name(key, kind):
+    _, handle = managed(seeded(Stack, 1), "cpu", "resident")
+    with pytest.raises(memory_mode.UnsupportedError, match=kind):
+        handle.add_lora(
+            "other", {"layers.0.alpha": torch.ones(()), f"layers.0.{key}": torch.eye(2)}
+        )
+
+
+@pytest.mark.parametrize("choice", ["merged", "runtime", None])
+def test_lora_chooses_between_merging_and_running_beside(device, choice):
+    reference, options = seeded(Stack, 3), {"lora": choice} if choice else {}
+    module, handle = managed(reference, device, "resident", **options)
+    (tensors, deltas), plain = lora(reference, ["layers.1"], 1), handle.stats()["total_bytes"]
+    handle.add_lora("style", tensors)
+    output, want = module(inputs(device)), expected(merged(reference, (deltas, 1)), device)
+    assert error(output, want) < 1e-5
+    is_merged = not torch.equal(module.layers[1].weight.cpu(), reference.layers[1].weight)
+    assert is_merged == (handle.stats()["total_bytes"] == plain) == (choice == "merged")
+
+
 def test_a_merger_takes_the_place_of_the_sum(device):
     reference = seeded(Stack, 3)
     module, handle = managed(reference, device, "resident")
@@ -212,7 +257,8 @@ def test_a_merger_takes_the_place_of_the_sum(device):
     ("tensors", "message"),
     [
         ({"layers.99.lora_A.weight": torch.ones(2, WIDTH)}, "for any layer"),
-        ({"layers.0.dora_scale": torch.ones(2)}, "not a plain LoRA tensor"),
+        ({"layers.0.gamma": torch.ones(2)}, "not a plain LoRA tensor"),
+        ({"layers.0.dora_scale": torch.ones(WIDTH, 1)}, "one down and one up"),
         ({"layers.0.lora_A.weight": torch.ones(2, WIDTH)}, "one down and one up"),
         (
             {
