@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..errors import CheckpointError, PolicyError
 from ..hardware.device import Device, DeviceLike
+from ..weights.forms import PLAIN, take_apart
+from ..weights.sources import Layout, is_dense
 from ..weights.weight import WeightSource
 from . import shim_format
 from .entries import moved_to
@@ -33,6 +35,13 @@ def _are_finite(tensors: list[torch.Tensor]) -> bool:
     values = (tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors)
     checks = [tensor.isfinite().all() for tensor in values]
     return not checks or bool(torch.stack([check.to(checks[0].device) for check in checks]).all())
+
+
+def _laid_out_like(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A copy in RAM. Kernels are chosen by a weight's strides, and differ in their last bits."""
+    if take_apart(values, "")[0] is not PLAIN or not is_dense(weight):
+        return values.detach().to("cpu", copy=True)
+    return Layout.of(weight).as_dtype(values.dtype).in_ram().copy_(values.detach())
 
 
 class ModelShim:
@@ -177,7 +186,7 @@ class ModelShim:
                 f"{wrong[0]!r} is missing, unknown or of another shape, as are {len(wrong) - 1} "
                 "more. Give weights of this model, by their state_dict keys."
             )
-        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in values.items()}
+        copies = {key: _laid_out_like(own[key], tensor) for key, tensor in values.items()}
         return self.handle.model.replace_sources(
             {k: WeightSource.of(t, k) for k, t in copies.items()}
         )
@@ -207,5 +216,5 @@ class ModelShim:
 
     def _adopt(self, model: nn.Module) -> None:
         if model is not self.model:
-            policy = {name: value for name, value in self._policy.items() if name != "source"}
+            policy: dict[str, Any] = self._policy | {"source": None, "keys": None}
             self.handle = manage(model, device=self.device, **policy)

@@ -183,6 +183,7 @@ def test_bytes_round_trip_with_the_config(device):
     )
     other = ModelShim(Unruly(), device=device).from_bytes(shim.to_bytes())
     other.model.offset.copy_(shim.model.offset)  # not persistent, so not stored
+    assert other.model.conv.weight.stride() == Unruly().conv.weight.stride() == (72, 1, 24, 8)
     assert other.config == shim.config and torch.equal(
         other.predict(inputs()), shim.predict(inputs())
     )
