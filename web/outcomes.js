@@ -32,11 +32,14 @@ function paragraphs(place) {
     const widget = widgetFor(place, name)?.widget;
     return widget && widget.value !== value;
   });
-  const style = hasChanged ? "mm-muted" : outcome.is_refusal && "mm-refusal";
+  const style = hasChanged ? "mm-muted" : outcome.is_refusal ? "mm-refusal" : "";
   return [
     ...(hasChanged ? [aside("The inputs have changed since this result:")] : []),
     ...offers(place, outcome),
-    ...outcome.text.split("\n").map((line) => html("p", { class: style }, line)),
+    ...outcome.text.split("\n").map((line) => {
+      const isTableRow = /\S {2,}\S.* {2,}\S/.test(line); // every other line wraps
+      return html("p", { class: `${style} ${isTableRow ? "mm-table-row" : ""}` }, line);
+    }),
   ];
 }
 

@@ -57,9 +57,13 @@ class Frontend:
     def set(self, setting, value):
         self.page.evaluate("([k, v]) => app.extensionManager.setting.set(k, v)", [setting, value])
 
+    def tab(self, tab_id):
+        """Frontend 1.48 marks a sidebar's button by a class, and 1.58 by a test id."""
+        return self.page.locator(f'.{tab_id}-tab-button, [data-testid="{tab_id}-tab-button"]')
+
     def show_panel(self, shown=True):
         if self.panel.is_visible() != shown:
-            self.page.click(".memory-mode-tab-button")
+            self.tab("memory-mode").click()
         self.panel.wait_for(state="visible" if shown else "hidden")
 
     def load(self, workflow):

@@ -1,0 +1,136 @@
+"""Each node's latest result, in the real frontend: in both renderers, and with subgraphs."""
+
+import pytest
+from playwright.sync_api import expect
+
+from support.server import Graph, PromptError
+from support.watching import until
+from support.workflows import model_chain, sample
+
+VUE, CANVAS = pytest.param(True, id="vue"), pytest.param(False, id="canvas")
+LOADER, POLICY = 1, 2
+
+
+def slow(renderer):
+    return pytest.param(*renderer.values, id=renderer.id, marks=pytest.mark.thorough)
+
+
+def opened(frontend, is_vue, **layout):
+    frontend.show_panel(False)
+    frontend.set("Comfy.VueNodes.Enabled", is_vue)
+    graph = Graph()
+    model = model_chain(graph, "flux", {"mode": "stream", "vram_budget": "4 MB"}, on_demand=True)
+    graph.add("ProbeDigest", value=sample(graph, model, steps=1))
+    frontend.build(graph, **layout)
+
+
+def in_a_subgraph(frontend):
+    """Packs the Memory Mode node with its budget promoted. Returns the outer and inner places."""
+    script = """(node) => {
+        const { subgraph, node: outer } = node.graph.convertToSubgraph(new Set([node]));
+        const [inner] = subgraph.nodes;
+        const slot = inner.inputs.find(({ name }) => name === "vram_budget");
+        subgraph.addInput("vram_budget", "STRING").connect(slot, inner);
+        return [`${outer.id}`, `${outer.id}:${inner.id}`];
+    }"""
+    return frontend.node(POLICY, script)
+
+
+def shows(frontend, node, text):
+    box = frontend.box(node)
+    expect(box).to_contain_text(text)
+    expect(box).to_be_visible()
+    return box
+
+
+def refused(frontend):
+    with pytest.raises(PromptError):
+        frontend.run()
+    frontend.page.keyboard.press("Escape")
+
+
+@pytest.mark.parametrize("is_vue", [VUE, slow(CANVAS)])
+def test_a_subgraph_shows_its_nodes_result_and_takes_the_offer_of_a_refusal(frontend, is_vue):
+    opened(frontend, is_vue)
+    outer, inner = in_a_subgraph(frontend)
+    frontend.set_widget(outer, "vram_budget", "3 MB")
+    frontend.run()
+    shows(frontend, outer, f"Memory Mode #{inner}")
+    shows(frontend, outer, "does not fit in 3 MB")
+    assert "changed" not in frontend.box(outer).inner_text()
+
+    frontend.set_widget(outer, "vram_budget", "1 KB")
+    shows(frontend, outer, "The inputs have changed")
+    refused(frontend)
+    box = shows(frontend, outer, "vram_budget is 1 KB")
+    assert "Ran as" not in box.inner_text() and "Error" not in box.inner_text()
+    offered = box.get_by_role("button").inner_text().removeprefix("Set vram_budget to ")
+    box.get_by_role("button").click()
+    assert frontend.prompt()[inner]["inputs"]["vram_budget"] == offered
+    frontend.run()
+    shows(frontend, outer, f"does not fit in {offered}")
+
+    prompt = frontend.prompt()
+    frontend.load(frontend.saved())
+    assert frontend.prompt() == prompt and "Ran as" not in str(frontend.saved())
+    shows(frontend, outer, f"does not fit in {offered}")
+    frontend.node(outer, "(node) => app.canvas.openSubgraph(node.subgraph, node)")
+    shows(frontend, inner, f"does not fit in {offered}")
+
+
+@pytest.mark.parametrize("is_vue", [CANVAS, slow(VUE)])
+def test_a_result_outlives_undo_and_follows_bypass_and_paste(frontend, is_vue):
+    opened(frontend, is_vue)
+    frontend.run()
+    shows(frontend, POLICY, "flux.safetensors: Ran as stream")
+    frontend.node(POLICY, "(node) => { node.mode = 4 }")
+    assert "Ran as" not in shows(frontend, POLICY, "is bypassed").inner_text()
+    frontend.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    shows(frontend, POLICY, "Ran as stream")
+
+    paste = """(node) => {
+        const [loader, sampler] = [node.getInputNode(0), node.getOutputNodes(0)[0]];
+        app.canvas.copyToClipboard([node]);
+        const [copy] = app.canvas._pasteFromClipboard({ position: [420, 500] }).created;
+        app.rootGraph.remove(node);
+        loader.connect(0, copy, 0);
+        copy.connect(0, sampler, 0);
+        return copy.id;
+    }"""
+    copy = frontend.node(POLICY, paste)
+    shows(frontend, copy, "appears here after a run")
+    frontend.run()
+    shows(frontend, copy, "Ran as stream")
+
+    opened(frontend, is_vue)  # another workflow, whose nodes have the same numbers
+    shows(frontend, POLICY, "appears here after a run")
+
+
+@pytest.mark.parametrize("is_vue", [slow(VUE), slow(CANVAS)])
+def test_a_result_outlives_a_reload(frontend, is_vue):
+    opened(frontend, is_vue)
+    outer, _ = in_a_subgraph(frontend)
+    frontend.run()
+    shows(frontend, outer, "Ran as stream")
+    workflow = frontend.saved()["id"]
+    stored = "(id) => Object.values(localStorage).some((text) => text.includes(id))"
+    until(lambda: frontend.page.evaluate(stored, workflow))
+    frontend.page.wait_for_timeout(1500)  # the frontend saves its draft after a pause
+    frontend.reload()
+    until(lambda: frontend.saved()["id"] == workflow)
+    shows(frontend, outer, "Ran as stream")
+    shows(frontend, LOADER, "Ran as stream")
+
+
+@pytest.mark.parametrize("is_vue", [CANVAS, slow(VUE)])
+def test_a_loader_does_not_grow_over_the_node_below(frontend, is_vue):
+    opened(frontend, is_vue)
+    workflow = frontend.saved()
+    loader, below = (next(n for n in workflow["nodes"] if n["id"] == i) for i in (LOADER, POLICY))
+    loader["size"], below["pos"] = [330, 82], [0, 200]  # as it was saved when it had no box
+    frontend.load(workflow)
+    top = shows(frontend, LOADER, "appears here").bounding_box()
+    frontend.run()
+    assert shows(frontend, LOADER, "Ran as").bounding_box() == pytest.approx(top, abs=1)
+    bottom = "(node) => node.pos[1] + node.size[1] + LiteGraph.NODE_TITLE_HEIGHT"
+    assert frontend.node(LOADER, bottom) <= 200
