@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .gauge import Gauge, Usage, held_by_models
 
@@ -17,6 +17,7 @@ class Node:
     id: str
     class_type: str
     title: str
+    reads_weights: bool = field(default=False, compare=False)  # it names a model's file
 
     def __str__(self) -> str:
         return f"{self.title} #{self.id}"
@@ -74,6 +75,13 @@ class OpenAccount:
         )
         peak = self._peak.highest(after).highest(set_here)
         has_device = after.device is not None
+        on_device = _change(self.before.device, after.device)
+        in_ram = after.ram - self.before.ram
+        # A loader's weights are in nobody's list of models until they first run.
+        is_loader = self.node.reads_weights
+        weights_on_device = (
+            on_device if is_loader else _change(self._weights.device, weights.device)
+        )
         return NodeRun(
             node_id=self.node.id,
             class_type=self.node.class_type,
@@ -84,10 +92,8 @@ class OpenAccount:
             finished=finished,
             peak_device_bytes=peak.device if has_device else None,
             peak_ram_bytes=peak.ram,
-            left_device_bytes=_change(self.before.device, after.device),
-            left_ram_bytes=after.ram - self.before.ram,
-            weights_device_bytes=_change(self._weights.device, weights.device)
-            if has_device
-            else None,
-            weights_ram_bytes=weights.ram - self._weights.ram,
+            left_device_bytes=on_device,
+            left_ram_bytes=in_ram,
+            weights_device_bytes=weights_on_device if has_device else None,
+            weights_ram_bytes=in_ram if is_loader else weights.ram - self._weights.ram,
         )

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -47,6 +49,11 @@ class Gauge:
             unit = 1 if sys.platform == "darwin" else 1024
             in_ram = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         return Usage(self.device.counter("max_memory_allocated"), in_ram)
+
+
+def ram_of(entry: Mapping[str, Any]) -> int:
+    """All the RAM that a model in the stats takes, with the copy that its loader keeps."""
+    return int((entry["held_ram_bytes"] or 0) + (entry["host_copy_bytes"] or 0))
 
 
 def held_by_models() -> Usage:

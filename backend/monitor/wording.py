@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ..manager.events import Event
 from ..planning.sizes import format_size
 from .accounts import Node
+from .gauge import ram_of
 from .run import ModelUse
 
 _DEEDS = {
@@ -43,7 +44,7 @@ def listed(items: Iterable[str]) -> str:
 def outcome(use: ModelUse) -> str:
     """How a model ran, and all the memory that it took, its loader's copy included."""
     entry, copy = use.entry, use.entry["host_copy_bytes"] or 0
-    places = (entry["held_device_bytes"], "VRAM"), (entry["held_ram_bytes"] + copy, "RAM")
+    places = (entry["held_device_bytes"], "VRAM"), (ram_of(entry), "RAM")
     held = listed([f"{format_size(n)} of {place}" for n, place in places if n] or ["no memory"])
     if use.decision is None:
         text = f"{entry['reason']}. After it had run, it held {held}"

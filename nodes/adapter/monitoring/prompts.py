@@ -18,12 +18,10 @@ def node_of(graph: Any, node_id: str) -> Node:
     node = graph.get_node(node_id)
     meta = node.get("_meta")
     title = meta.get("title") if isinstance(meta, dict) else None
-    return Node(node_id, node["class_type"], str(title or node["class_type"])[:_LONGEST_TITLE])
-
-
-def names_a_model_file(graph: Any, node_id: str) -> bool:
-    values = graph.get_node(node_id)["inputs"].values()
-    return any(isinstance(v, str) and v.lower().endswith(_MODEL_FILES) for v in values)
+    title = str(title or node["class_type"])[:_LONGEST_TITLE]
+    texts = (value for value in node["inputs"].values() if isinstance(value, str))
+    reads_weights = any(text.lower().endswith(_MODEL_FILES) for text in texts)
+    return Node(node_id, node["class_type"], title, reads_weights)
 
 
 def signature(graph: Any, node_id: str, without: str | None = None) -> str:
