@@ -1,7 +1,7 @@
 // One stacked bar for each memory: the models, the rest of this process, and other programs.
 
 import { html } from "./dom.js";
-import { colourOf, kindOf, size } from "./format.js";
+import { colourOf, ramOf, size } from "./format.js";
 
 /**
  * @typedef {object} Part
@@ -44,7 +44,8 @@ function deviceMemory(device) {
     total,
     used: total === null || free === null ? null : total - free + Math.max(cache, 0),
     process: device.process_bytes,
-    processHint: "Activations, results, and memory that torch keeps for reuse",
+    processHint:
+      "The working memory of the running node, results, and memory that torch keeps for reuse",
     othersHint: "Other programs, the desktop, and the driver's own memory",
     heldBy: (model) => (model.device === device.id ? (model.held_device_bytes ?? 0) : 0),
   };
@@ -64,7 +65,7 @@ function ramMemory(ram) {
     process: ram.process_bytes,
     processHint: "Python, libraries, cached results, and models that have not run yet",
     othersHint: "Other programs and the system",
-    heldBy: (model) => (model.held_ram_bytes ?? 0) + (model.host_copy_bytes ?? 0),
+    heldBy: ramOf,
   };
 }
 
@@ -74,11 +75,9 @@ function ramMemory(ram) {
  * @returns {Part[]}
  */
 function partsOf(memory, models) {
-  const isShared = (/** @type {ModelEntry} */ model) =>
-    models.some((other) => other !== model && other.name === model.name);
   const held = models.map((model) => ({
     key: model.id,
-    label: isShared(model) ? `${kindOf(model)} of ${model.name}` : model.name,
+    label: model.title,
     bytes: memory.heldBy(model),
     colour: colourOf(model),
   }));
@@ -95,12 +94,12 @@ function partsOf(memory, models) {
     {
       key: "others",
       label: "Other programs",
-      bytes: (memory.used ?? 0) - process,
+      bytes: Math.max((memory.used ?? 0) - process, 0),
       colour: "var(--mm-others)",
       hint: memory.othersHint,
     },
   ];
-  return [...held, ...rest].filter((part) => part.bytes > 0);
+  return [...held, ...rest];
 }
 
 /**
@@ -112,16 +111,19 @@ function bar(memory, models) {
   const sum = parts.reduce((sum, part) => sum + part.bytes, 0);
   const whole = Math.max(memory.total ?? 0, sum);
   const figure = `${size(memory.used)} of ${size(memory.total)}`;
-  const segments = parts.map(({ label, bytes, colour }) =>
-    html("span", {
-      style: `width: ${(100 * bytes) / whole}%; background: ${colour}`,
-      title: `${label}: ${size(bytes)}`,
-    }),
-  );
+  const segments = parts
+    .filter(({ bytes }) => bytes)
+    .map(({ label, bytes, colour }) =>
+      html("span", {
+        style: `width: ${(100 * bytes) / whole}%; background: ${colour}`,
+        title: `${label}: ${size(bytes)}`,
+      }),
+    );
+  // An empty part keeps its row, or freeing a model would move the buttons below.
   const legend = parts.map(({ key, label, bytes, colour, hint }) =>
     html(
       "li",
-      { class: "mm-row", "data-part": key, title: hint ?? label },
+      { class: bytes ? "mm-row" : "mm-row mm-muted", "data-part": bytes > 0 && key, title: hint },
       html("i", { class: "mm-swatch", style: `background: ${colour}` }),
       html("span", { class: "mm-name" }, label),
       html("span", { class: "mm-figure" }, size(bytes)),

@@ -8,8 +8,8 @@ const MEMORIES = { vram: "VRAM", ram: "RAM" };
 
 export class Budgets {
   settings = [
-    new Setting("vram_budget", "VRAM budget", "Type a size such as 6 GB, or auto, or off."),
-    new Setting("ram_budget", "RAM budget", "It limits the RAM that the models take."),
+    new Setting("vram_budget", "VRAM budget", "Type a size such as 6 GB, or type auto or off."),
+    new Setting("ram_budget", "RAM budget", "This limits the RAM that the models take."),
   ];
   #peaks = { vram: html("div"), ram: html("div") };
   #remarks = html("div", { class: "mm-remarks" });

@@ -17,7 +17,7 @@ export function change(bytes) {
 
 /** @param {number} seconds */
 export function duration(seconds) {
-  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
+  if (seconds < 0.9995) return `${Math.max(Math.round(seconds * 1000), 1)} ms`;
   return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;
 }
 
@@ -48,4 +48,23 @@ const KINDS = { model: "diffusion model", clip: "text encoder", vae: "VAE" };
 /** @param {ModelEntry} model */
 export function kindOf(model) {
   return KINDS[model.kind] ?? model.kind;
+}
+
+/**
+ * All the RAM that a model takes, with the copy that its loader keeps.
+ * @param {ModelEntry} model
+ */
+export function ramOf(model) {
+  return (model.held_ram_bytes ?? 0) + (model.host_copy_bytes ?? 0);
+}
+
+/**
+ * A part that is there never reads as 0%, nor an incomplete one as 100%.
+ * @param {number} part
+ * @param {number} whole
+ */
+export function percent(part, whole) {
+  if (!part || part >= whole) return part ? "100%" : "0%";
+  const rounded = Math.round((100 * part) / whole);
+  return rounded < 1 ? "under 1%" : rounded > 99 ? "over 99%" : `${rounded}%`;
 }

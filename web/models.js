@@ -1,7 +1,7 @@
 // A card for each model: what was asked for, what was measured, and where its blocks are.
 
 import { html } from "./dom.js";
-import { colourOf, duration, kindOf, size } from "./format.js";
+import { colourOf, duration, kindOf, percent, ramOf, size } from "./format.js";
 
 const TIERS = /** @type {const} */ ([
   { field: "device_bytes", name: "device", label: "GPU" },
@@ -13,6 +13,16 @@ const TIERS = /** @type {const} */ ([
 export function modelCards(stats) {
   if (stats.models.length) return stats.models.map(card);
   return [html("p", { class: "mm-muted" }, "No model is loaded. Run a workflow to see them here.")];
+}
+
+/**
+ * @param {ModelEntry} model
+ * @returns {ModelEntry}
+ */
+export function asGone(model) {
+  const tiers = { device_bytes: 0, ram_bytes: 0, disk_bytes: model.total_bytes, blocks: null };
+  const held = { held_device_bytes: 0, held_ram_bytes: 0, host_copy_bytes: 0 };
+  return { ...model, ...tiers, ...held, owner: "comfyui", reason: "It is no longer loaded" };
 }
 
 /**
@@ -36,14 +46,15 @@ function card(model) {
       "div",
       { class: "mm-row" },
       html("i", { class: "mm-swatch", style: `background: ${colourOf(model)}` }),
-      html("b", { class: "mm-name", title: model.name }, model.name),
+      html("b", { class: "mm-name" }, model.title),
     ),
+    html("div", { class: "mm-row mm-actions" }, ...buttons(model)),
     html("p", { class: "mm-muted" }, facts.filter(Boolean).join(" · ")),
     blockMap(model),
     tierLegend(model),
-    model.mode !== null && comparison(model),
+    comparison(model),
+    html("p", { class: "mm-muted", "data-row": "Mode" }, modeSentence(model)),
     html("p", { class: "mm-muted" }, remarks(model)),
-    html("div", { class: "mm-row mm-actions" }, ...buttons(model)),
   );
 }
 
@@ -51,14 +62,19 @@ function card(model) {
 function buttons(model) {
   const onDevice = Boolean(model.held_device_bytes);
   return [
-    freeButton("ram", "Offload", "Leave the GPU and wait in RAM", {
+    freeButton("ram", "Offload", "Moves this model from the GPU to RAM.", {
       model: model.id,
       disabled: !onDevice,
     }),
-    freeButton("release", "Release", "Leave RAM too, and come back from the file", {
-      model: model.id,
-      disabled: !onDevice && !model.held_ram_bytes,
-    }),
+    freeButton(
+      "release",
+      "Release",
+      "Frees its RAM too. It is read from its file when it is next used.",
+      {
+        model: model.id,
+        disabled: !onDevice && !model.held_ram_bytes,
+      },
+    ),
   ];
 }
 
@@ -69,8 +85,9 @@ function buttons(model) {
 function blockMap(model) {
   const blocks = (model.blocks?.length ? model.blocks : [model]).map((block) => {
     const tiers = TIERS.filter(({ field }) => block[field]);
-    const places = tiers.map(({ field, label }) => `${label} ${size(block[field])}`);
-    const share = tiers.reduce((sum, { field }) => sum + block[field], 0) / model.total_bytes;
+    const nbytes = tiers.reduce((sum, { field }) => sum + block[field], 0);
+    const places = tiers.map(({ field, label }) => `${label} ${percent(block[field], nbytes)}`);
+    const share = nbytes / model.total_bytes;
     return html(
       "span",
       { style: `flex-grow: ${1000 * share || 1}`, title: `${block.name}: ${places.join(", ")}` },
@@ -84,7 +101,10 @@ function blockMap(model) {
   return html("div", { class: `mm-blocks ${shape}`, role: "img", "aria-label": label }, ...blocks);
 }
 
-/** @param {ModelEntry} model */
+/**
+ * In shares, since a weight can take fewer bytes while it waits than when it computes.
+ * @param {ModelEntry} model
+ */
 function tierLegend(model) {
   const tiers = TIERS.filter(({ name }) => name !== "device" || model.device !== "cpu");
   const items = tiers.map(({ field, name, label }) =>
@@ -92,10 +112,15 @@ function tierLegend(model) {
       "span",
       { "data-tier": name },
       html("i", { class: `mm-swatch mm-tier-${name}` }),
-      `${label} ${size(model[field])}`,
+      `${label} ${percent(model[field], model.total_bytes)}`,
     ),
   );
-  return html("div", { class: "mm-keys" }, ...items);
+  return html(
+    "div",
+    { class: "mm-keys" },
+    html("span", { class: "mm-muted" }, "Weights"),
+    ...items,
+  );
 }
 
 /** @param {ModelEntry} model */
@@ -107,16 +132,14 @@ function comparison(model) {
       html("th", { scope: "row" }, name),
       ...cells.map((cell) => html("td", {}, cell)),
     );
+  const hasPolicy = model.mode !== null;
   const memory = (/** @type {string} */ name, /** @type {Bytes[]} */ [budget, ...measured]) =>
-    row(name, budget === null ? "auto" : size(budget), ...measured.map(size));
-  const heads = ["", "Policy", "Measured", "Peak"].map((name) =>
-    html("th", { scope: "col" }, name),
-  );
+    row(name, hasPolicy && budget === null ? "auto" : size(budget), ...measured.map(size));
+  const heads = ["", "Budget", "Now", "Peak"].map((name) => html("th", { scope: "col" }, name));
   return html(
     "table",
     { class: "mm-table" },
     html("tr", {}, ...heads),
-    row("Mode", model.mode ?? "", model.effective_mode ?? "not run yet", ""),
     model.device !== "cpu" &&
       memory("VRAM", [model.vram_budget_bytes, model.held_device_bytes, model.peak_device_bytes]),
     memory("RAM", [model.ram_budget_bytes, model.held_ram_bytes, model.peak_ram_bytes]),
@@ -124,16 +147,27 @@ function comparison(model) {
 }
 
 /** @param {ModelEntry} model */
+function modeSentence({ owner, mode, effective_mode, reason }) {
+  if (owner === "comfyui") return `${reason}.`;
+  if (owner === "scope" && !effective_mode) {
+    return "A memory scope took it off the GPU. It returns when it is next used.";
+  }
+  if (!effective_mode) return `Its mode is ${mode}, and it has not run yet.`;
+  const asked = mode === effective_mode ? "It" : `Its mode is ${mode}, and it`;
+  return `${asked} is planned to run as ${effective_mode}, because ${reason}.`;
+}
+
+/** @param {ModelEntry} model */
 function remarks(model) {
   const traffic = [
-    model.disk_read_bytes && `read ${size(model.disk_read_bytes)}`,
-    model.transferred_bytes && `sent ${size(model.transferred_bytes)}`,
-    model.wait_seconds && `waited ${duration(model.wait_seconds)}`,
+    model.disk_read_bytes ? `read ${size(model.disk_read_bytes)} from its file` : "",
+    model.transferred_bytes ? `sent ${size(model.transferred_bytes)} to the GPU` : "",
+    model.wait_seconds ? `waited ${duration(model.wait_seconds)} for weights` : "",
   ].filter(Boolean);
   const sentences = [
-    model.reason && (model.owner === "comfyui" ? model.reason : `Why: ${model.reason}`),
-    traffic.length && `So far: ${traffic.join(", ")}`,
-    model.host_copy_bytes && `Its stock loader holds ${size(model.host_copy_bytes)} more in RAM`,
+    model.host_copy_bytes &&
+      `Its loader keeps a copy of ${size(model.host_copy_bytes)} besides, so it takes ${size(ramOf(model))} of RAM in all.`,
+    traffic.length && `So far it has ${new Intl.ListFormat("en-GB").format(traffic)}.`,
   ];
-  return sentences.flatMap((sentence) => (sentence ? [`${sentence}.`] : [])).join(" ");
+  return sentences.filter(Boolean).join(" ");
 }

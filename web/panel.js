@@ -5,15 +5,13 @@ import { moves, nodeRuns } from "./activity.js";
 import { memoryBars } from "./bars.js";
 import { Budgets } from "./budgets.js";
 import { html, show } from "./dom.js";
-import { freeButton, modelCards } from "./models.js";
+import { asGone, freeButton, modelCards } from "./models.js";
+import { Notice } from "./notice.js";
 import { free, getHistory, getSettings, getStats } from "./server.js";
 import { otherSettings } from "./settings.js";
 import { timeline } from "./timeline.js";
 
 const POLL_MS = 1000;
-const ANSWER_SHOWN_MS = 10_000;
-const OFFLINE = "ComfyUI is not answering. These figures are old; trying again.";
-const PENDING = "A prompt is running. The memory will be freed when it ends.";
 const SPANS = [
   ["", "Last run"],
   ["60", "Last minute"],
@@ -21,7 +19,7 @@ const SPANS = [
 ];
 
 export class Panel {
-  #notice = html("p", { class: "mm-notice", role: "status", hidden: true });
+  #notice = new Notice();
   #bars = html("div", { class: "mm-stack" });
   #models = html("div", { class: "mm-stack" });
   #timeline = html("div", { class: "mm-timeline" });
@@ -41,8 +39,8 @@ export class Panel {
       "header",
       { class: "mm-row" },
       html("h2", { class: "mm-name" }, "Memory"),
-      freeButton("ram", "Offload all", "Every model leaves the GPU and waits in RAM"),
-      freeButton("release", "Release all", "Every model leaves RAM too"),
+      freeButton("ram", "Offload all", "Moves every model from the GPU to RAM."),
+      freeButton("release", "Release all", "Frees the RAM of every model too."),
     ),
     html(
       "div",
@@ -55,15 +53,13 @@ export class Panel {
       section("Nodes of the last run", this.#nodes),
       section("Settings", ...this.#settings.map((setting) => setting.element)),
     ),
-    this.#notice,
+    this.#notice.element,
   );
 
   /** @type {Stats | null} */
   #stats = null;
   /** @type {MemoryHistory | null} null until the server has answered, and after it fails to */
   #history = null;
-  #isOffline = false;
-  #answer = { text: "", until: 0 };
   #round = 0; // an answer to an earlier round is dropped
   #timer = 0;
   #isOnScreen = false;
@@ -109,9 +105,10 @@ export class Panel {
       getSettings(),
     ]).catch(() => [null, null, null]);
     if (round !== this.#round) return;
-    this.#stats = stats ?? this.#stats;
+    if (stats) this.#stats = { ...stats, models: this.#steady(stats.models) };
     this.#history = history;
-    this.#isOffline = !stats;
+    this.#root.classList.toggle("mm-offline", !stats);
+    this.#notice.follow(stats, history);
     for (const setting of [...this.#budgets.settings, ...this.#settings]) {
       if (settings) setting.follow(settings, asked);
     }
@@ -119,8 +116,18 @@ export class Panel {
     this.#draw();
   }
 
+  /**
+   * While the pointer is here, a model that has gone keeps its card, so that no other takes its spot.
+   * @param {ModelEntry[]} models
+   */
+  #steady(models) {
+    const shown = (this.#root.matches(":hover") && this.#stats?.models) || [];
+    const byId = new Map(shown.map((model) => [model.id, asGone(model)]));
+    for (const model of models) byId.set(model.id, model);
+    return [...byId.values()];
+  }
+
   #draw() {
-    this.#drawNotice();
     if (!this.#stats || !this.#history) return;
     this.#budgets.draw(this.#stats);
     show(this.#bars, memoryBars(this.#stats));
@@ -130,24 +137,12 @@ export class Panel {
     show(this.#nodes, nodeRuns(this.#history));
   }
 
-  #drawNotice() {
-    const answer = Date.now() < this.#answer.until ? this.#answer.text : "";
-    const text = this.#isOffline ? OFFLINE : this.#stats?.pending_free ? PENDING : answer;
-    if (this.#notice.textContent !== text) this.#notice.textContent = text;
-    this.#notice.hidden = !text;
-    this.#root.classList.toggle("mm-offline", this.#isOffline);
-  }
-
   /** @param {MouseEvent} event */
   async #clicked({ target }) {
     if (!(target instanceof HTMLElement) || !target.dataset.free) return;
-    this.#answer = { text: "Freeing…", until: Infinity };
-    this.#drawNotice();
-    const text = await free(target.dataset.free, target.dataset.id).then(
-      (answer) => answer.text ?? "",
-      (error) => error.message,
-    );
-    this.#answer = { text, until: Date.now() + ANSWER_SHOWN_MS };
+    const { free: to, id } = target.dataset;
+    const name = this.#stats?.models.find((model) => model.id === id)?.title ?? "every model";
+    await this.#notice.tellOf(name, free(to, id));
     await this.#poll();
   }
 }

@@ -119,6 +119,7 @@ interface MemoryHistory {
   samples: Sample[];
   nodes: NodeRun[];
   events: Move[];
+  late_frees: { time: number; text: string }[];
 }
 
 interface MemorySettings {

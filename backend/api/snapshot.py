@@ -80,7 +80,8 @@ def ram_entry() -> dict[str, Any]:
 def model_entries() -> list[dict[str, Any]]:
     # The host's entries come last and win: it has taken over a module that is in both lists.
     entries = {entry["id"]: entry for entry in (holder.stats() for holder in MANAGER.holders())}
-    return list(entries.values())
+    # In the order in which they were first seen, since the host reorders its list at each move.
+    return sorted(entries.values(), key=lambda entry: (len(entry["id"]), entry["id"]))
 
 
 def snapshot(devices: list[dict[str, Any]], pending_free: bool = False) -> dict[str, Any]:

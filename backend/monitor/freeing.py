@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -19,6 +19,8 @@ from ..planning.sizes import format_size
 from ..runtime.serving import ManagedModel
 from ..transfer.cleanup import finish_cleanup
 from .application import Application, HostedModel, paged_bytes
+from .gauge import ram_of
+from .wording import listed
 
 DESTINATIONS = ("ram", "release")
 _BY_HAND = Cause(Why.ASKED, "the panel or a script")
@@ -47,11 +49,22 @@ class Freed:
     freed_device_bytes: int
     freed_ram_bytes: int
     remaining_device_bytes: int  # what this process still holds there, models or not
-    notes: tuple[str, ...]
+    notes: tuple[str, ...]  # why something stayed
+    moves: tuple[str, ...]  # what became of each model
 
     def __str__(self) -> str:
-        on_device, in_ram = format_size(self.freed_device_bytes), format_size(self.freed_ram_bytes)
-        return " ".join([f"Freed {on_device} on the device and {in_ram} of RAM.", *self.notes])
+        on_device = format_size(self.freed_device_bytes)
+        in_ram = f"{format_size(self.freed_ram_bytes)} of" if self.freed_ram_bytes else "no"
+        total = f"Freed {on_device} on the device and {in_ram} RAM."
+        return " ".join([total, *self.moves, *self.notes])
+
+
+class _Holding(NamedTuple):
+    """What one model holds, in bytes."""
+
+    title: str
+    device: int
+    ram: int
 
 
 def _device_bytes(devices: Collection[Device]) -> int:
@@ -90,21 +103,40 @@ def _move(request: FreeRequest) -> bool:
 def _notes(request: FreeRequest) -> tuple[str, ...]:
     """Why memory that was asked for did not come back."""
     chosen = _chosen(request)
-    notes = [f"{entry['name']} is running, so it stays." for h, entry in chosen if _is_running(h)]
+    notes = [f"{entry['title']} is running, so it stays." for h, entry in chosen if _is_running(h)]
     if request.to == "ram":
         if chosen and all(holder.device.is_cpu for holder, _ in chosen):
             notes.append("A CPU computes in RAM, so only 'release' frees memory.")
         return tuple(notes)
-    copies = sum(
-        (entry["held_ram_bytes"] if entry["owner"] == "comfyui" else entry["host_copy_bytes"]) or 0
+    copies = {
+        entry["title"]: entry[
+            "held_ram_bytes" if entry["owner"] == "comfyui" else "host_copy_bytes"
+        ]
         for _, entry in chosen
-    )
-    if copies:
+    }
+    if held := [f"{format_size(nbytes)} of {name}" for name, nbytes in copies.items() if nbytes]:
         notes.append(
-            f"Stock loaders still hold {format_size(copies)} in ComfyUI's node cache; "
-            'the "(on demand)" loaders hold none.'
+            f"Stock loaders still hold {listed(held)} in ComfyUI's node cache. "
+            'The "(on demand)" loaders keep no such copy.'
         )
     return tuple(notes)
+
+
+def _holdings(request: FreeRequest) -> dict[str, _Holding]:
+    return {
+        entry["id"]: _Holding(entry["title"], entry["held_device_bytes"] or 0, ram_of(entry))
+        for _, entry in _chosen(request)
+    }
+
+
+def _moves(before: dict[str, _Holding], after: dict[str, _Holding]) -> Iterator[str]:
+    for key, old in before.items():
+        new = after.get(key, _Holding(old.title, 0, 0))
+        left = "left the GPU, and " if new.device < old.device else ""
+        if new != old:
+            yield f"{old.title} {left}now holds {format_size(new.ram)} of RAM."
+        elif len(before) == 1:
+            yield f"Nothing of {old.title} was moved."
 
 
 def free(request: FreeRequest, application: Application) -> Freed:
@@ -112,6 +144,7 @@ def free(request: FreeRequest, application: Application) -> Freed:
     process = psutil.Process()
     devices = {MANAGER.compute_device(), *(holder.device for holder in MANAGER.holders())}
     on_device, in_ram = _device_bytes(devices), process.memory_info().rss
+    before = _holdings(request)
     has_moved = _move(request)
     if request.model_ids is None:
         application.drop_buffers()
@@ -122,5 +155,9 @@ def free(request: FreeRequest, application: Application) -> Freed:
         device.empty_cache()
     ram.trim_heap()
     remaining = _device_bytes(devices)
-    freed_ram = max(in_ram - process.memory_info().rss, 0)
-    return Freed(max(on_device - remaining, 0), freed_ram, remaining, _notes(request))
+    # The collection also returns what earlier nodes left, which these models did not give up.
+    after = _holdings(request)
+    given_up = sum(held.ram for held in before.values()) - sum(held.ram for held in after.values())
+    freed_ram = max(min(in_ram - process.memory_info().rss, given_up), 0)
+    moves = tuple(_moves(before, after))
+    return Freed(max(on_device - remaining, 0), freed_ram, remaining, _notes(request), moves)

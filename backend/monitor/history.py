@@ -6,7 +6,7 @@ import bisect
 import threading
 import time
 from collections import deque
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..manager.events import EVENTS, Event
@@ -18,6 +18,7 @@ from .host_moves import HostMoves
 from .wording import event_sentence
 
 SAMPLES_KEPT = 1200
+_LATE_FREES_KEPT = 20
 _SAMPLE_SECONDS = 0.5
 _STEADY_SAMPLE_SECONDS = 30.0  # so that a long rest does not push the last run out
 
@@ -43,6 +44,8 @@ class History:
         self.samples: deque[Sample] = deque(maxlen=SAMPLES_KEPT)
         self.runs: deque[NodeRun] = deque(maxlen=NODE_RUNS_KEPT)
         self.running: OpenAccount | None = None
+        # The answers to the free requests that had to wait for a prompt, each with its time.
+        self.late_frees: deque[tuple[float, str]] = deque(maxlen=_LATE_FREES_KEPT)
         self._gauge: Gauge | None = None
         self._highest: Usage | None = None
         self._moves = HostMoves()
@@ -140,12 +143,18 @@ class History:
             "samples": [vars(sample) for sample in list(self.samples) if sample.time > moment],
             "nodes": [vars(run) for run in list(self.runs) if run.end > moment],
             "events": [_event_entry(event, node) for event, node in self.events_since(moment)],
+            "late_frees": [
+                {"time": when, "text": text}
+                for when, text in list(self.late_frees)
+                if when > moment
+            ],
         }
 
 
 def _running_entry(account: OpenAccount) -> dict[str, Any]:
-    node = asdict(account.node)
-    return {"node_id": node.pop("id"), **node, "prompt": account.prompt, "start": account.start}
+    node = account.node
+    names = {"node_id": node.id, "class_type": node.class_type, "title": node.title}
+    return names | {"prompt": account.prompt, "start": account.start}
 
 
 def _event_entry(event: Event, node: Node | None) -> dict[str, Any]:

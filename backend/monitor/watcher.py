@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from ..errors import PolicyError
+from ..errors import MemoryModeError, PolicyError
 from ..manager.events import Cause, Why, because
 from ..manager.manager import MANAGER
 from .accounts import Node
@@ -170,11 +170,17 @@ class Watcher:
     def _free_pending(self) -> None:
         with self._freeing:
             while self._pending:
+                text = "The memory could not be freed. ComfyUI's log has the cause."
                 try:
-                    log.info("Memory Mode: %s", self.free_now(self._pending[0]))
+                    text = str(self.free_now(self._pending[0]))
+                    log.info("Memory Mode: %s", text)
+                except MemoryModeError as error:
+                    text = f"The memory could not be freed. {error}"
+                    log.warning("Memory Mode: %s", text)
                 except Exception:
                     log.exception("Memory Mode could not free the memory that was asked for.")
                 finally:
+                    self.history.late_frees.append((time.time(), text))
                     with self._lock:
                         del self._pending[0]
 

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -80,7 +81,7 @@ class Server:
     ):
         """`device` is cpu, sim, sim-dynamic (Dynamic VRAM on the simulated device), gpu or
         stand-in. The last starts with `card`, and has the sparse checkpoints besides `models`."""
-        self.host, self.base, self.device = host, base, device
+        self.host, self.base, self.device, self.models = host, base, device, models
         self.counter = itertools.count()
         packs = base / "custom_nodes"
         packs.mkdir(parents=True, exist_ok=True)
@@ -162,6 +163,13 @@ class Server:
         models = [m for m in self.stats()["models"] if name in m["name"]]
         models = [m for m in models if kind in (None, m["kind"])]
         return max(models, key=lambda m: (m["held_device_bytes"], m["held_ram_bytes"] or 0))
+
+    def copy_model(self, source, name):
+        """Gives one of the generated diffusion models another name, which may have a folder."""
+        folder = "diffusion_models"
+        target = self.base / "models" / folder / f"{name}.safetensors"
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(self.models / folder / f"{source}.safetensors", target)
 
     def queue(self, graph):
         status, answer = self.request("/prompt", {"prompt": graph.nodes})

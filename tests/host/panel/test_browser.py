@@ -1,7 +1,6 @@
 """The panel, the meter and the nodes, in ComfyUI's real frontend."""
 
 import json
-import re
 import shutil
 import urllib.parse
 
@@ -113,10 +112,7 @@ def test_a_budget_that_the_mode_does_not_use_is_tucked_away_unless_set(frontend,
 
 
 def test_markup_in_names_stays_text_and_the_running_node_is_marked(frontend, sim):
-    models = sim.base / "models" / "diffusion_models"
-    models.mkdir(parents=True, exist_ok=True)
-    source = re.search("base_path: (.*)", (sim.base / "paths.yaml").read_text())[1]
-    shutil.copy(f"{source}/diffusion_models/flux.safetensors", models / f"{MARKUP}.safetensors")
+    sim.copy_model("flux", MARKUP)
     graph, panel = Graph(), frontend.panel
     latent = sample(graph, unet(graph, MARKUP, on_demand=True), steps=1)
     graph.nodes[latent[0]]["_meta"] = {"title": MARKUP}
@@ -126,7 +122,8 @@ def test_markup_in_names_stays_text_and_the_running_node_is_marked(frontend, sim
             expect(panel.locator(part).first).to_contain_text(MARKUP)
         panel.get_by_role("button", name="Offload all").click()
         expect(panel.locator(".mm-notice")).to_contain_text("will be freed when it ends")
-    expect(panel.locator('[data-tier="device"]')).to_have_text("GPU 0 B")
+    expect(panel.locator(".mm-notice")).to_contain_text(f"{MARKUP}.safetensors left the GPU")
+    expect(panel.locator('[data-tier="device"]')).to_have_text("GPU 0%")
     assert panel.locator("img").count() == 0 and not frontend.page.evaluate("window.injected")
 
 
@@ -147,7 +144,7 @@ def test_a_hidden_panel_does_not_poll(frontend):
         id: "other", type: "custom", title: "Other", icon: "pi pi-box",
         render: (container) => container.append("Another pack"),
     })""")
-    page.click(".other-tab-button")
+    frontend.tab("other").click()
     expect(frontend.panel).to_have_count(0)
     assert stays_quiet()
 

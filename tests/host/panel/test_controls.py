@@ -1,9 +1,12 @@
-"""The budgets and the other settings, in the panel."""
+"""The panel's controls: the budgets, the other settings, and the buttons on the cards."""
 
+import pytest
 from playwright.sync_api import expect
 
 from memory_mode.backend.planning.sizes import GB, MB
+from support.server import Graph
 from support.watching import settings
+from support.workflows import sample, unet
 
 
 def enter(frontend, label, text):
@@ -59,3 +62,42 @@ def test_the_peaks_are_drawn_against_the_budgets_with_what_broke_them(frontend):
         expect(shown.locator('[data-budget="vram"] i')).to_have_attribute("style", "width: 50%")
     finally:
         frontend.page.unroute("**/memory_mode/stats")
+
+
+def test_a_card_keeps_its_place_its_whole_name_and_its_part(frontend, sim):
+    stem = "wan2.2_image_to_video_fourteen_billion_parameters_fp8_scaled"
+    graph = Graph()
+    latents = []
+    for end, source in (("high", "wan"), ("low", "wan_other")):
+        sim.copy_model(source, f"{stem}_{end}")
+        latents.append(sample(graph, unet(graph, f"{stem}_{end}"), "wan", steps=1))
+    checkpoint = graph.add("MemoryModeCheckpointLoader", ckpt_name="sd15.safetensors")
+    sim.digests(graph, *latents, sample(graph, checkpoint, "sd15", steps=1))
+    models, cards = sim.stats()["models"], frontend.panel.locator(".mm-card")
+    titles = [model["title"] for model in models]
+    expect(cards.locator(".mm-name")).to_have_text(titles)
+    parts = ("diffusion model", "text encoder", "VAE")
+    assert {f"sd15.safetensors ({part})" for part in parts} < set(titles)
+    is_cut = "(name) => name.scrollWidth > name.clientWidth"
+    assert not any(name.evaluate(is_cut) for name in cards.locator(".mm-name").all())
+
+    high = titles.index(f"{stem}_high.safetensors")
+    release = cards.nth(high).get_by_role("button", name="Release")
+    release.scroll_into_view_if_needed()
+    spot = release.bounding_box()
+    cards.nth(high).get_by_role("button", name="Offload").click()
+    expect(frontend.panel.locator(".mm-notice")).to_contain_text(f"{titles[high]} left the GPU")
+    expect(cards.nth(high).locator('[data-tier="device"]')).to_have_text("GPU 0%")
+    assert [model["title"] for model in sim.stats()["models"]] == titles
+    expect(cards.locator(".mm-name")).to_have_text(titles)
+    assert release.bounding_box() == pytest.approx(spot, abs=4)
+
+
+def test_in_a_narrow_window_the_meter_leaves_room_for_run(frontend):
+    page, usual = frontend.page, frontend.page.viewport_size
+    expect(page.locator(".mm-meter")).to_be_visible()
+    page.set_viewport_size({"width": 700, "height": 800})
+    try:
+        expect(page.get_by_test_id("queue-button")).to_be_in_viewport(ratio=1)
+    finally:
+        page.set_viewport_size(usual)
