@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import CheckpointError, MemoryModeError, PolicyError
+from ..errors import BudgetError, CheckpointError, MemoryModeError, PolicyError
+from ..hardware import ram
 from ..hardware.device import Device, DeviceLike
 from ..manager.events import Why, because
 from ..manager.manager import MANAGER
@@ -150,7 +151,13 @@ def manage(
     with sourcing.applied():
         rules = Rules(keep_whole=whole, describe=sourcing.describe)
         model = ManagedModel(root, target, label, rules)
-        admit(model, policy)
+        try:
+            admit(model, policy)
+        except BudgetError as error:
+            ram_budget = policy.ram_budget.resolve(ram.total_bytes())
+            if not tensors and ram_budget is not None and model.inventory.owned_bytes > ram_budget:
+                error.args = (f"{error} To run in less, give their safetensors file as source.",)
+            raise
     take_over(root, model)
     return Handle(module, model, sourcing.missing_keys)
 

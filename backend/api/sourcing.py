@@ -42,10 +42,6 @@ def _places(root: nn.Module) -> Iterator[tuple[Binding, torch.Tensor]]:
                 yield Binding(module, name, key), tensor
 
 
-def _is_saved(binding: Binding) -> bool:
-    return binding.name not in getattr(binding.module(), "_non_persistent_buffers_set", ())
-
-
 def _own_contents(tensor: torch.Tensor, key: str) -> WeightSource:
     origin = origin_of(tensor)  # a scope may have left a placeholder
     return WeightSource.of(tensor, key) if origin is None else origin.weight.source
@@ -163,7 +159,7 @@ class Sourcing:
         return [
             (tensor, bindings)
             for tensor, bindings in self._weights
-            if any(map(_is_saved, bindings)) and not any(b.key in self._found for b in bindings)
+            if any(b.is_saved for b in bindings) and not any(b.key in self._found for b in bindings)
         ]
 
     def _find_by_bytes(self) -> None:
@@ -187,8 +183,8 @@ class Sourcing:
                 f"The source has none of the module's state_dict keys: it has {_listed(unused)}, "
                 f"and the module has {_listed(own)}. Give the checkpoint of this model. {remedy}"
             )
-        self.missing_keys = [b.key for _, bindings in unfound for b in bindings if _is_saved(b)]
-        total = sum(_is_saved(b) for _, bindings in self._weights for b in bindings)
+        self.missing_keys = [b.key for _, bindings in unfound for b in bindings if b.is_saved]
+        total = sum(b.is_saved for _, bindings in self._weights for b in bindings)
         spare = f" {len(unused)} of its tensors went unused ({_listed(unused)}). {remedy}"
         lack = (
             f"the source lacks {len(self.missing_keys)} of the module's {total} keys "

@@ -24,6 +24,15 @@ class Topology(Enum):
     CPU = "cpu"
 
 
+class Unfiled(Enum):
+    """Why a weight has no place in a file, and so stays in RAM. The values go into messages."""
+
+    WRITTEN = "weights that were changed after loading, by the model itself or by other code"
+    BUFFER = "buffers that the model computes for itself"
+    ADAPTER = "LoRAs"
+    ABSENT = "weights that have no file to wait in"
+
+
 @dataclass(frozen=True)
 class UnitSize:
     """What one unit costs in each place, in bytes."""
@@ -40,6 +49,7 @@ class UnitSize:
     dequantized: int = 0  # its decoded form, wherever it waits
     patched: bool = False
     fixed: bool = False  # cannot be streamed
+    unfiled: Unfiled = Unfiled.ABSENT  # why it owns RAM, if it does
 
 
 @dataclass(frozen=True)

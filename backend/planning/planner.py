@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -215,14 +216,23 @@ class _Planner:
             kept, is_enough = format_size(limit.reserved), limit.free + limit.reserved >= least
             text += f' The setting "VRAM for other programs" keeps {kept} more'
             text += ", so lowering it would make room." if is_enough else " free."
-        if name == "ram_budget" and self.owned > limit.nbytes:
-            text += " The weights have no file to wait in; give their safetensors file as source."
-        elif self.must_fit and self._would_stream():
+        text += self._what_cannot_leave(name == "ram_budget", least)
+        if self.must_fit and self._would_stream():
             text += " To run in less, choose mode 'auto' or 'stream'."
             offers.append(("mode", Mode.AUTO.value))
         error = BudgetError(text)
         error.offers = tuple(offers)
         return error
+
+    def _what_cannot_leave(self, in_ram: bool, least: int) -> str:
+        """Names each cause that takes a quarter or more of the smallest budget."""
+        causes: Counter[str] = Counter()
+        for unit in self.units:
+            causes[unit.unfiled.value] += unit.owned * in_ram
+        if not self.must_fit and (self.shares_ram or not in_ram):
+            causes["buffers and other tensors that cannot be streamed"] = self.fixed
+        large = [f"{format_size(n)} of {why}" for why, n in causes.most_common() if 4 * n >= least]
+        return f" That much is needed to hold {', and '.join(large)}." if large else ""
 
     def _would_stream(self) -> bool:
         try:

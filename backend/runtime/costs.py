@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..hardware.device import Device
-from ..planning.plan import UnitSize
+from ..planning.plan import Unfiled, UnitSize
 from ..planning.sizes import MB
 from ..transfer.loading import is_in_place
 from ..transfer.manifest import needs_scratch, travel_layout
@@ -28,6 +28,14 @@ def owned_bytes(weight: Weight) -> int:
     """Of its RAM, what is the only copy and is not a lender's."""
     sources = weight.source.tensor_sources()
     return sum(source.tensor.nbytes for source in sources if not source.borrowed)
+
+
+def _why_unfiled(weight: Weight) -> Unfiled:
+    if weight.is_adapter:
+        return Unfiled.ADAPTER
+    if weight.is_written:
+        return Unfiled.WRITTEN
+    return Unfiled.BUFFER if weight.is_computed else Unfiled.ABSENT
 
 
 def shares_a_segment(unit: Unit) -> bool:
@@ -79,4 +87,5 @@ def unit_size(unit: Unit, device: Device) -> UnitSize:
         read=sum(part.file_bytes for part in parts),
         patched=is_derived,
         fixed=unit.fixed,
+        unfiled=_why_unfiled(max(weights, key=owned_bytes)),
     )

@@ -69,7 +69,7 @@ class Edits:
 
     def _save(self, weight: Weight, loaded: DeviceWeight, unit: Unit | None) -> None:
         inventory, before = self._inventory, owned_bytes(weight)
-        weight.source = loaded.download()
+        weight.source, weight.is_written = loaded.download(), True
         if weight.original is not None and weight.patch is None and weight.absorbed is None:
             tensor = weight.source.read(torch.device("cpu"), private=False).tensor()
             weight.original = tensor if weight.is_buffer else as_parameter(tensor, False)

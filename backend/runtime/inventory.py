@@ -148,6 +148,7 @@ class Inventory:
         if root is None:
             return set()
         by_fingerprint = {(w.key, mark): w for w, mark in self._fingerprints.items()}
+        keys_before = {weight.key for weight in self.unit_of}
         weights: dict[Weight, None] = {}
         for bindings in _all_bindings(root, self.rules):
             key, tensor = bindings[0].key, bindings[0].get()
@@ -162,6 +163,7 @@ class Inventory:
                 if known_weight is not None and self.rules.borrowed:
                     known_weight.original = tensor
             weight = self._renewed(known_weight, bindings, tensor, weights)
+            weight.is_written |= known_weight is None and key in keys_before
             weight.home = self._homes.setdefault(key, weight.home)
             weights[weight] = None
             if mark is not None and (self.rules.borrowed or weight.source.is_in_ram):

@@ -152,6 +152,7 @@ class Binding:
         self.module = weakref.ref(module)
         self.name, self.key = name, key
         self.is_buffer = name in module._buffers
+        self.is_saved = name not in getattr(module, "_non_persistent_buffers_set", ())
 
     def table(self, module: torch.nn.Module) -> dict[str, Any]:
         table: Any = module._buffers if self.is_buffer else module._parameters
@@ -185,6 +186,7 @@ class Weight:
     multiplies_in_fp8: bool = False
     adapters: Adapters | None = None
     is_adapter: bool = False  # one of ours, and not the module's
+    is_written: bool = False  # someone has changed or replaced it since it was loaded
 
     @property
     def key(self) -> str:
@@ -193,6 +195,10 @@ class Weight:
     @property
     def is_buffer(self) -> bool:
         return self.bindings[0].is_buffer
+
+    @property
+    def is_computed(self) -> bool:
+        return not any(binding.is_saved for binding in self.bindings)
 
     def layouts(self) -> list[Layout]:
         """Of the plain tensors that its layer gets."""

@@ -331,7 +331,7 @@ def test_a_small_budget_is_refused_untouched_and_the_named_one_works(stack, devi
     [
         (Stack, {"mode": "disk"}, "needs the file"),
         (Stack, {"mode": "resident", "ram_budget": "1 MB", "source": True}, "choose mode 'auto'"),
-        (Stack, {"ram_budget": "1 MB"}, "no file to wait in"),
+        (Stack, {"ram_budget": "1 MB"}, "no file to wait in.*file as source"),
         (Stack, {"device": "cuda:99"}, "no device 'cuda:99'"),
         (Stack, {"compute_dtype": "half"}, "not a floating-point"),
         (lambda: Stack().to("meta"), {}, "meta device"),

@@ -175,6 +175,47 @@ def test_after_a_touch_the_way_that_the_message_names_works(tmp_path, device, ca
     assert torch.equal(module(inputs(device)).cpu(), expected(reference, device))
 
 
+def refusal_of(run):
+    with pytest.raises(BudgetError) as refusal:
+        run()
+    assert "source" not in str(refusal.value)
+    return str(refusal.value), dict(refusal.value.offers)
+
+
+@pytest.mark.parametrize("how", ["in place", "replaced"])
+def test_a_model_that_changes_its_weights_is_told_why_they_stay_in_ram(tmp_path, device, how):
+    def double(layer, _):
+        if how == "in place":
+            layer.weight.mul_(2)
+        else:
+            layer.weight = nn.Parameter(layer.weight * 2, False)
+
+    module, budget = seeded(Stack), 6 * LAYER_BYTES
+    options = {"mode": "disk", "device": device, "source": saved(module, tmp_path)}
+    handle = memory_mode.manage(module, ram_budget=budget, **options)
+    for layer in module.layers:
+        layer.register_forward_pre_hook(double)
+
+    def run_twice():
+        for _ in range(2):
+            module(inputs(device))
+            handle.offload()
+
+    assert "of weights that were changed after loading" in refusal_of(run_twice)[0]
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_model_with_large_buffers_is_told_that_they_need_the_room(tmp_path, device, is_saved):
+    module = seeded(Stack)
+    module.register_buffer("table", torch.ones(1 << 20), persistent=is_saved)
+    name = "vram_budget" if is_saved and device.type != "cpu" else "ram_budget"
+    options = {"mode": "disk", "device": device, "source": saved(module, tmp_path)}
+    text, offers = refusal_of(lambda: memory_mode.manage(module, **options, **{name: "1 MB"}))
+    assert "needed to hold 4 MB of buffers" in text
+    memory_mode.manage(module, **options, **offers)
+    module(inputs(device))
+
+
 class Published:
     """A model on the Hugging Face hub, and the logits that transformers gives with it."""
 
