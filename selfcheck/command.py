@@ -37,7 +37,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 def _model_bytes(size: str | None) -> int | None:
     if size is None:
         return None
-    nbytes = parse_budget(size, "--size").nbytes
+    nbytes = parse_budget(size, "--size", ["200 MB", "1 GB"]).nbytes
     if nbytes is None or not _SMALLEST <= nbytes <= _LARGEST:
         limits = f"{format_size(_SMALLEST)} to {format_size(_LARGEST)}"
         raise PolicyError(f"--size {size!r} is out of range. Give a size from {limits}.")

@@ -6,11 +6,10 @@ import math
 
 import torch
 
-from ..errors import PolicyError
 from ..hardware.device import Device, DeviceLike
 from ..manager.events import Why, because
 from ..manager.manager import MANAGER, UNLIMITED
-from ..planning.sizes import parse_budget
+from ..planning.sizes import SIZES, not_a_size, parse_budget
 from ..transfer.cleanup import finish_cleanup
 
 
@@ -24,11 +23,11 @@ def resolve_device(device: DeviceLike | None) -> Device:
 
 
 def required_bytes(size: float | str, device: Device, name: str) -> int:
-    if isinstance(size, float) and not math.isnan(size):
-        size = int(min(size, UNLIMITED))
-    nbytes = parse_budget(size, name).resolve(device.total_bytes())
+    if size == math.inf:
+        return UNLIMITED
+    nbytes = parse_budget(size, name, SIZES).resolve(device.total_bytes())
     if nbytes is None:
-        raise PolicyError(f"{name} needs a size, such as 3 GB; {size!r} is not one.")
+        raise not_a_size(size, name, SIZES)
     return nbytes
 
 

@@ -53,7 +53,7 @@ class Settings:
             raise PolicyError(
                 f"reserved_vram is {self.reserved_vram!r}. Give text such as '2 GB', '10%' or '0'."
             )
-        parse_budget(self.reserved_vram, "reserved_vram")
+        parse_budget(self.reserved_vram, "reserved_vram", ["1 GB", "512 MB", "10%"])
         for name in ("vram_budget", "ram_budget"):
             object.__setattr__(self, name, _checked_total(getattr(self, name), name))
 
