@@ -3,6 +3,7 @@ import gc
 import os
 import runpy
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,10 @@ def pytest_collection_finish(session):
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    """One line for each reason to skip: pytest's own summary has one for each test."""
+    reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
     versions = ", ".join(host.version for host in HOSTS)
     host = f"ComfyUI {versions}" if HOSTS else "SKIPPED: no ComfyUI found (set COMFYUI_PATH)"
     terminalreporter.write_line(f"host tests: {host}")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +90,14 @@ def test_copies_under_any_name_share_one_library_even_if_a_stranger_has_its_name
         print(first is second, sys.modules["memory_mode"] is stranger)
     """
     assert python(code, tmp_path).split() == [b"True", b"True"]
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege there")
+def test_with_no_comfyui_the_summary_has_one_line_for_all_host_tests(tmp_path):
+    (tmp_path / ".cache").symlink_to(Path.home() / ".cache")
+    env = {name: value for name, value in os.environ.items() if not name.startswith("COMFYUI")}
+    command = [sys.executable, "-m", "pytest", "-q", "tests/host/test_nodes.py"]
+    env["HOME"] = str(tmp_path)
+    output = subprocess.run(command, cwd=CHECKOUT, env=env, capture_output=True, text=True).stdout
+    assert output.count("no ComfyUI found; set COMFYUI_PATH") == 1
