@@ -1,7 +1,5 @@
 """Errors raised on purpose. Each message names the cause and the remedy."""
 
-import sys
-
 
 class MemoryModeError(Exception):
     """Base of every error that Memory Mode raises on purpose."""
@@ -9,11 +7,6 @@ class MemoryModeError(Exception):
     # Each is an input and a value for it that the message offers. A node shows them as buttons.
     offers: tuple[tuple[str, str], ...] = ()
     is_shown = False  # on a node already, so that no second node shows it
-
-    def __str__(self) -> str:
-        """Logging an error that the console cannot encode would end ComfyUI's prompt thread."""
-        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-        return super().__str__().encode(encoding, "backslashreplace").decode(encoding)
 
 
 class PolicyError(MemoryModeError, ValueError):

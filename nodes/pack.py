@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+from io import TextIOWrapper
+
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from server import PromptServer
 
@@ -26,6 +29,10 @@ class MemoryModeExtension(ComfyExtension):
         if MANAGER.host is not None:  # the pack is installed twice
             return
         MANAGER.host = ComfyHost()
+        for stream in (sys.stdout, sys.stderr):
+            # Logging a file name that the console cannot encode would end the prompt thread.
+            if isinstance(stream, TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
         # Watching comes first, so that a node's account includes what the others do for it.
         listeners = [Watching(the_watcher()), CACHED_FREES, KEEPER, Reserve(), SCOPES]
         await ComfyAPI().caching.register_provider(Follower(listeners))

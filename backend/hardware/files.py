@@ -29,11 +29,6 @@ from . import windows
 PathLike = str | os.PathLike[str]
 
 
-def shown_name(path: PathLike) -> str:
-    """A name need not be valid text, and logging one that is not ends ComfyUI's prompt thread."""
-    return Path(path).name.encode(errors="backslashreplace").decode()
-
-
 class ReadOnlyFile:
     """Stays open, so a file that is renamed or deleted still gives the same bytes.
 
@@ -41,7 +36,7 @@ class ReadOnlyFile:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.name = shown_name(path)
+        self.name = Path(path).name
         self.remedy = "Load the model again."  # should it change
         try:
             self._file = open(path, "rb", buffering=0)  # noqa: SIM115 - closed with this object

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..hardware.files import shown_name
-
 Identity = tuple[tuple[str, ...], str]  # a model's files, and its kind
 
 _PARTS = {"model": "diffusion model", "clip": "text encoder", "vae": "VAE"}
@@ -68,4 +66,4 @@ def _own_folder(files: tuple[str, ...], rivals: list[tuple[str, ...]]) -> str:
     own = (folder for file in files for folder in Path(file).parents if folder not in theirs)
     taken = {folder.name for folder in theirs}
     folders = [*own, Path(files[0]).parent]
-    return shown_name(next((f for f in folders if f.name not in taken), folders[0]))
+    return next((f for f in folders if f.name not in taken), folders[0]).name

@@ -119,7 +119,7 @@ def test_a_bad_file_is_one_message_on_our_loader(cpu, flux, weights):
         ("page.ckpt", b"<html>Sign in</html>", "page.ckpt is a web page"),
     ]
     if sys.platform == "linux":  # where a name need not be valid text
-        cases.append(("caf\udce9.sft", b"", r"caf\udce9.sft is truncated"))
+        cases.append(("caf\udce9.sft", b"", "caf\udce9.sft is truncated"))
     for name, content, message in cases:
         path = place(cpu, name, content)
         with pytest.raises(PromptError) as failure:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....backend.hardware.files import shown_name
 from ....backend.planning.policy import Policy
 from ....backend.runtime.report import Label
 
@@ -65,4 +64,4 @@ def source_paths(patcher: Any) -> tuple[str, ...]:
 
 
 def name_of(patcher: Any, paths: tuple[str, ...]) -> str:
-    return " + ".join(map(shown_name, paths)) or type(patcher.model).__name__
+    return " + ".join(map(os.path.basename, paths)) or type(patcher.model).__name__
