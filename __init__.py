@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .backend.api.manage import Handle, manage
     from .backend.api.manual_cast import cleanup_cache, main_stream_worker, weights_manual_cast
     from .backend.api.memory import free_memory, get_torch_device, soft_empty_cache
+    from .backend.api.paged import PagedActivations, paged_activations
     from .backend.api.scope import automatic_memory_management
     from .backend.api.shim import ModelShim
     from .backend.api.snapshot import stats
@@ -43,6 +44,7 @@ _HOMES = {
     "backend.api.functional": ("moving_weights",),
     "backend.api.groups": ("FullyLoadedModelGroup", "LazilyLoadedModelGroup"),
     "backend.api.manual_cast": ("cleanup_cache", "main_stream_worker", "weights_manual_cast"),
+    "backend.api.paged": ("PagedActivations", "paged_activations"),
     "backend.api.scope": ("automatic_memory_management",),
     "backend.api.shim": ("ModelShim",),
     "backend.api.manage": ("Handle", "manage"),
@@ -59,6 +61,7 @@ __all__ = [
     "LazilyLoadedModelGroup",
     "MemoryModeError",
     "ModelShim",
+    "PagedActivations",
     "PolicyError",
     "UnsupportedError",
     "automatic_memory_management",
@@ -68,6 +71,7 @@ __all__ = [
     "main_stream_worker",
     "manage",
     "moving_weights",
+    "paged_activations",
     "shift_manual_cast",
     "soft_empty_cache",
     "stats",

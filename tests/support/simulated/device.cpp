@@ -146,6 +146,13 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   bool isPinnedPtr(const void* pointer) const override { return report("is_pinned", (Int)pointer); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
+    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    c10::DataPtr fresh = device_memory.allocate(nbytes);
+    if (size_t kept = std::min(nbytes, storage.nbytes())) std::memcpy(fresh.get(), storage.data(), kept);
+    storage.set_data_ptr_noswap(std::move(fresh));
+    storage.set_nbytes(nbytes);
+  }
   at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
 };
 

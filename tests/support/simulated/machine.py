@@ -327,13 +327,11 @@ class Machine:
             self._host_waits(point)
 
     def on_before_copy(self, current, a, b, text):
-        for access in parse(text)[1]:
-            self._land(
-                lambda flight, access=access: (
-                    (access.writes or flight.is_download)
-                    and flight.overlaps(access.start, access.end)
-                )
-            )
+        for writes, start, end, _ in parse(text)[1]:
+            # Paging leaves thousands of copies in flight, so this search is kept cheap.
+            near = [f for f in self._flights if f.start < end and start < f.start + len(f.data)]
+            if landing := {id(flight) for flight in near if writes or flight.is_download}:
+                self._land(lambda flight, landing=landing: id(flight) in landing)
 
     def on_copy(self, current, direction, flags, text):
         name, accesses = parse(text)

@@ -1,0 +1,201 @@
+"""What an operation reads, writes and allocates, known before it runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._library.custom_ops import OPDEFS
+
+from ..weights.sources import aligned
+from .geometry import Geometry
+
+ATTENTION = "scaled_dot_product_attention"
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm"}
+CONVOLUTIONS = {"convolution", "cudnn_convolution"}
+REDUCTIONS = {"sum", "mean", "amax", "amin", "var", "std", "var_mean", "linalg_vector_norm"}
+COPIES = {"_to_copy", "clone", "copy_", "fill_", "zero_"}
+_FILLS = ("empty", "zeros", "ones", "full")
+FACTORIES = {*_FILLS, *(f"new_{name}" for name in _FILLS)}
+# These look only at their operand's shape, dtype and device.
+_BLIND = {f"{name}_like" for name in (*_FILLS, "rand", "randn")} | FACTORIES - {*_FILLS}
+_BLIND |= {"new_empty_strided", "_has_compatible_shallow_copy_type", "is_pinned"}
+
+# The plain method, which `addresses` does not watch.
+storage_of: Callable[[torch.Tensor], torch.UntypedStorage] = torch._C.TensorBase.untyped_storage
+
+
+class Traits:
+    """What is true of every call of one operator on one kind of device."""
+
+    def __init__(self, func: Any, device_type: str) -> None:
+        schema, has_kernel = func._schema, functools.partial(_has_kernel, func)
+        backend = torch._C._dispatch_key_for_device(device_type)
+        self.func, self.name = func, schema.name.removeprefix("aten::")
+        self.parameters = [argument.name for argument in schema.arguments]
+        self.defaults = {a.name: a.default_value for a in schema.arguments if a.has_default_value()}
+        self.written = {
+            a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write
+        }
+        self.is_view = func.is_view or self.name == "_unsafe_view"
+        self.is_blind = self.name in _BLIND
+        self.is_long = self.name in {ATTENTION, *PRODUCTS, *CONVOLUTIONS}
+        self.is_elementwise = self.name in COPIES or (
+            torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
+        )
+        self.has_autocast_rule = has_kernel(f"Autocast{backend}")
+        self.has_view_rule = self.is_view and has_kernel("ADInplaceOrView")
+        # Attention stays whole, so that one rule splits it whichever kernel it would choose.
+        self.is_composite = (
+            self.name != ATTENTION
+            and has_kernel("CompositeImplicitAutograd")
+            and not any(map(has_kernel, (backend, "CompositeExplicitAutograd")))
+        )
+        bodies = getattr(OPDEFS.get(func.name()), "_backend_fns", {})
+        # Of an operator that is written in Python, whose temporaries can then be paged too.
+        self.body: Callable[..., Any] | None = bodies.get(device_type) or bodies.get(None)
+
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+
+traits_of = functools.cache(Traits)
+
+
+def _has_kernel(func: Any, key: str) -> bool:
+    try:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+    except RuntimeError:  # no such key, or an operator that only TorchScript knows
+        return False
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """In the order of `tensors_in`."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map_tensors(function, v) for v in value)
+    if isinstance(value, dict):
+        return {name: map_tensors(function, item) for name, item in value.items()}
+    return value
+
+
+def signature(values: Iterable[Any]) -> tuple[Any, ...]:
+    """Equal for arguments that need the same memory."""
+    return tuple(
+        (value.shape, value.stride(), value.dtype, value.device.type)
+        if isinstance(value, torch.Tensor)
+        else signature(value)
+        if isinstance(value, list | tuple)
+        else value
+        if isinstance(value, int | str | torch.dtype | torch.device | torch.memory_format)
+        else (type(value), value == 0 if isinstance(value, float) else None)
+        for value in values
+    )
+
+
+@dataclass
+class Operation:
+    """One operator on certain shapes. Its operands are numbered in the order of `tensors_in`."""
+
+    traits: Traits
+    arguments: dict[str, Any]  # by name, with an `Operand` for each tensor
+    operands: list[Operand]
+    outputs: list[Geometry]  # its new tensors; empty also if they cannot be foreseen
+    output_bytes: list[int]  # of each of them; empty if they are made on another device
+    work_bytes: int  # its kernel's temporaries. It grows if the device runs out all the same.
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One tensor among an operation's arguments."""
+
+    number: int
+    geometry: Geometry
+    is_on_device: bool
+    is_written: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.geometry.shape
+
+
+def describe(traits: Traits, args: Any, kwargs: Any, device: torch.device) -> Operation:
+    """Runs the operation on shapes alone."""
+    operands: list[Operand] = []
+    named = traits.named(args, kwargs)
+
+    def operand(tensor: torch.Tensor, name: str) -> Operand:
+        geometry = Geometry.of(tensor)._replace(offset=0)
+        here, is_written = tensor.device == device, name in traits.written
+        operands.append(Operand(len(operands), geometry, here, is_written))
+        return operands[-1]
+
+    for name in (*traits.parameters[: len(args)], *kwargs):
+        named[name] = map_tensors(functools.partial(operand, name=name), named[name])
+    target = torch.device(kwargs.get("device") or device)
+    if target.type == device.type and target.index is None:
+        target = device
+    outputs, growth = _run_on_shapes(traits, args, kwargs)
+    work = growth + sum(_copy_bytes(traits, one, operands, target != device) for one in operands)
+    if traits.name == ATTENTION:  # a float for each row, and the mask in the query's dtype
+        query, mask = named["query"].geometry, named["attn_mask"]
+        work += aligned(query.nbytes // query.dtype.itemsize // max(query.shape[-1], 1) * 4)
+        work += aligned(mask.geometry._replace(dtype=query.dtype).nbytes) if mask else 0
+    sizes = [aligned(output.nbytes) for output in outputs] if target == device else []
+    return Operation(traits, named, operands, outputs, sizes, work)
+
+
+def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometry], int]:
+    """The new outputs, and the bytes by which it enlarges its operands."""
+    if traits.name == ATTENTION:  # on meta it would be the matrix of all pairs, and contiguous
+        query, value = Geometry.of(args[0]), args[2]
+        return [query._replace(shape=(*query.shape[:-1], value.shape[-1])).packed()], 0
+    args, kwargs = map_tensors(lambda tensor: Geometry.of(tensor).on_meta(), (args, kwargs))
+    if "device" in traits.parameters:
+        kwargs |= {"device": torch.device("meta")}
+    kwargs = {k: v for k, v in kwargs.items() if k not in ("generator", "pin_memory")}
+    given = [storage_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
+    before = sum(storage.nbytes() for storage in given)
+    try:
+        if traits.name == "cudnn_convolution":  # it has no meta kernel
+            x, weight, padding, stride, dilation, groups = args[:6]
+            arguments = x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups
+            result = torch.ops.aten.convolution(*arguments)
+        else:
+            result = traits.func(*args, **kwargs)
+    except Exception:  # noqa: BLE001 - its shapes depend on values, or the real call will say why
+        return [], 0
+    known = {storage._cdata for storage in given}
+    new = [t for t in tensors_in([result]) if t.layout == torch.strided]
+    outputs = [Geometry.of(t) for t in new if storage_of(t)._cdata not in known]
+    return outputs, sum(storage.nbytes() for storage in given) - before
+
+
+def _copy_bytes(traits: Traits, operand: Operand, operands: list[Operand], leaves: bool) -> int:
+    """Most kernels first make a contiguous copy of an operand that is not so."""
+    geometry, name = operand.geometry, traits.name
+    if name in COPIES and (leaves or not all(other.is_on_device for other in operands)):
+        is_direct = len({other.geometry for other in operands}) == 1 and geometry.is_dense
+        return 0 if is_direct or not operand.is_on_device else aligned(geometry.nbytes)
+    if traits.is_elementwise or traits.is_blind or name in REDUCTIONS or name == "cat":
+        return 0
+    steps = [stride for size, stride in zip(*geometry[:2], strict=True) if size > 1]
+    if name in PRODUCTS or name == ATTENTION:
+        is_usable = not steps or 1 in steps[-2:]
+    else:
+        is_usable = geometry.is_dense and steps == sorted(steps, reverse=True)
+    return 0 if is_usable or not operand.is_on_device else aligned(geometry.nbytes)
