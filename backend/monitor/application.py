@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from ..hardware.device import Device
@@ -30,6 +31,10 @@ class HostedModel:
 
     def paged_bytes(self) -> int:
         return 0
+
+    def witness(self) -> Callable[[], object]:
+        """A weak reference, which dies when the application lets go of the model for good."""
+        return lambda: None
 
     def offload(self, to_ram: bool) -> int:
         """Leaves the device. Returns the bytes freed there."""

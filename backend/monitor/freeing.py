@@ -23,7 +23,7 @@ from .gauge import ram_of
 from .wording import listed
 
 DESTINATIONS = ("ram", "release")
-_BY_HAND = Cause(Why.ASKED, "the panel or a script")
+BY_HAND = Cause(Why.ASKED, "the panel or a script")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class FreeRequest:
 
     to: str = "ram"
     model_ids: frozenset[str] | None = None  # None: every model
-    cause: Cause = _BY_HAND
+    cause: Cause = BY_HAND
 
     def __post_init__(self) -> None:
         if self.to not in DESTINATIONS:

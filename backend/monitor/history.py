@@ -6,11 +6,10 @@ import bisect
 import threading
 import time
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..manager.events import EVENTS, Event
-from ..manager.manager import MANAGER
 from ..planning.sizes import MB
 from .accounts import NODE_RUNS_KEPT, Node, NodeRun, OpenAccount
 from .gauge import Gauge, Usage
@@ -49,7 +48,6 @@ class History:
         self._gauge: Gauge | None = None
         self._highest: Usage | None = None
         self._moves = HostMoves()
-        self._names: dict[str, str] = {}
         self._lock = threading.RLock()
 
     @property
@@ -75,7 +73,6 @@ class History:
             self._moves.note(self.running.node)
             run = self.running.close(finished)
             self.runs.append(run)
-            self._learn_names()
             self._sample(Usage(run.peak_device_bytes, run.peak_ram_bytes))
             self.running = None
             self._sample(self.gauge.now())
@@ -105,17 +102,6 @@ class History:
         node_id = self.running.node.id if self.running else None
         self.samples.append(Sample(now, usage.device, usage.ram, node_id))
 
-    def _learn_names(self) -> None:
-        """A checkpoint's parts share one name, and an event may outlive its model."""
-        unnamed = {event.model_id for event in list(EVENTS)} - self._names.keys()
-        if unnamed:
-            entries = (holder.stats() for holder in MANAGER.holders())
-            names = self._names | {entry["id"]: entry["title"] for entry in entries}
-            self._names = {
-                event.model_id: names.get(event.model_id, event.model_name)
-                for event in list(EVENTS)
-            }
-
     def events_since(self, since: float) -> list[tuple[Event, Node | None]]:
         """Each with the node that was running then."""
         running, runs = self.running, list(self.runs)
@@ -127,13 +113,7 @@ class History:
             index = bisect.bisect_right(starts, moment) - 1
             return runs[index].node if index >= 0 and moment <= runs[index].end else None
 
-        self._learn_names()
-        names = self._names
-        return [
-            (replace(e, model_name=names.get(e.model_id, e.model_name)), node_at(e.time))
-            for e in list(EVENTS)
-            if e.time > since
-        ]
+        return [(event, node_at(event.time)) for event in list(EVENTS) if event.time > since]
 
     def since(self, moment: float) -> dict[str, Any]:
         running = self.running
@@ -159,6 +139,6 @@ def _running_entry(account: OpenAccount) -> dict[str, Any]:
 
 def _event_entry(event: Event, node: Node | None) -> dict[str, Any]:
     entry = dict(vars(event))
-    entry["bytes"] = entry.pop("nbytes")
+    entry["bytes"], entry["model_name"] = entry.pop("nbytes"), entry.pop("label").title
     entry |= {"cause": str(event.cause), "cause_kind": event.cause.why.name.lower()}
     return entry | {"node_id": node and node.id, "text": event_sentence(event, node)}

@@ -1,42 +1,50 @@
-"""Journals the moves of the application's own models, by comparing one look with the last.
+"""Records the moves of the application's own models, by comparing their sizes from time to time.
 
 The application announces none of them, so their causes are inferred from what was running.
 """
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..manager.events import EVENTS, Cause, Event, Why, current_cause
+from ..manager.events import (
+    DROPPED,
+    EVENTS,
+    Cause,
+    Event,
+    Why,
+    current_cause,
+    note_arrival,
+    note_departure,
+)
+from ..manager.labels import Label
 from ..manager.manager import MANAGER
 from .accounts import Node
 from .application import HostedModel, hosted_models
-
-_ABSENCES_KEPT = 256
-_DROPPED = Cause(Why.HOST_DROPPED, "loader from the node cache")
+from .wording import listed
 
 
 @dataclass(frozen=True)
 class _Seen:
     """One of the application's models at the last look."""
 
-    name: str
-    kind: str
+    label: Label
     loaded_bytes: int  # where it computes
     ram_bytes: int
     is_paged: bool
+    witness: Callable[[], object]
 
 
 def _look() -> dict[str, _Seen]:
     seen = {}
     for model in hosted_models():
-        entry = model.stats()
-        loaded = entry["ram_bytes" if model.device.is_cpu else "device_bytes"]
-        is_paged = isinstance(model, HostedModel) and model.is_paged
-        seen[entry["id"]] = _Seen(
-            entry["name"], entry["kind"], loaded, entry["ram_bytes"], is_paged
-        )
+        if isinstance(model, HostedModel):
+            entry = model.stats()
+            loaded = entry["ram_bytes" if model.device.is_cpu else "device_bytes"]
+            seen[entry["id"]] = _Seen(
+                model.label, loaded, entry["ram_bytes"], model.is_paged, model.witness()
+            )
     return seen
 
 
@@ -45,7 +53,6 @@ class HostMoves:
 
     def __init__(self) -> None:
         self._seen: dict[str, _Seen] = {}
-        self._why_absent: OrderedDict[tuple[str, str], Cause] = OrderedDict()
 
     def note(self, node: Node | None, settled: bool = True, seconds: float | None = None) -> None:
         """Until a node has `settled`, paging would fill the journal, so paged models wait."""
@@ -59,43 +66,36 @@ class HostMoves:
             for key, seen in now.items()
         }
         arrivals = [key for key, change in changes.items() if change > 0]
-        cause = current_cause(_eviction_cause(node, [now[key].name for key in arrivals]))
+        cause = current_cause(_eviction_cause(node, [now[key].label.title for key in arrivals]))
         for key, seen in before.items():
             if key not in now:
-                self._note_gone(key, seen, cause, seconds)
+                _note_gone(key, seen, cause, seconds)
             elif changes[key] < 0:
-                self._depart("evict", key, seen, -changes[key], seconds, cause)
+                _depart("evict", key, seen, -changes[key], seconds, cause)
         for key in arrivals:
-            self._arrive(key, now[key], changes[key], is_new=key not in before)
+            why = note_arrival(key, now[key].label)
+            kind = "reread" if key not in before and why.is_return else "load"
+            EVENTS.append(Event(kind, key, now[key].label, changes[key], None, why))
 
-    def _note_gone(self, key: str, seen: _Seen, cause: Cause, seconds: float | None) -> None:
-        if any(model.stats()["id"] == key for model in MANAGER.ours()):
-            return  # a Memory Mode node took it over, and records its moves
-        if seen.is_paged:
-            self._depart("release", key, seen, seen.loaded_bytes + seen.ram_bytes, seconds, cause)
-        else:
-            nbytes = max(seen.loaded_bytes, seen.ram_bytes)
-            self._depart("release", key, seen, nbytes, None, _DROPPED)
 
-    def _depart(
-        self, kind: str, key: str, seen: _Seen, nbytes: int, seconds: float | None, cause: Cause
-    ) -> None:
-        self._why_absent[seen.name, seen.kind] = cause.returning()
-        if len(self._why_absent) > _ABSENCES_KEPT:
-            self._why_absent.popitem(last=False)
-        if nbytes:
-            EVENTS.append(Event(kind, key, seen.name, nbytes, seconds, cause))
+def _note_gone(key: str, seen: _Seen, cause: Cause, seconds: float | None) -> None:
+    if any(model.stats()["id"] == key for model in MANAGER.ours()):
+        return  # a Memory Mode node took it over, and records its moves
+    if seen.is_paged and seen.witness() is not None:
+        _depart("release", key, seen, seen.loaded_bytes + seen.ram_bytes, seconds, cause)
+    else:
+        _depart("release", key, seen, max(seen.loaded_bytes, seen.ram_bytes), None, DROPPED)
 
-    def _arrive(self, key: str, seen: _Seen, nbytes: int, is_new: bool) -> None:
-        why = self._why_absent.pop((seen.name, seen.kind), None)
-        otherwise = Cause(Why.FIRST_USE if is_new else Why.MORE_ROOM)
-        kind = "reread" if is_new and why else "load"
-        EVENTS.append(Event(kind, key, seen.name, nbytes, None, why or otherwise))
+
+def _depart(
+    kind: str, key: str, seen: _Seen, nbytes: int, seconds: float | None, cause: Cause
+) -> None:
+    note_departure(key, seen.label, cause.returning())
+    if nbytes:
+        EVENTS.append(Event(kind, key, seen.label, nbytes, seconds, cause))
 
 
 def _eviction_cause(node: Node | None, arrivals: list[str]) -> Cause:
     if arrivals:
-        return Cause(Why.HOST_NEEDED_ROOM, " and ".join(dict.fromkeys(arrivals)))
-    if node is not None:
-        return Cause(Why.HOST_MADE_ROOM, str(node))
-    return Cause(Why.HOST_UNLOADED, ', as "Unload models" does')
+        return Cause(Why.HOST_NEEDED_ROOM, listed(dict.fromkeys(arrivals)))
+    return Cause(Why.HOST_UNLOADED) if node is None else Cause(Why.HOST_MADE_ROOM, str(node))

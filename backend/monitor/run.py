@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,25 @@ from ..hardware.device import Device
 from ..manager.holders import Holder
 from ..manager.labels import Label
 from ..manager.manager import MANAGER
+from ..planning.plan import Plan, Profile, UnitSize
+from ..planning.policy import Policy
 from ..runtime.model import Model
-from ..runtime.report import Decision
+from ..runtime.profiling import profile_of
+from ..runtime.report import model_stats
 from .accounts import NODE_RUNS_KEPT, NodeRun
 from .application import HostedModel
 
-_COUNTERS = ("wait_seconds", "transferred_bytes", "disk_read_bytes")
+_COUNTERS = ("calls", "wait_seconds", "transferred_bytes", "disk_read_bytes")
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The plan under which a model ran, and all that the planner needs to weigh another."""
+
+    policy: Policy
+    plan: Plan
+    sizes: Sequence[UnitSize]
+    profile: Profile
 
 
 @dataclass(frozen=True)
@@ -28,14 +42,16 @@ class ModelUse:
     entry: dict[str, Any]  # its stats as it ran, whatever became of it afterwards
     decision: Decision | None  # None if the host managed it
     seconds: float  # the length of the nodes that used it
+    node_ids: frozenset[str] = frozenset()  # those nodes
+    calls: int = 0
     wait_seconds: float = 0
     transferred_bytes: int = 0
     disk_read_bytes: int = 0
 
 
 def _counters() -> dict[str, list[Any]]:
-    entries = (model.stats() for model in MANAGER.ours())
-    return {entry["id"]: [entry[name] or 0 for name in _COUNTERS] for entry in entries}
+    models = (model for model in MANAGER.ours() if isinstance(model, Model))
+    return {m.id: [m.calls, *(getattr(m.meter, name) for name in _COUNTERS[1:])] for m in models}
 
 
 class Run:
@@ -65,7 +81,8 @@ class Run:
             gains["seconds"] = node.seconds
             if earlier := self._uses.get((key, use.label)):
                 gains = {name: gain + getattr(earlier, name) for name, gain in gains.items()}
-            used.append(replace(use, **gains))
+            node_ids = (earlier.node_ids if earlier else frozenset()) | {node.node_id}
+            used.append(replace(use, node_ids=node_ids, **gains))
             self._uses[key, use.label] = used[-1]
         return used
 
@@ -73,7 +90,14 @@ class Run:
 def _use_of(holder: Holder, seconds: float) -> ModelUse | None:
     if isinstance(holder, HostedModel):
         return ModelUse(holder.label, holder.device, holder.stats(), None, seconds)
-    if isinstance(holder, Model) and holder.plan is not None:
-        ran = Decision(holder.stats(), holder.policy, holder.plan, holder.inventory.sizes)
-        return ModelUse(holder.label, holder.device, ran.entry, ran, seconds)
-    return None
+    if not isinstance(holder, Model) or not (ran := holder.last_call or holder.placement()):
+        return None
+    label, device, policy, plan = holder.label, holder.device, holder.policy, ran.plan
+    entry = model_stats(
+        holder.id, label, device, policy, (plan.limits, plan), ran.tiers, holder.meter
+    )
+    entry.update(held_device_bytes=ran.held_device_bytes, held_ram_bytes=ran.held_ram_bytes)
+    inventory, profile = holder.inventory, Profile()
+    if len(plan.kept) < len(ran.sizes) == len(inventory.units):  # it streams, and is still here
+        profile = profile_of(inventory.units, inventory.blocks, holder.schedule)
+    return ModelUse(label, device, entry, Decision(policy, plan, ran.sizes, profile), seconds)

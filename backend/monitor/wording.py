@@ -28,7 +28,7 @@ def format_change(nbytes: int) -> str:
 
 def event_sentence(event: Event, node: Node | None) -> str:
     deed = _DEEDS.get(event.kind, "Moved {size} of {name}")
-    text = deed.format(size=format_size(event.nbytes), name=event.model_name)
+    text = deed.format(size=format_size(event.nbytes), name=event.label.title)
     if event.seconds is not None:
         text += f" in {format_seconds(event.seconds)}"
     if node is not None and str(node) not in event.cause.subject:

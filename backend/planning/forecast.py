@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .plan import Plan, Topology, UnitSize
+from .plan import Plan, Profile, Topology, UnitSize
+from .streaming import Streaming, StreamingPlanner
 
 
 @dataclass(frozen=True)
 class Forecast:
     """One row of Memory Plan."""
 
-    device_bytes: int  # weights, by where they wait
-    ram_bytes: int
-    file_bytes: int
+    device_bytes: int  # the weights that stay there
+    ram_bytes: int  # all that is held for the model, with buffers and its loader's copy
+    file_bytes: int  # the weights that are read at each use
     peak_bytes: int  # on the compute device, activations included
     link_bytes: int  # each step
     read_bytes: int
@@ -30,14 +31,18 @@ class Forecast:
 
 
 def forecast(
-    units: Sequence[UnitSize], plan: Plan, topology: Topology, activation_bytes: int
+    units: Sequence[UnitSize],
+    plan: Plan,
+    topology: Topology,
+    activation_bytes: int,
+    copy_bytes: int = 0,
 ) -> Forecast:
     kept = [unit for index, unit in enumerate(units) if index in plan.kept]
     streamed = [(unit, i in plan.cached) for i, unit in enumerate(units) if i not in plan.kept]
     from_file = [unit for unit, cached in streamed if unit.read and not cached]
     kept_bytes = sum(unit.total for unit in kept)
     file_bytes = sum(unit.total for unit in from_file)
-    ram_bytes = sum(unit.total for unit, _ in streamed) - file_bytes
+    ram_bytes = plan.total_ram_bytes + copy_bytes
     # A merge's temporaries meet activations only if it is repeated during a step.
     work = plan.work_bytes
     repeated = max((unit.work for unit, cached in streamed if not cached), default=0)
@@ -45,6 +50,13 @@ def forecast(
     moved = sum(unit.kept if cached and unit.patched else unit.slot for unit, cached in streamed)
     read = sum(unit.read for unit in from_file if unit.slot)
     if topology is Topology.CPU:
-        return Forecast(0, kept_bytes + ram_bytes, file_bytes, peak + plan.ram_bytes, 0, read)
+        return Forecast(0, ram_bytes, file_bytes, peak + plan.ram_bytes + copy_bytes, 0, read)
     link = moved if topology is Topology.DISCRETE else 0
     return Forecast(kept_bytes, ram_bytes, file_bytes, peak, link, read)
+
+
+def predicted_seconds(units: Sequence[UnitSize], plan: Plan, profile: Profile) -> float:
+    """The time of a steady step, as the planner reckons it when it chooses a way to stream."""
+    in_ram = set(plan.cached) if plan.limits.topology is Topology.CPU else set()
+    way = Streaming(set(plan.kept), in_ram, plan.ring_bytes, plan.slot_bytes)
+    return StreamingPlanner(units, (), plan.limits, profile, 0).seconds(way)

@@ -129,13 +129,13 @@ class StreamingPlanner:
         ways = self._ways(moving, kept_before)
         best = next(ways)
         compute = sum(self.profile.seconds.values())
-        if not compute or self._seconds(best) * _WORTH_MOVING <= compute:
+        if not compute or self.seconds(best) * _WORTH_MOVING <= compute:
             return best
         # The first of each list moves the fewest weights, and wins unless another clearly gains.
         for rivals in (ways, self._ways(moving, ())):
-            timed = [(self._seconds(way), way) for way in rivals]
+            timed = [(self.seconds(way), way) for way in rivals]
             least = min((seconds for seconds, _ in timed), default=math.inf)
-            if least < self._seconds(best) * _WORTH_MOVING:
+            if least < self.seconds(best) * _WORTH_MOVING:
                 best = next(way for seconds, way in timed if seconds <= least * _AS_GOOD)
         return best
 
@@ -212,7 +212,7 @@ class StreamingPlanner:
         narrow = {i for i in held if self._holding_cost(i) < self.units[i].kept}
         yield Streaming(forced | held - narrow, narrow, ring, slot, scratch)
 
-    def _seconds(self, way: Streaming) -> float:
+    def seconds(self, way: Streaming) -> float:
         block_of = {i: block for block in self.profile.blocks for i in block if way.slot_bytes}
         seconds, held = self.profile.seconds, way.kept | way.held_narrow
         calls = [

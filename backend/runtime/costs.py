@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from ..hardware.device import Device
-from ..planning.plan import Unfiled, UnitSize
+from ..planning.plan import Limits, Unfiled, UnitSize
+from ..planning.planner import largest_merge
+from ..planning.policy import Mode
 from ..planning.sizes import MB
 from ..transfer.loading import is_in_place
 from ..transfer.manifest import needs_scratch, travel_layout
@@ -89,3 +93,10 @@ def unit_size(unit: Unit, device: Device) -> UnitSize:
         fixed=unit.fixed,
         unfiled=_why_unfiled(max(weights, key=owned_bytes)),
     )
+
+
+def unmergeable(sizes: Mapping[Unit, UnitSize], mode: Mode, limits: Limits) -> set[str]:
+    """The keys of the patches that have no room to be merged."""
+    most = largest_merge(list(sizes.values()), mode, limits)
+    units = (unit for unit, size in sizes.items() if size.merge > most)
+    return {weight.key for unit in units for weight in unit.weights if weight.patch}

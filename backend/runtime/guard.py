@@ -88,7 +88,7 @@ def _undo_spill(model: ManagedModel, capacity: int, cached_before: int) -> None:
 
 
 def _yield_to_activations(model: ManagedModel, nbytes: int, what: str, then: str) -> None:
-    with because(Why.OUT_OF_MEMORY, model.label.name):
+    with because(Why.OUT_OF_MEMORY, model.label.title):
         freed = format_size(max(give_up(model, nbytes), 0))
     model.learned_headroom = model.device.free_bytes()
     log.warning("Memory Mode: %s %s. Freed %s of weights%s.", model.label.name, what, freed, then)

@@ -18,22 +18,22 @@ from torch import nn
 from ..errors import BudgetError
 from ..hardware.device import Device
 from ..hardware.ram import OutOfRamError
-from ..manager.events import Cause, Recorder, Why, because
+from ..manager.events import Cause, Recorder, Why, because, note_departure
 from ..manager.manager import MANAGER, UNLIMITED
 from ..planning.plan import Limit, Limits, Plan, Topology, UnitSize
-from ..planning.planner import largest_merge, make_plan, smallest_device_bytes
+from ..planning.planner import make_plan, smallest_device_bytes
 from ..planning.policy import AfterUse, Mode, Policy
 from ..planning.schedule import Schedule
 from ..planning.streaming import spread
 from ..weights.compiling import never_compiled
 from ..weights.units import Unit, plain_name
 from ..weights.weight import MergeError, WeightSource
-from .costs import shares_a_segment, unit_size
+from .costs import shares_a_segment, unit_size, unmergeable
 from .edits import Edits
 from .inventory import Inventory, Rules
 from .options import Options
 from .profiling import disk_outruns_link, profile_of
-from .report import Label, Tiers, decision_line, model_stats
+from .report import Label, Placement, Tiers, decision_line, model_stats
 from .store import Progress, WeightStore
 from .wiring import Wiring
 
@@ -92,6 +92,8 @@ class Model:
         self.merge_less: Callable[[], bool] = lambda: False  # a last resort; whether it could
         self.note = ""  # what its owner has to add to the plan's reason
         self.last_used = time.perf_counter()
+        self.calls = 0  # the outermost ones that have succeeded
+        self.last_call: Placement | None = None  # since it was last given a policy
         self.lock = threading.RLock()
         self._callers: dict[int, Any] = {}
         self._limits: Limits | None = None
@@ -150,6 +152,12 @@ class Model:
             self.id, self.label, self.device, self.policy, decided, self._tiers, self.meter
         )
 
+    def placement(self) -> Placement | None:
+        meter, plan, sizes = self.meter, self.plan, self.inventory.sizes
+        if plan is None:
+            return None
+        return Placement(plan, sizes, self._tiers, meter.device_bytes, meter.ram_bytes)
+
     @locked
     def configure(self, policy: Policy, rules: Rules | None = None) -> None:
         """Takes a new policy or new patches. Copies that stay valid are kept."""
@@ -158,7 +166,7 @@ class Model:
         if policy != self.policy:
             self._outdate()
             self.plan = None
-        self.policy = policy
+        self.policy, self.last_call = policy, None
         self.refresh()
 
     def check(self, policy: Policy, rules: Rules | None = None) -> Plan:
@@ -172,10 +180,7 @@ class Model:
 
     def too_large_to_merge(self, policy: Policy, rules: Rules, room: int | None) -> set[str]:
         """The keys of the patches that have no room. Without `room`, only the budgets count."""
-        sizes = self._survey(policy, rules)
-        most = largest_merge(list(sizes.values()), policy.mode, self._limits_for(policy, room))
-        units = (unit for unit, size in sizes.items() if size.merge > most)
-        return {weight.key for unit in units for weight in unit.weights if weight.patch}
+        return unmergeable(self._survey(policy, rules), policy.mode, self._limits_for(policy, room))
 
     def _limits_for(self, policy: Policy, room: int | None) -> Limits:
         if room is None:
@@ -191,7 +196,7 @@ class Model:
         gone = self.inventory.refresh()
         if self.inventory.is_stale:
             if self.state is State.LOADED:
-                self._recorder.why_absent = Cause(Why.WEIGHTS_CHANGED)
+                note_departure(self.id, self.label, Cause(Why.WEIGHTS_CHANGED))
             self._outdate()
             self.edits.save(gone)
             # A removed adapter would point at us, should it be added again.
@@ -232,7 +237,7 @@ class Model:
         with self.running():
             self.last_used = time.perf_counter()
             self.refresh()
-            MANAGER.take_turn(self, self.label.name)
+            MANAGER.take_turn(self, self.label.title)
             room = self._make_room() if room is None else room
             limits = self._limits_for(self.policy, room)
             plan, slack = self.wanted_plan, sum(size.kept for size in self.inventory.sizes) // 32
@@ -240,7 +245,8 @@ class Model:
                 if plan.peak_bytes > max(limits.load_room, plan.device_bytes):
                     plan = None  # its merges had room that is no longer free
             if plan is None or not plan.suits(limits, slack):
-                is_fast = disk_outruns_link(self.policy, limits, self.inventory, self.device)
+                units, sizes = self.inventory.units, self.inventory.sizes
+                is_fast = disk_outruns_link(self.policy, limits, units, sizes, self.device)
                 plan = self._make_plan(self.policy.mode, replace(limits, disk_outruns_link=is_fast))
             if self.state is State.LOADED and plan is self.plan:
                 self._settle()
@@ -258,7 +264,7 @@ class Model:
         usual = MANAGER.headroom(self.device)
         headroom = max(usual, self.learned_headroom)
         if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
-            with because(Why.ROOM_FOR_MODEL, self.label.name):
+            with because(Why.ROOM_FOR_MODEL, self.label.title):
                 MANAGER.free(wanted + headroom + MANAGER.reserved_device_bytes, self.device, self)
         must_fit = self.policy.mode in (Mode.RESIDENT, Mode.SWAP)  # one bad call must not bar it
         return MANAGER.room(self.device, self.held_bytes, usual if must_fit else headroom)
@@ -320,7 +326,7 @@ class Model:
         self.wiring.close_loans(cast(Any, self))
         self.edits.find()
         self.edits.save(self.store.kept.keys() - set(kept))
-        with self._recorder.moves(self.label.name):
+        with self._recorder.moves(self.label):
             yield
             self._settle()
             if self.meter.device_bytes < held:
@@ -344,7 +350,7 @@ class Model:
         plan, self.state = self.plan, State.UNLOADED
         assert plan is not None
         try:
-            with self._recorder.moves(self.label.name):
+            with self._recorder.moves(self.label):
                 self.store.fill(plan, self.schedule, progress)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
@@ -481,7 +487,7 @@ class Model:
         self.refresh()
         self.edits.save(list(self.store.kept))
         self.state = State.DETACHED
-        with self._recorder.moves(self.label.name):
+        with self._recorder.moves(self.label):
             self.store.trim((), self.inventory.units if keep_ram else (), idle=True)
             self.wiring.unhook()
             self.wiring.restore(self.inventory.units)
@@ -498,4 +504,5 @@ class Model:
         self.store.trim((), ())
         self.inventory.measure(self.device)
         self.meter.hold("owned")
+        self._recorder.forget()
         self.plan = self.wanted_plan = None

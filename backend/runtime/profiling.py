@@ -8,14 +8,13 @@ from ..hardware.device import Device
 from ..hardware.files import ReadOnlyFile
 from ..hardware.speeds import disk_rate, link_rate
 from ..manager.manager import MANAGER
-from ..planning.plan import Limits, Profile, Topology
+from ..planning.plan import Limits, Profile, Topology, UnitSize
 from ..planning.policy import Mode, Policy
 from ..planning.schedule import Schedule
 from ..planning.sizes import MB
 from ..weights.sources import FileSource
 from ..weights.units import Block, Unit
 from .costs import ready_bytes
-from .inventory import Inventory
 
 _TIMED_FROM = 256 * MB
 _TIMED_SHARE = 0.9  # a call that used less of the weights says little about the next
@@ -46,13 +45,15 @@ def files_of(units: Sequence[Unit]) -> set[ReadOnlyFile]:
     return {source.file for source in sources if isinstance(source, FileSource)}
 
 
-def disk_outruns_link(policy: Policy, limits: Limits, inventory: Inventory, device: Device) -> bool:
+def disk_outruns_link(
+    policy: Policy, limits: Limits, units: Sequence[Unit], sizes: Sequence[UnitSize], device: Device
+) -> bool:
     """Only `auto` may choose by speed, and only much streaming repays the measurement."""
     is_free = policy.mode is Mode.AUTO and not limits.ram.explicit
-    streamed = sum(size.kept for size in inventory.sizes) - limits.vram.usable
+    streamed = sum(size.kept for size in sizes) - limits.vram.usable
     if not is_free or device.topology is not Topology.DISCRETE or streamed < _TIMED_FROM:
         return False
-    disks = [disk_rate(file) for file in files_of(inventory.units)]
+    disks = [disk_rate(file) for file in files_of(units)]
     link = link_rate(device, MANAGER) if disks else None
     # By a margin, since a disk is shared with other programs and a link is not.
     return link is not None and all(rate is not None and rate >= 2 * link for rate in disks)

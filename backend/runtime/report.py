@@ -35,16 +35,6 @@ MODEL_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Decision:
-    """A plan as it was put in force, with what it was made from and the stats of that moment."""
-
-    entry: dict[str, Any]
-    policy: Policy
-    plan: Plan
-    sizes: Sequence[UnitSize]
-
-
-@dataclass(frozen=True)
 class Tiers:
     """Each weight at the fastest tier that holds it, in the dtype that its layer gets."""
 
@@ -57,17 +47,32 @@ class Tiers:
     @classmethod
     def of(cls, inventory: Inventory, store: WeightStore) -> Tiers:
         blocks: dict[str, dict[str, Any]] = {}
-        borrowed: dict[int, int] = {}
         for unit in inventory.units:
             name = _block_name(unit.name)
             block = blocks.setdefault(name, {"name": name, **dict.fromkeys(_TIERS, 0)})
             for weight in unit.weights:
                 block[_tier_of(weight, unit, store)] += ready_bytes(weight)
-                for source in weight.source.fastest.tensor_sources():
-                    if source.borrowed:
-                        borrowed[source.tensor.data_ptr()] = source.tensor.nbytes
         device, in_ram, disk = (sum(block[tier] for block in blocks.values()) for tier in _TIERS)
-        return cls(device, in_ram, disk, sum(borrowed.values()), _coarsened(list(blocks.values())))
+        copy = host_copy_bytes(inventory.units)
+        return cls(device, in_ram, disk, copy, _coarsened(list(blocks.values())))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A model's plan at one moment, and what it held then. It outlives an eviction."""
+
+    plan: Plan
+    sizes: Sequence[UnitSize]
+    tiers: Tiers
+    held_device_bytes: int
+    held_ram_bytes: int
+
+
+def host_copy_bytes(units: Sequence[Unit]) -> int:
+    """The RAM of the tensors that are borrowed from a loader, which keeps them whatever we do."""
+    weights = (weight for unit in units for weight in unit.weights)
+    sources = (source for weight in weights for source in weight.source.fastest.tensor_sources())
+    return sum({s.tensor.data_ptr(): s.tensor.nbytes for s in sources if s.borrowed}.values())
 
 
 def _tier_of(weight: Weight, unit: Unit, store: WeightStore) -> str:
@@ -153,5 +158,5 @@ def decision_line(entry: dict[str, Any], label: Label) -> str:
 def host_copy_note(nbytes: int, label: Label) -> str:
     if not nbytes:
         return ""
-    note = f"Its loader holds {format_size(nbytes)} in RAM, outside the budget"
-    return f'{note}; "{label.leaner_loader}" avoids that.' if label.leaner_loader else f"{note}."
+    note = f"Its loader holds {format_size(nbytes)} in RAM, outside the budget."
+    return f'{note} "{label.leaner_loader}" avoids that.' if label.leaner_loader else note

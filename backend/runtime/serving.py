@@ -84,7 +84,7 @@ class ManagedModel(Model):
         if input_size < last_size:  # what a large call taught would only slow a smaller one
             self.learned_headroom = 0
         self._drop_addressed_copies()
-        MANAGER.take_turn(self, self.label.name)
+        MANAGER.take_turn(self, self.label.title)
         stopwatch, self._stopwatch = self._stopwatch, None
         if stopwatch is not None:
             self.schedule.learn(*stopwatch.read())
@@ -104,6 +104,8 @@ class ManagedModel(Model):
     @locked
     def end_call(self, has_succeeded: bool) -> None:
         self.addresses.release_ours()
+        if has_succeeded:
+            self.calls, self.last_call = self.calls + 1, self.placement()
         if self.state is State.LOADED and (streamer := self.store.streamer):
             stopwatch, unscheduled_share = streamer.end_call()
             if has_succeeded:

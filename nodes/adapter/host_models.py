@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -63,6 +64,13 @@ class HostModel(HostedModel):
     def paged_bytes(self) -> int:
         in_torch = int(getattr(self.module, "model_loaded_weight_memory", 0))
         return max(self._device_bytes() - in_torch, 0) if self.is_paged else 0
+
+    def witness(self) -> Callable[[], object]:
+        """The loader's own patcher, since the module may wait in a cycle for the collector."""
+        patcher = self._patcher
+        while patcher.parent is not None:
+            patcher = patcher.parent
+        return weakref.ref(patcher)
 
     def offload(self, to_ram: bool) -> int:
         before = self._device_bytes()

@@ -1,14 +1,12 @@
-"""Smaller weights, runtime LoRA and the Memory Plan node, through the real server."""
-
-import re
+"""Smaller weights, runtime LoRA and the room for activations, through the real server."""
 
 import pytest
 import torch
 
-from memory_mode.backend.planning.sizes import GB, MB, parse_budget
+from memory_mode.backend.planning.sizes import GB, MB
 from support.fixtures import thorough
-from support.server import Graph, output
-from support.workflows import inputs, lora, model_chain, sample, sampled, scenario
+from support.server import Graph
+from support.workflows import lora, model_chain, sample, sampled, scenario
 
 
 def latent(server, name, build=lambda graph, model: model, **chain):
@@ -62,58 +60,6 @@ def test_a_runtime_lora_on_scaled_fp8_changes_strength_without_moving_the_weight
         digest = sampled(sim, "flux_fp8", policy, on_demand=True, after=strength)
         moved.append((digest, sim.entry("flux_fp8")["transferred_bytes"]))
     assert moved[0][0] != moved[1][0] and moved[1][1] - moved[0][1] < moved[0][1] / 10
-
-
-def planned(server, name, shape, policy, **chain):
-    """The plan's figures by mode."""
-    graph = Graph()
-    given = inputs(graph, shape)
-    model = model_chain(graph, name, policy, **chain)
-    node = graph.add("MemoryModePlan", model=model, latent=output(given, 2), conditioning=given)
-    (text,) = server.run(graph)[node[0]]["text"]
-    assert "traced from the shapes" in text
-    headings = ("device", "ram", "file", "peak", "link", "read")
-    rows = {
-        line.split()[0]: re.findall(r"[\d.]+ [KMG]?B|-", line) for line in text.splitlines()[3:]
-    }
-    sizes = {
-        m: [parse_budget(c.replace("-", "0"), "").nbytes for c in row] for m, row in rows.items()
-    }
-    return text, {mode: dict(zip(headings, row, strict=False)) for mode, row in sizes.items()}
-
-
-@pytest.mark.parametrize(
-    ("name", "shape", "budget"),
-    [
-        ("flux", "1 16 32 32", "4 MB"),
-        thorough("wan", "1 16 2 32 32", "2 MB"),
-        thorough("sd15", "1 4 16 16", "20 MB"),
-    ],
-)
-def test_predicted_peaks_and_transfers_are_within_a_tenth_of_the_measured(sim, name, shape, budget):
-    for mode in ("resident", "stream", "layer"):
-        policy = {"mode": mode, "vram_budget": budget if mode == "stream" else "auto"}
-        sim.unload()
-        _, plan = planned(sim, name, shape, policy, on_demand=True)
-        assert sim.call("machine", capacity=1 << 31)["used"] == 0  # planning loaded nothing
-        sampled(sim, name, policy, {"shape": shape, "steps": 1}, on_demand=True)
-        peak = sim.call("machine")["peak"]
-        print(name, mode, f"predicted / measured peak: {plan[mode]['peak'] / peak:.3f}")
-        assert plan[mode]["peak"] == pytest.approx(peak, rel=0.1), mode
-    before = sim.entry(name)["transferred_bytes"]
-    sampled(sim, name, policy, {"shape": shape, "steps": 2}, on_demand=True)
-    moved = (sim.entry(name)["transferred_bytes"] - before) / 2
-    assert plan["layer"]["link"] == pytest.approx(moved, rel=0.1)
-
-
-def test_the_plan_gives_the_measured_link_and_what_cannot_work(sim, each_cpu):
-    sim.call("machine", link_rate=100 * MB)
-    text, plan = planned(sim, "flux", "1 16 8 8", {"mode": "stream", "vram_budget": "4 MB"})
-    assert "Link: 100 MB/s" in text
-    assert re.search("resident +vram_budget is 4 MB, which is too small", text)
-    seconds = float(re.search(r"stream .* ([\d.]+) s", text)[1])
-    assert seconds == pytest.approx(plan["stream"]["link"] / (100 * MB), rel=0.02)
-    assert planned(each_cpu, "flux", "1 16 8 8", None)[1]["disk"]["file"] > 8 * MB
 
 
 def test_auto_gives_weights_the_room_that_the_hosts_guess_would_waste(sim):

@@ -1,8 +1,11 @@
 """What the panel's tests share."""
 
 import contextlib
+import os
 import time
 from dataclasses import asdict
+
+import pytest
 
 from memory_mode.backend.monitor.settings import Settings
 
@@ -59,3 +62,14 @@ def settings(server, **changes):
         yield
     finally:
         server.request("/memory_mode/settings", asdict(Settings()))
+
+
+@contextlib.contextmanager
+def paced_disk(server, bytes_per_second):
+    if not hasattr(os, "preadv"):
+        pytest.skip("this system reads files without os.preadv, so the disk cannot be paced")
+    server.call("pace_disk", rate=bytes_per_second)
+    try:
+        yield
+    finally:
+        server.call("pace_disk")

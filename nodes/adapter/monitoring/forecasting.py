@@ -9,78 +9,136 @@ from ....backend.errors import BudgetError
 from ....backend.hardware.device import Device
 from ....backend.hardware.speeds import disk_rate, link_rate
 from ....backend.manager.manager import MANAGER
+from ....backend.monitor.wording import listed
 from ....backend.planning.forecast import Forecast, forecast
+from ....backend.planning.plan import Limits, UnitSize
 from ....backend.planning.planner import make_plan
-from ....backend.planning.policy import Mode, Policy
+from ....backend.planning.policy import LoraMode, Mode, Policy
 from ....backend.planning.schedule import Schedule
 from ....backend.planning.sizes import format_size
-from ....backend.runtime.costs import unit_size
+from ....backend.runtime.costs import unit_size, unmergeable
 from ....backend.runtime.inventory import Inventory, Rules
 from ....backend.runtime.options import Options
-from ....backend.runtime.profiling import files_of, profile_of
+from ....backend.runtime.profiling import disk_outruns_link, files_of, profile_of
+from ....backend.runtime.report import host_copy_bytes
 from ....backend.weights.units import Unit, find_blocks
 from .. import private
 from ..patching.activations import bytes_before_sampling, twin_as_patched, with_margin
 from ..patching.apply import attachment_for_model
+from ..patching.merging import loras_of
 from ..patching.session import rules_for, session_of
 
 _ROW = "{:<9}{:>10}{:>10}{:>10}{:>10}{:>12}{:>11}{:>12}"
-_HEADINGS = ("mode", "device", "RAM", "file", "peak", "link/step", "read/step", "least time")
+_HEADINGS = ("mode", "on GPU", "RAM", "in file", "peak", "sent/step", "read/step", "least time")
 
 
 def plan_text(patcher: Any, latent: Any, conditioning: Any) -> str:
-    attachment, device = attachment_for_model(patcher), Device.of(patcher.load_device)
-    session = session_of(patcher.model)
-    inventory = session.model.inventory if session else Inventory(patcher.model, Rules())
-    layers = private.loadable_layers(patcher)
+    table = _Table(patcher, latent, conditioning)
+    rows = [table.row(mode) for mode in Mode]
+    return "\n".join([*table.preface(), _ROW.format(*_HEADINGS), *rows, *table.notes()])
 
-    def units_under(policy: Policy) -> list[Unit]:
-        rules = rules_for(patcher, replace(attachment, policy=policy), layers, guess=True)
-        return inventory.survey(replace(rules, options=Options.of(policy, device)))
 
-    twin = twin_as_patched(patcher)
-    activations, is_traced = bytes_before_sampling(twin, latent["samples"], conditioning)
-    idle = sum(holder.evictable_bytes for holder in MANAGER.idle(device))
-    room = MANAGER.room(device, idle, MANAGER.headroom(device, with_margin(activations)))
-    held_ram = session.model.meter.ram_bytes if session else 0
-    schedule = session.model.schedule if session else Schedule()
-    link, disk, rows = link_rate(device, MANAGER), None, []
-    for mode in Mode:
-        policy = replace(attachment.policy, mode=mode)
-        units = units_under(policy)
-        sizes, files = [unit_size(unit, device) for unit in units], files_of(units)
-        disk = min(filter(None, map(disk_rate, files)), default=disk)
+class _Table:
+    """Plans one model in each mode as a load would, once idle models have left the device."""
+
+    def __init__(self, patcher: Any, latent: Any, conditioning: Any) -> None:
+        self._patcher, self._attachment = patcher, attachment_for_model(patcher)
+        self._device = device = Device.of(patcher.load_device)
+        model = session.model if (session := session_of(patcher.model)) else None
+        self._inventory = model.inventory if model else Inventory(patcher.model, Rules())
+        self._schedule = model.schedule if model else Schedule()
+        self._held_ram = model.meter.ram_bytes if model else 0
+        self._activations, self._is_traced = bytes_before_sampling(
+            twin_as_patched(patcher), latent["samples"], conditioning
+        )
+        self._idle = sum(holder.evictable_bytes for holder in MANAGER.idle(device))
+        self._link = link_rate(device, MANAGER)
+        self._disk: float | None = None
+        self._copy_bytes = 0
+        self._unmerged: dict[str, None] = {}  # the modes that have no room to merge every LoRA
+
+    def _survey(self, policy: Policy, unmerged: set[str]) -> dict[Unit, UnitSize]:
+        patcher, layers = self._patcher, private.loadable_layers(self._patcher)
+        loras = loras_of(patcher, layers, policy.lora is LoraMode.RUNTIME, unmerged)
+        rules = rules_for(patcher, replace(self._attachment, policy=policy), layers, True, loras)
+        units = self._inventory.survey(replace(rules, options=Options.of(policy, self._device)))
+        return {unit: unit_size(unit, self._device) for unit in units}
+
+    def _limits(self, policy: Policy) -> Limits:
+        device = self._device
+        headroom = MANAGER.headroom(device, with_margin(self._activations))
+        room = MANAGER.room(device, self._idle, headroom)
+        limits = MANAGER.limits(policy, device, room, self._held_ram)
+        return replace(limits, load_bytes=MANAGER.load_room(device, self._idle))
+
+    def row(self, mode: Mode) -> str:
+        policy, name = replace(self._attachment.policy, mode=mode), f"{mode.value:<9}"
+        if self._attachment.dynamic_class is not None and policy.is_plain_auto:
+            return f"{name}ComfyUI's Dynamic VRAM manages the model in this mode."
+        limits, surveyed = self._limits(policy), self._survey(policy, set())
+        if unmerged := unmergeable(surveyed, mode, limits):
+            surveyed = self._survey(policy, unmerged)
+        units, sizes = list(surveyed), list(surveyed.values())
+        files, copy = files_of(units), host_copy_bytes(units)
+        self._disk = min(filter(None, map(disk_rate, files)), default=self._disk)
+        self._copy_bytes = max(self._copy_bytes, copy)
         if mode is Mode.DISK and not files:
-            rows.append(f"{mode.value:<9}needs a safetensors file whose place is known")
-        elif attachment.dynamic_class is not None and policy.is_plain_auto:
-            rows.append(f"{mode.value:<9}is left to Dynamic VRAM")
+            return f"{name}This mode needs a safetensors file, and a loader that says which it is."
+        is_fast = disk_outruns_link(policy, limits, units, sizes, self._device)
+        profile = profile_of(units, find_blocks(self._patcher.model, units), self._schedule)
+        try:
+            plan = make_plan(
+                sizes, mode, replace(limits, disk_outruns_link=is_fast), profile=profile
+            )
+        except BudgetError as error:
+            return name + str(error).partition(" To run in less")[0]
+        expected = forecast(sizes, plan, self._device.topology, self._activations, copy)
+        if shortage := self._shortage(expected, plan.total_ram_bytes, limits):
+            return name + shortage
+        if unmerged:
+            self._unmerged[mode.value] = None
+        seconds = expected.least_seconds(self._link, self._disk)
+        cells = (format_size(nbytes) if nbytes else "-" for nbytes in vars(expected).values())
+        return _ROW.format(mode.value, *cells, "unknown" if seconds is None else f"{seconds:.3g} s")
+
+    def _shortage(self, expected: Forecast, ram_bytes: int, limits: Limits) -> str | None:
+        """A budget is only a cap, so a plan can keep to it and still not fit in the machine."""
+        if self._device.is_cpu:
+            needs, free, memory = ram_bytes + self._activations, limits.ram.free, "RAM"
+        elif ram_bytes > limits.ram.free:
+            needs, free, memory = ram_bytes, limits.ram.free, "RAM"
         else:
-            try:
-                limits = MANAGER.limits(policy, device, room, held_ram)
-                profile = profile_of(units, find_blocks(patcher.model, units), schedule)
-                plan = make_plan(sizes, mode, limits, profile=profile)
-                rows.append(
-                    _row(mode, forecast(sizes, plan, device.topology, activations), link, disk)
-                )
-            except BudgetError as error:
-                rows.append(f"{mode.value:<9}{str(error).partition(' To run')[0]}")
-    source = "traced from the shapes" if is_traced else "ComfyUI's estimate, as the trace failed"
-    speeds = f"Link: {_speed(link)}. Disk: {_speed(disk)}."
-    return "\n".join(
-        [
-            f"{attachment.label.name} on {device.target}. {speeds}",
-            f"Activations: {format_size(activations)} with cfg above 1 ({source}).",
-            _ROW.format(*_HEADINGS),
-            *rows,
+            needs, memory = expected.peak_bytes, "VRAM"
+            free = MANAGER.room(self._device, self._idle, 0)
+        if needs <= free:
+            return None
+        return (
+            f"This will not fit. It needs {format_size(needs)} of {memory}, "
+            f"and {format_size(max(free, 0))} is free."
+        )
+
+    def preface(self) -> list[str]:
+        how = "traced from the shapes" if self._is_traced else "estimated by ComfyUI"
+        speeds = f"Link: {_speed(self._link)}. Disk: {_speed(self._disk)}."
+        return [
+            f"{self._attachment.label.title} would run on {self._device.target}. {speeds}",
+            f"With cfg above 1, a step needs {format_size(self._activations)} besides the weights, "
+            f"as {how}.",
         ]
-    )
+
+    def notes(self) -> list[str]:
+        notes, loader = [], self._attachment.label.leaner_loader
+        if self._copy_bytes:
+            size = format_size(self._copy_bytes)
+            remedy = f' "{loader}" keeps no such copy.' if loader else ""
+            notes.append(f"RAM includes the copy of {size} that the model's loader keeps.{remedy}")
+        if self._unmerged:
+            notes.append(
+                f"In {listed(self._unmerged)}, some LoRAs have no room to be merged. They are "
+                "applied at each step, which can change the last bits of the output."
+            )
+        return notes
 
 
 def _speed(rate: float | None) -> str:
     return "not measured" if rate is None else f"{format_size(int(rate))}/s"
-
-
-def _row(mode: Mode, expected: Forecast, link: float | None, disk: float | None) -> str:
-    seconds = expected.least_seconds(link, disk)
-    sizes = (format_size(nbytes) if nbytes else "-" for nbytes in vars(expected).values())
-    return _ROW.format(mode.value, *sizes, "unknown" if seconds is None else f"{seconds:.3g} s")

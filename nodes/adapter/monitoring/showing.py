@@ -10,7 +10,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ....backend.errors import MemoryModeError
+from ....backend.manager.events import Why, because
 from ....backend.manager.labels import Label, Maker
 from ....backend.monitor.results import RESULTS, Result
 from ....backend.monitor.run import ModelUse
@@ -144,6 +145,13 @@ def showing() -> Showing:
 
 def _running_node() -> str | None:
     return getattr(get_executing_context(), "node_id", None)
+
+
+def because_the_host_frees() -> AbstractContextManager[None]:
+    """ComfyUI gives no reason when it takes a model off the device, so we name the running node."""
+    if (node_id := _running_node()) and showing().graph.has_node(node_id):
+        return because(Why.HOST_MADE_ROOM, str(node_of(showing().graph, node_id)))
+    return because(Why.HOST_UNLOADED)
 
 
 def show(text: str, node_id: str | None = None) -> None:

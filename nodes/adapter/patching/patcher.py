@@ -10,10 +10,9 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 
 from ....backend.errors import MemoryModeError, UnsupportedError
-from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.runtime.guard import evictable_bytes
-from ..monitoring.showing import refusing_for
+from ..monitoring.showing import because_the_host_frees, refusing_for
 from .attachment import Attachment, attachment_of
 from .room import room_at_load
 from .session import Session, open_session, session_of
@@ -112,7 +111,7 @@ class ManagedPatcher(_StockPatcher):
         session = self._attached_session()
         if session is None:
             return 0
-        with because(Why.HOST_NEEDED_ROOM, "another model or for activations"):
+        with because_the_host_frees():
             return session.model.shrink(int(min(memory_to_free, UNLIMITED)) + 1)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> None:
@@ -120,7 +119,7 @@ class ManagedPatcher(_StockPatcher):
             self.eject_model()
             session = self._attached_session()
             if session is not None:
-                with because(Why.HOST_UNLOADED):
+                with because_the_host_frees():
                     session.detach()
                 unpatch_weights = False  # the module is already as it came
             elif (dynamic := self._dynamic_ancestor()) is not None:

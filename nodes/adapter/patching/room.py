@@ -108,7 +108,7 @@ class RoomGuard:
             self._traces.headroom = 0 if traced is None else MANAGER.headroom(device, needed)
         margin = needed // 32  # so that a wavering figure does not shrink it again every step
         if headroom > free:
-            with because(Why.ROOM_FOR_ACTIVATIONS, model.label.name):
+            with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
                 give_up(model, headroom + margin - free)
         elif traced is not None and self._may_grow and has_choice and headroom + margin < free:
             model.load(MANAGER.room(device, model.held_bytes, headroom + margin))

@@ -313,7 +313,7 @@ def _lineage_ended(session_ref: weakref.ref[Session], lineage_id: int) -> None:
     if session is not None:
         with (
             contextlib.suppress(ReferenceError),
-            because(Why.HOST_DROPPED, "node from the cache"),
+            because(Why.HOST_DROPPED, "node"),
         ):
             session.lineage_ended(lineage_id)
 

@@ -1,7 +1,10 @@
 """Another pack's nodes, for the panel's tests: one uses memory, one holds a prompt open."""
 
+import importlib
+import os
 import sys
 import threading
+import time
 import traceback
 
 import comfy.model_management
@@ -11,6 +14,8 @@ from comfy.patcher_extension import CallbacksMP
 from comfy_execution import cache_provider
 from server import PromptServer
 
+PREADV = getattr(os, "preadv", None)
+USUAL = {}
 kept = []
 reached, opened = threading.Event(), threading.Event()
 
@@ -91,3 +96,27 @@ async def mend_leaks(request):
 @PromptServer.instance.routes.post("/probe/cache_providers")
 async def cache_providers(request):
     return web.json_response({"count": len(cache_provider._get_cache_providers())})
+
+
+@PromptServer.instance.routes.post("/probe/pace_disk")
+async def pace_disk(request):
+    """Makes our readers as slow as a disk of that `rate`. With none, they are as fast as before."""
+    rate, one_at_a_time = (await request.json()).get("rate"), threading.Lock()
+
+    def paced(*arguments):
+        with one_at_a_time:
+            count = PREADV(*arguments)
+            time.sleep(count / rate)
+        return count
+
+    os.preadv = paced if rate else PREADV
+    return web.json_response({})
+
+
+@PromptServer.instance.routes.post("/probe/time_links_from")
+async def time_links_from(request):
+    """Only a model that streams much is worth timing the disk for. This makes a small one count."""
+    profiling = importlib.import_module("memory_mode.backend.runtime.profiling")
+    usual = USUAL.setdefault("timed_from", profiling._TIMED_FROM)
+    profiling._TIMED_FROM = (await request.json()).get("nbytes", usual)
+    return web.json_response({})

@@ -1,0 +1,145 @@
+"""Each kind of advice that Memory Report gives is followed, and its gain is measured."""
+
+import re
+
+import pytest
+
+from memory_mode.backend.planning.sizes import MB, parse_budget
+from support.server import Graph
+from support.watching import history, now, paced_disk
+from support.workflows import NONCES, model_chain, sample, sampled
+
+STEPS = 4
+STREAM = {"mode": "stream", "vram_budget": "4 MB"}
+
+
+class Run:
+    """One prompt's advice, and its seconds: on the device's clock, in its sampler and in loads."""
+
+    def __init__(self, server, policy, name="flux", steps=STEPS, free=False, on_demand=True):
+        graph, since = Graph(), now(server)
+        model = model_chain(graph, name, policy, on_demand=on_demand)
+        value = sample(graph, model, "flux", steps=steps)
+        value = graph.add("MemoryModeFree", value=value, to="release") if free else value
+        report = graph.add("MemoryModeReport", value=value)
+        clock = server.call("machine")["elapsed"] if server.device == "sim" else 0
+        (text,) = server.run(graph)[report[0]]["text"]
+        self.bottleneck, self.suggestion = text.splitlines()[:2]
+        self.device_seconds = server.call("machine")["elapsed"] - clock if clock else None
+        happened = history(server, since)
+        (sampler,) = (node for node in happened["nodes"] if node["class_type"] == "KSampler")
+        self.seconds = sampler["end"] - sampler["start"]
+        loads = (event for event in happened["events"] if event["kind"] in ("load", "reread"))
+        self.load_seconds = sum(event["seconds"] for event in loads)
+
+    @property
+    def change(self):
+        name, value = re.search(r"Set (\w+) to (.+?) for ", self.suggestion).groups()
+        return {name: value}
+
+    @property
+    def gain(self):
+        number, unit = re.search(r"save ([\d.]+) (m?s)", self.suggestion).groups()
+        return float(number) / (1000 if unit == "ms" else 1)
+
+
+def steady(server, policy, **options):
+    """The second prompt, when nothing has to be loaded."""
+    Run(server, policy, **options | {"steps": 2})
+    return Run(server, policy, **options)
+
+
+@pytest.mark.parametrize(("policy", "name"), [(STREAM, "vram_budget"), ({"mode": "layer"}, "mode")])
+def test_more_vram_saves_what_was_predicted(sim, policy, name):
+    sim.call("machine", link_rate=10 * MB)
+    before = steady(sim, policy)
+    assert "waited for its weights to reach the GPU" in before.bottleneck
+    assert list(before.change) == [name]
+    after = steady(sim, policy | before.change)
+    assert before.device_seconds - after.device_seconds == pytest.approx(before.gain, rel=0.15)
+    assert "Nothing to improve" in after.suggestion
+
+
+def test_the_budget_offered_is_the_smallest_that_hides_the_transfers(sim):
+    sim.call("machine", link_rate=10 * MB, flop_rate=5e8)
+    before = steady(sim, STREAM)
+    offered = parse_budget(before.change["vram_budget"], "").nbytes
+    assert offered < 0.95 * sim.entry("flux")["total_bytes"]
+    after = steady(sim, STREAM | before.change)
+    assert before.device_seconds - after.device_seconds == pytest.approx(before.gain, rel=0.2)
+
+
+def test_no_memory_is_offered_that_the_device_lacks(sim):
+    sim.call("machine", link_rate=10 * MB, capacity=7 * MB)
+    run = steady(sim, {"mode": "auto"})
+    assert "to reach the GPU" in run.bottleneck and "Nothing to improve" in run.suggestion
+
+
+def test_more_ram_ends_the_wait_for_a_slow_disk(cpu):
+    policy = {"mode": "disk", "ram_budget": "3 MB"}
+    with paced_disk(cpu, 8 * MB):
+        before = steady(cpu, policy)
+        assert "to be read from its file" in before.bottleneck
+        assert list(before.change) == ["ram_budget"]
+        after = steady(cpu, policy | before.change)
+    assert before.seconds - after.seconds == pytest.approx(before.gain, rel=0.4)
+
+
+def test_a_model_that_could_have_stayed_is_not_loaded_again(sim):
+    policy = {"mode": "auto", "after_use": "release"}
+    with paced_disk(sim, 8 * MB):
+        before = steady(sim, policy)
+        assert before.change == {"after_use": "auto"}
+        after = steady(sim, policy | before.change)
+        assert before.load_seconds - after.load_seconds == pytest.approx(before.gain, rel=0.1)
+
+        before = steady(sim, None, free=True)
+        assert "Bypass MemoryModeFree #4" in before.suggestion
+        after = steady(sim, None)
+        assert before.load_seconds - after.load_seconds == pytest.approx(before.gain, rel=0.1)
+
+
+def test_a_model_is_not_told_to_stay_where_there_is_no_room(sim):
+    def run():
+        graph = Graph()
+        model = model_chain(graph, "flux", {"mode": "auto", "after_use": "release"}, on_demand=True)
+        hog = graph.add("PanelHog", peak_mb=20, leak_mb=0, nonce=next(NONCES))
+        value = graph.add("ProbeAfter", value=sample(graph, model, steps=1), after=hog)
+        report = graph.add("MemoryModeReport", value=value)
+        return sim.run(graph)[report[0]]["text"][0]
+
+    sim.call("machine", capacity=30 * MB)
+    with paced_disk(sim, 8 * MB):
+        run()
+        text = run()
+    assert "its after_use is release" in text and "Nothing to improve" in text
+
+
+def test_keep_spares_the_reading_after_another_workflow_whatever_the_files_name(sim):
+    def after_another_workflow(policy):
+        Run(sim, policy, name, steps=1)
+        sampled(sim, "wan", sampler={"steps": 1})
+        return Run(sim, policy, name, steps=1)
+
+    name = "flux_with_LoRA_or_weights_changed"
+    sim.copy_model("flux", name)
+    with paced_disk(sim, 8 * MB):
+        before = after_another_workflow({"mode": "auto"})
+        assert before.change == {"after_use": "keep"}
+        after = after_another_workflow({"mode": "auto"} | before.change)
+    assert before.load_seconds - after.load_seconds == pytest.approx(before.gain, rel=0.2)
+    assert "after_use" not in after.suggestion
+
+
+def test_an_on_demand_loader_saves_the_ram_that_was_predicted(sim):
+    def ram_of_models():
+        return sum(m["held_ram_bytes"] + m["host_copy_bytes"] for m in sim.stats()["models"])
+
+    policy = {"mode": "resident"}
+    before, held = Run(sim, policy, "flux_deep", 1, on_demand=False), ram_of_models()
+    loader, saving = re.search(r'with "(.+)".* save (.+) of RAM', before.suggestion).groups()
+    assert loader == "Load Diffusion Model (on demand)"
+    sim.unload()
+    after = Run(sim, policy, "flux_deep", 1)
+    assert held - ram_of_models() == pytest.approx(parse_budget(saving, "").nbytes, rel=0.05)
+    assert "on demand" not in after.suggestion
