@@ -483,6 +483,7 @@ class Model:
     def detach(self, keep_ram: bool = False, in_finaliser: bool = False) -> None:
         """Leaves the module as it was before it was attached, but for the caller's own changes."""
         if in_finaliser:
+            self.wiring.forget_loans()  # they hold the ring, which the clean-up thread must free
             self.store.transport.abandon()
         self.refresh()
         self.edits.save(list(self.store.kept))
