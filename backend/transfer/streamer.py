@@ -19,7 +19,6 @@ from ..errors import CheckpointError
 from ..planning.plan import Plan
 from ..planning.schedule import Schedule
 from ..planning.sizes import format_size
-from ..weights.sources import aligned
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight
 from .copier import Delivery
@@ -175,8 +174,7 @@ class Streamer:
         is_merged = is_in_block and entered and unit in entered.unmerged
         if unit.is_derived and not (self._supplies[unit].merged or is_merged):
             weights = derive(unit, weights, self._meter)
-            held = (held for w in unit.weights if w.is_derived for held in w.held_layouts())
-            self._meter.hold("derived", device=sum(aligned(layout.nbytes) for layout in held))
+            self._meter.hold("derived", device=sum(w.derived_bytes for w in unit.weights))
         elif is_in_block:
             return weights
         self._current = unit, weights

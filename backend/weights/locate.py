@@ -6,10 +6,11 @@ Loaders rename keys and other code edits weights, so only equal contents count a
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
-from .sources import FileSource, flat, is_castable
+from .sources import FileSource, Layout, flat, is_castable
 
 _SAMPLE_ELEMENTS = 64
 _STRIDE_ELEMENTS = 1 << 20
@@ -53,7 +54,9 @@ class Locator:
 
     def __init__(self, tensors: Iterable[tuple[str, FileSource]]) -> None:
         self._by_shape: dict[tuple[int, ...], list[tuple[str, FileSource]]] = {}
+        self._by_offset: dict[int, list[FileSource]] = {}
         for key, source in tensors:
+            self._by_offset.setdefault(source.offset, []).append(source)
             self._by_shape.setdefault(source.layout.shape, []).append((key, source))
 
     def find(self, key: str, tensor: torch.Tensor, *, sample: bool = False) -> FileSource | None:
@@ -71,6 +74,10 @@ class Locator:
         return None
 
     def at(self, offset: int, tensor: torch.Tensor) -> list[FileSource]:
-        """The tensors of the same shape and dtype that start at `offset`, one file each."""
-        entries = self._by_shape.get(tuple(tensor.size()), [])
-        return [s for _, s in entries if s.offset == offset and s.layout.dtype == tensor.dtype]
+        """The tensors at `offset` that the contiguous `tensor` may be, in its shape."""
+        layout = Layout.contiguous(tuple(tensor.size()), tensor.dtype)
+        return [
+            replace(source, layout=layout)
+            for source in self._by_offset.get(offset, ())
+            if (source.layout.dtype, source.layout.numel) == (layout.dtype, layout.numel)
+        ]

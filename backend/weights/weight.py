@@ -15,7 +15,7 @@ from .deferred import file_part
 from .forms import PLAIN, Form, take_apart
 from .lazy import LazyTensor
 from .quantizing import Quantized
-from .sources import Layout, Part, TensorSource, is_dense
+from .sources import Layout, Part, TensorSource, aligned, is_dense
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,6 +225,11 @@ class Weight:
     def work_bytes(self) -> int:
         work = self.patch.work_bytes if self.patch else 0
         return work + (self.quantized.work_bytes if self.quantized else 0)
+
+    @property
+    def derived_bytes(self) -> int:
+        """What `derived` allocates for its result. A GGUF weight only notes its patch."""
+        return min(sum(aligned(layout.nbytes) for layout in self.held_layouts()), self.work_bytes)
 
     def derived(self, loaded: DeviceWeight) -> DeviceWeight:
         if self.patch is not None:

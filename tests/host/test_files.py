@@ -70,7 +70,7 @@ def test_an_unusual_file_under_an_unusual_name_gives_stocks_output(cpu, flux, tm
 def test_a_pickle_runs_from_ram_and_disk_asks_for_safetensors(cpu, flux):
     place(cpu, "pickled.ckpt", pickled({"state_dict": flux}))
     assert run(cpu, "pickled.ckpt", "layer") == stock(cpu)
-    with pytest.raises(PromptError, match=r"pickled\.ckpt is not a safetensors file"):
+    with pytest.raises(PromptError, match=r"pickled\.ckpt is not a safetensors or GGUF file"):
         run(cpu, "pickled.ckpt", "disk")
 
 

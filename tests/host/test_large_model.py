@@ -1,7 +1,6 @@
 """A checkpoint of over 1 GB, with the server's memory measured by the operating system."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,18 +9,9 @@ from support.server import tiny_models
 from support.workflows import sampled
 
 
-def status_bytes(server, field):
-    lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
-
-
 def rise(server, policy):
-    """How far a run lifts the peak RSS, which includes mapped file pages."""
-    server.unload()
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
-    before = status_bytes(server, "VmRSS")
-    digest = sampled(server, "flux_large", policy, on_demand=True)
-    return digest, status_bytes(server, "VmHWM") - before, server.entry("flux_large")
+    digest, nbytes = server.rise(lambda: sampled(server, "flux_large", policy, on_demand=True))
+    return digest, nbytes, server.entry("flux_large")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

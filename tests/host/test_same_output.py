@@ -209,26 +209,6 @@ def test_other_nodes_on_the_device(sim, build):
     assert len(set(with_and_without(sim, build))) == 1
 
 
-@pytest.mark.optional
-@pytest.mark.parametrize("server", ["cpu", "sim"])
-def test_gguf_models(request, host, server):
-    server = request.getfixturevalue(server)
-    if "UnetLoaderGGUF" not in server.get("/object_info/UnetLoaderGGUF"):
-        pytest.skip("ComfyUI-GGUF is not installed in this ComfyUI")
-
-    def run(mode, strength):
-        graph = Graph()
-        model = graph.add("UnetLoaderGGUF", unet_name="flux.gguf")
-        model = graph.add("MemoryMode", model=model, mode=mode) if mode else model
-        model = lora(graph, model, "flux", strength) if strength else model
-        return server.digests(graph, sample(graph, model))
-
-    want = {strength: run(None, strength) for strength in (1.0, None)}
-    assert want[1.0] != want[None]
-    for mode, strength in [("layer", 1.0), ("layer", None), ("resident", 1.0), (None, None)]:
-        assert run(mode, strength) == want[strength], (mode, strength)
-
-
 def test_a_saved_model_equals_the_one_that_stock_saves(cpu):
     from safetensors.torch import load_file
     from torch.testing import assert_close

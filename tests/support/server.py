@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -40,15 +41,19 @@ def published_models(host):
     return _made_by(HERE / "stand_in" / "make_published.py", host, "sparse")
 
 
-def _made_by(script, host, size):
+def gguf_models(host, size="small"):
+    return _made_by(HERE / "make_gguf.py", host, size, tiny_models(host, size))
+
+
+def _made_by(script, host, size, *sources):
     """Made once for each version of the script, and kept."""
-    tag = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
+    tag = hashlib.sha256(script.read_bytes() + b"".join(map(bytes, sources))).hexdigest()[:12]
     folder = Path.home() / ".cache" / "memory_mode_tests" / f"models-{tag}"
     done = folder / f"{size}.done"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / f"{size}.lock"):  # test processes run side by side
         if not done.exists():
-            subprocess.run([host.python, script, host.path, folder, size], check=True)
+            subprocess.run([host.python, script, host.path, folder, size, *sources], check=True)
             done.touch()
     return folder
 
@@ -200,6 +205,18 @@ class Server:
         status, answer = self.request(f"/probe/{function}", arguments)
         assert status == 200, answer
         return answer
+
+    def rise(self, run):
+        """What `run` gives, and how far it lifts the peak RSS, which includes mapped pages."""
+        self.unload()
+        folder = Path(f"/proc/{self.process.pid}")
+
+        def read(field):
+            return int(re.search(rf"{field}:\s*(\d+)", (folder / "status").read_text())[1]) * 1024
+
+        (folder / "clear_refs").write_text("5")  # resets the peak
+        before = read("VmRSS")
+        return run(), read("VmHWM") - before
 
     def unload(self, forget=True):
         """The "Unload models" button, and with `forget`, "Free model and node cache"."""

@@ -60,7 +60,10 @@ def _other_kind(file: ReadOnlyFile, start: bytes) -> CheckpointError | None:
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n")
     is_text = text and all(byte >= 32 or byte in b"\t\r\n" for byte in text) and text.isascii()
     if start.startswith(b"GGUF"):
-        return CheckpointError(f"{file.name} is a GGUF file. Name it .gguf and use a GGUF loader.")
+        return CheckpointError(
+            f"{file.name} is a GGUF file, not a safetensors file. In ComfyUI, make its name end "
+            "in .gguf and load it with a loader of the ComfyUI-GGUF pack."
+        )
     if text.startswith(b"version https://git-lfs"):
         kind, remedy = "a Git LFS pointer", "Download the file that it points to."
     elif text.startswith(b"<") and b"\0" not in text:

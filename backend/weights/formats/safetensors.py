@@ -46,7 +46,7 @@ _DTYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """An open safetensors file, and where each of its tensors lies."""
+    """An open model file, and where each of its tensors lies."""
 
     path: str
     file: ReadOnlyFile

@@ -17,6 +17,7 @@ from ....backend.errors import UnsupportedError
 from ....backend.planning.policy import AfterUse, Policy
 from ....backend.planning.sizes import format_size
 from ....backend.runtime.report import Label, host_copy_note
+from ....backend.weights.formats.safetensors import is_safetensors
 from .. import private
 from ..host_models import HOST_REASON
 from ..loading.loaders import title_of
@@ -32,6 +33,7 @@ from .attachment import (
     name_of,
     source_paths,
 )
+from .gguf_files import with_gguf_paths
 from .patcher import CPU, ManagedPatcher, make_managed
 from .place import Place
 from .session import open_session
@@ -140,14 +142,16 @@ def adopt_loaded(
 def _new_attachment(
     patcher: Any, subject: _Subject, paths: tuple[str, ...], node_id: str | None
 ) -> Attachment:
+    paths = with_gguf_paths(patcher, paths)
     loader = "DualCLIPLoader" if len(paths) > 1 else subject.stock_loader
     factory = getattr(patcher, "cached_patcher_init", None)
     if factory and "checkpoint" in getattr(factory[0], "__name__", ""):
         loader = "CheckpointLoaderSimple"
+    has_twin = paths and all(map(is_safetensors, paths))  # our loaders defer no other format
     label = Label(name_of(patcher, paths), subject.kind, node_id=node_id, files=paths)
     return Attachment(
         Policy(),
-        replace(label, leaner_loader=title_of(loader) if paths else None),
+        replace(label, leaner_loader=title_of(loader) if has_twin else None),
         paths,
         subject.entry_points,
         default_dtype=subject.default_dtype,

@@ -12,9 +12,11 @@ from ....backend.errors import CheckpointError
 from ....backend.hardware.device import Device
 from ....backend.hardware.files import ReadOnlyFile
 from ....backend.planning.policy import Mode
+from ....backend.weights.formats.gguf import is_gguf, open_gguf
 from ....backend.weights.formats.safetensors import Checkpoint, is_safetensors, open_checkpoint
 from ....backend.weights.forms import PLAIN
 from ....backend.weights.locate import Locator, holds_same
+from ....backend.weights.mapped import drop_mapped_pages, is_mapped, mapped_offset
 from ....backend.weights.sources import FileSource, Layout, Part, TensorSource
 from ....backend.weights.weight import Binding, WeightSource
 from .. import private
@@ -40,7 +42,7 @@ class Describer:
     """With `guess`, matches in the file are not verified: the answer is good for sizes only."""
 
     def __init__(self, attachment: Attachment, device: Device, guess: bool) -> None:
-        self._paths = [path for path in attachment.paths if is_safetensors(path)]
+        self._paths = [path for path in attachment.paths if is_safetensors(path) or is_gguf(path)]
         self._has_pickle = len(self._paths) < len(attachment.paths)
         self._lineage = weakref.ref(attachment.lineage)  # a session ends with it, and holds us
         self._borrowed = not attachment.deferred
@@ -55,21 +57,29 @@ class Describer:
     @functools.cached_property
     def _checkpoints(self) -> list[Checkpoint]:
         lineage = self._lineage() or Lineage()
-        changed = [c.file for c in _opened.get(lineage, ()) if c.file.has_changed()]
-        if changed and self._is_dynamic:  # its copy is a mapping, so that changed too
-            raise changed[0].changed()
+        changed = [c for c in _opened.get(lineage, ()) if c.file.has_changed()]
+        for checkpoint in changed:
+            if self._is_mapped(checkpoint.path):  # so the host's copy has changed too
+                raise checkpoint.file.changed()
         if changed or not _opened.get(lineage):
             _opened[lineage] = list(filter(None, map(self._open, self._paths)))
         return _opened[lineage]
 
+    def _is_mapped(self, path: str) -> bool:
+        return self._is_dynamic or is_mapped(path)
+
     def _open(self, path: str) -> Checkpoint | None:
         try:
-            return open_checkpoint(path)
+            checkpoint = open_gguf(path) if is_gguf(path) else open_checkpoint(path)
         except CheckpointError:
             # Touching the mapping of a shortened file would kill the process.
-            if self._needs_file or (self._is_dynamic and os.path.exists(path)):
+            if self._needs_file or (self._is_mapped(path) and os.path.exists(path)):
                 raise
             return None  # the host's copy still serves
+        # Only our own loaders notice a changed file, and run again.
+        checkpoint.file.remedy = 'Press "Free model and node cache", and run again.'
+        drop_mapped_pages(path)
+        return checkpoint
 
     @functools.cached_property
     def _locator(self) -> Locator:
@@ -96,13 +106,15 @@ class Describer:
 
     def _in_file(self, binding: Binding, part: Part) -> Part:
         source = part.source
-        if not isinstance(source, TensorSource) or not source.borrowed:
+        if not isinstance(source, TensorSource):
             return part
-        offset = private.mapped_file_offset(source.tensor) if self._is_dynamic else None
+        offset = mapped_offset(source.tensor)
+        if offset is None and self._is_dynamic and source.borrowed:
+            offset = private.mapped_file_offset(source.tensor)
         if offset is not None:
             found = self._mapped(offset, source.tensor)
             return part if found is None else Part(found, part.layout)
-        if not self._wants_file or binding.is_buffer:
+        if not (self._wants_file and source.borrowed) or binding.is_buffer:
             return part
         found = self._locator.find(binding.key, source.tensor, sample=self._guess)
         # Reading must round as the loader did, which one cast straight to the layout does.

@@ -9,6 +9,7 @@ from typing import Any
 import folder_paths
 
 _FOLDERS = {"vae_name": "vae", "ckpt_name": "checkpoints", "unet_name": "diffusion_models"}
+_FOLDERS |= {f"clip_name{number}": "text_encoders" for number in ("", 1, 2, 3, 4)}
 
 
 @dataclass(frozen=True)

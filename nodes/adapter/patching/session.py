@@ -323,6 +323,6 @@ def _no_file_message(attachment: Attachment) -> str:
     if not attachment.paths:
         cause = f"{name} was not loaded from a single file, or its loader did not say which"
     else:
-        cause = f"{name} is not a safetensors file that holds the model's weights as they are"
+        cause = f"{name} is not a safetensors or GGUF file that holds the weights as they are"
     remedy = f'Load a safetensors file with "{loader}"' if loader else "Use a safetensors file"
     return f"Mode 'disk' needs a file to read from, but {cause}. {remedy}, or choose mode 'stream'."
