@@ -10,11 +10,13 @@ from server import PromptServer
 
 from ..backend.api.routes import add_routes
 from ..backend.manager.manager import MANAGER
+from .adapter.budget.enforcing import Enforcer
 from .adapter.dynamic_vram import Reserve
 from .adapter.following import Follower
 from .adapter.host import ComfyHost
 from .adapter.monitoring.watching import Watching, the_watcher
 from .adapter.patching.after_use import KEEPER
+from .budget_node import MemoryModeBudget
 from .loader_nodes import LOADER_NODES
 from .panel_nodes import CACHED_FREES, PANEL_NODES
 from .plan_node import MemoryModePlan
@@ -34,11 +36,13 @@ class MemoryModeExtension(ComfyExtension):
             if isinstance(stream, TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
         # Watching comes first, so that a node's account includes what the others do for it.
-        listeners = [Watching(the_watcher()), CACHED_FREES, KEEPER, Reserve(), SCOPES]
+        watching, budget = Watching(the_watcher()), Enforcer(the_watcher())
+        listeners = [watching, CACHED_FREES, KEEPER, Reserve(), budget, SCOPES]
         await ComfyAPI().caching.register_provider(Follower(listeners))
         server = getattr(PromptServer, "instance", None)
         if server is not None:
             add_routes(server.routes, the_watcher())
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [*POLICY_NODES, *LOADER_NODES, MemoryModeScope, MemoryModePlan, *PANEL_NODES]
+        for_one_model = [*POLICY_NODES, *LOADER_NODES]
+        return [MemoryModeBudget, *for_one_model, MemoryModeScope, MemoryModePlan, *PANEL_NODES]

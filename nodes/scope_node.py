@@ -19,7 +19,7 @@ from ..backend.monitor.accounts import Node
 from ..backend.monitor.wording import listed
 from ..backend.planning.sizes import format_size
 from .adapter.following import Listener
-from .adapter.monitoring.prompts import node_of
+from .adapter.monitoring.prompts import ancestors, node_of
 from .adapter.monitoring.showing import refusing, show
 from .policy_nodes import CATEGORY
 
@@ -40,7 +40,7 @@ class ScopeListener(Listener):
         self._graph = graph
         # Known now, since another output may run an upstream node before the scope node is asked.
         outputs = [n for n in graph.all_node_ids() if _is_output(graph.get_node(n)["class_type"])]
-        for node_id in _ancestors(graph, outputs):
+        for node_id in ancestors(graph, outputs):
             node = graph.get_node(node_id)
             inputs = node["inputs"]
             settings = inputs.get("free_first", DEFAULT_FREE_FIRST), inputs.get("cast_ops", "off")
@@ -52,7 +52,7 @@ class ScopeListener(Listener):
         nbytes = required_bytes(free_first, resolve_device(None), "free_first")
         self._settings[scope_id] = nbytes, cast_ops == "native"
         link = self._graph.get_node(scope_id)["inputs"].get("value")
-        self._upstream[scope_id] = _ancestors(self._graph, [link[0]] if is_link(link) else [])
+        self._upstream[scope_id] = ancestors(self._graph, [link[0]] if is_link(link) else [])
 
     def node_started(self, node_id: str) -> None:
         # A node that another expanded into stands where that one stood.
@@ -96,18 +96,6 @@ def _account(taken: dict[Node, int]) -> str:
 
 def _is_output(class_type: str) -> bool:
     return bool(getattr(stock.NODE_CLASS_MAPPINGS.get(class_type), "OUTPUT_NODE", False))
-
-
-def _ancestors(graph: Any, node_ids: list[str]) -> set[str]:
-    """These nodes and all that feed them."""
-    found: set[str] = set()
-    pending = list(node_ids)
-    while pending:
-        node_id = pending.pop()
-        if node_id not in found and graph.has_node(node_id):
-            found.add(node_id)
-            pending += [v[0] for v in graph.get_node(node_id)["inputs"].values() if is_link(v)]
-    return found
 
 
 SCOPES = ScopeListener()

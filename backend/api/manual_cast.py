@@ -32,7 +32,7 @@ class _CastingRing:
     The layers that use it keep it alive. To the memory manager it is a model like any other.
     """
 
-    module, turns = None, set[object]()
+    module, turns, releasable_bytes = None, set[object](), 0
 
     def __init__(self, device: Device) -> None:
         self.device, self.last_used = device, time.perf_counter()
@@ -70,6 +70,13 @@ class _CastingRing:
                 raise
             storage = slot.lend()
         return [Layout.of(source.tensor).over(storage, offset) for source, offset, _ in places]
+
+    @property
+    def ram_bytes(self) -> int:
+        return self._meter.ram_bytes
+
+    def release(self, nbytes: int) -> int:
+        return 0  # it holds only the least staging that works
 
     def follow(self) -> None:
         self._transport.stream.compute.follow()

@@ -13,6 +13,7 @@ from ..hardware.device import Device, default_device
 from ..hardware.pinning import pinned_bytes
 from ..manager.manager import MANAGER
 from ..monitor.application import paged_bytes
+from ..monitor.budget import BudgetAccount
 from ..transfer.cleanup import finish_cleanup
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ def _device_entry(device: Device, in_use: bool) -> dict[str, Any]:
         entry["process_bytes"] = entry["reserved_bytes"] + paged_bytes(device)
     # Asking an unused GPU for its free memory would create a context on it, of some 400 MB.
     if in_use or entry["reserved_bytes"]:
-        entry["free_bytes"] = _if_known(device.free_bytes)
+        entry["free_bytes"] = _if_known(device.uncapped_free_bytes)
     return entry
 
 
@@ -91,6 +92,7 @@ def snapshot(devices: list[dict[str, Any]], pending_free: bool = False) -> dict[
         "devices": devices,
         "ram": ram_entry(),
         "models": model_entries(),
+        "budget": BudgetAccount.latest and BudgetAccount.latest.entry(),
     }
 
 

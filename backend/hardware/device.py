@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
@@ -15,6 +16,8 @@ from ..planning.plan import Topology
 from . import ram
 
 DeviceLike = torch.device | str | int
+
+_caps: dict[torch.device, int] = {}
 
 
 def default_device() -> torch.device:
@@ -124,7 +127,44 @@ class Device:
             return int(self.module.get_device_properties(self.target).total_memory)
         return self.counter("recommended_max_memory") or ram.total_bytes()
 
+    @property
+    def cap(self) -> int | None:
+        """The most that this process is to hold here, while a Memory Budget says so."""
+        return _caps.get(self.target)
+
+    @contextlib.contextmanager
+    def capped(self, nbytes: int) -> Iterator[None]:
+        _caps[self.target] = nbytes
+        try:
+            yield
+        finally:
+            del _caps[self.target]
+
+    @contextlib.contextmanager
+    def failing_beyond_cap(self) -> Iterator[None]:
+        """Has torch refuse an allocation that would pass the cap, on devices where it can."""
+        if self.cap is None or not hasattr(self.module, "get_per_process_memory_fraction"):
+            yield
+            return
+        before, limit = self._allowed_share(), self.module.set_per_process_memory_fraction
+        if (self.reserved_bytes() or 0) > self.cap:
+            self.empty_cache()
+        limit(min(self.cap / self.total_bytes(), float(before)), self.target)
+        try:
+            yield
+        finally:
+            limit(float(before), self.target)
+
+    def within_cap(self, free_bytes: int) -> int:
+        cap = self.cap
+        if cap is None:
+            return free_bytes
+        return min(free_bytes, max(cap - (self.allocated_bytes() or 0), 0))
+
     def free_bytes(self) -> int:
+        return self.within_cap(self.uncapped_free_bytes())
+
+    def uncapped_free_bytes(self) -> int:
         """What torch could allocate now: the driver's free memory and its own idle cache."""
         if self.is_cpu:
             return ram.available_bytes()

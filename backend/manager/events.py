@@ -25,6 +25,8 @@ class Why(Enum):
     FIRST_USE = "it was used for the first time{}"
     OTHER_LOADER = "its file was asked for by another loader, or with other options"
     MORE_ROOM = "there was room for more of it"
+    NEEDED_NEXT = "it runs next, so it was read into spare RAM"
+    BUDGET_CHANGED = "the Memory Budget changed"
     WEIGHTS_CHANGED = "its LoRAs or weights changed"
     LIMITS_CHANGED = "its policy or the free memory changed"
     SCHEDULE_CHANGED = "its calls showed a better way to stream it"

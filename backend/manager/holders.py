@@ -37,6 +37,15 @@ class Client(Holder, Protocol):
     def turns(self) -> set[object]:
         """Of the clients on one device that share any of these, one is loaded at a time."""
 
+    @property
+    def ram_bytes(self) -> int: ...
+    @property
+    def releasable_bytes(self) -> int:
+        """What it could give up of its RAM now; 0 while it runs."""
+
+    def release(self, nbytes: int) -> int:
+        """Frees at least `nbytes` of RAM if it can, and returns the bytes really freed."""
+
     def unpin(self) -> None:
         """Gives up its pinned RAM, unless it is running."""
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -21,14 +22,11 @@ from ..planning.sizes import GB
 from ..transfer.cleanup import finish_cleanup
 from .events import Why, because
 from .holders import Client, Holder, Host
+from .totals import Totals, ram_by_model
 
 UNLIMITED = 1 << 60
 
 H = TypeVar("H", bound=Holder)
-
-
-def _oldest_first(holders: Iterable[H]) -> list[H]:
-    return sorted(holders, key=lambda holder: holder.last_used)
 
 
 class MemoryManager:
@@ -41,6 +39,7 @@ class MemoryManager:
     def __init__(self) -> None:
         self.host: Host | None = None
         self.reserved_device_bytes = 0  # the user's: what `auto` budgets leave for other programs
+        self.totals: Totals | None = None  # while a prompt runs under a Memory Budget
         self._lock = threading.RLock()
         self._clients: list[weakref.ref[Client]] = []
         self._ids: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -102,45 +101,100 @@ class MemoryManager:
     def room(self, device: Device, held_bytes: int, headroom: int) -> int:
         finish_cleanup()
         idle = self.host.idle_bytes(device.target) if self.host else 0
-        return device.free_bytes() + idle + held_bytes - headroom
+        return device.within_cap(device.uncapped_free_bytes() + idle) + held_bytes - headroom
+
+    def reserve(self, device: Device) -> int:
+        """The user's reserve, less what a Memory Budget leaves free in any case."""
+        if device.cap is None or not self.reserved_device_bytes:
+            return self.reserved_device_bytes
+        free = device.uncapped_free_bytes()
+        return max(self.reserved_device_bytes - (free - device.within_cap(free)), 0)
 
     def load_room(self, device: Device, held_bytes: int) -> int:
         """Before a model's first call, the room of its activations is free for merging LoRAs."""
         if device.is_cpu:
             return 0
-        return self.room(device, held_bytes, self.headroom(device, 0) + self.reserved_device_bytes)
+        return self.room(device, held_bytes, self.headroom(device, 0) + self.reserve(device))
 
     def limits(self, policy: Policy, device: Device, room: int, held_ram: int) -> Limits:
         """The policy's budgets in bytes. `auto` stands for `room`, and for the spare RAM."""
         room = max(room, 0)
-        reserved = min(self.reserved_device_bytes * policy.vram_budget.is_auto, room)
+        reserved = min(self.reserve(device) * policy.vram_budget.is_auto, room)
         return Limits(
             device.topology,
             Limit(policy.vram_budget.resolve(device.total_bytes()), room - reserved, reserved),
-            Limit(policy.ram_budget.resolve(ram.total_bytes()), ram.spare_bytes() + held_ram),
+            Limit(
+                policy.ram_budget.resolve(ram.total_bytes()), max(self.spare_ram() + held_ram, 0)
+            ),
             has_spare_core=device.has_spare_core,
             keeps_ram_copy=policy.after_use in (AfterUse.KEEP, AfterUse.RAM),
         )
 
     def overshoot(self, device: Device, capacity: int, keeps_reserves: bool) -> int:
         """How far torch has gone past `capacity`, as it can where the driver spills to RAM."""
-        reserves = self.headroom(device, 0) + self.reserved_device_bytes if keeps_reserves else 0
+        reserves = self.headroom(device, 0) + self.reserve(device) if keeps_reserves else 0
         return (device.reserved_bytes() or 0) + reserves - capacity
 
+    # RAM
+
+    def ram_in_use(self) -> int:
+        return sum(ram_by_model(self.holders()).values())
+
+    def spare_ram(self) -> int:
+        """Below zero if the models hold more than a Memory Budget allows."""
+        spare, total = ram.spare_bytes(), self.totals.ram_bytes if self.totals else None
+        return spare if total is None else min(spare, total - self.ram_in_use())
+
+    def _ram_givers(self, taker: Client | None) -> list[Client]:
+        """Only under a Memory Budget do models take RAM from each other."""
+        totals = self.totals
+        others = (c for c in self.ours() if totals and c is not taker and c not in totals.in_use)
+        return self._in_yielding_order(other for other in others if other.releasable_bytes)
+
+    def claimable_ram(self, client: Client) -> int:
+        """What it may count on besides spare RAM and its own."""
+        promised = self.totals.promised_bytes(but=client) if self.totals else 0
+        return sum(other.releasable_bytes for other in self._ram_givers(client)) - promised
+
+    def free_ram(self, nbytes: int, taker: Client | None, only_finished: bool = False) -> None:
+        """Idle models give up as little as makes that much RAM spare."""
+        for giver in self._ram_givers(taker):
+            missing = nbytes - self.spare_ram()
+            if missing <= 0 or (only_finished and self._claim(giver)):
+                return
+            giver.release(missing)
+
     # Eviction
+
+    def moving(self) -> AbstractContextManager[object]:
+        """Held while weights are loaded or evicted, so that no reading ahead is under way."""
+        return nullcontext() if self.totals is None else self.totals.moving
+
+    def _claim(self, holder: Holder) -> int:
+        totals, module = self.totals, holder.module
+        return 0 if totals is None or module is None else totals.claim(holder, self.id_of(module))
+
+    def _in_yielding_order(self, holders: Iterable[H]) -> list[H]:
+        """Those that the prompt needs latest or not at all, and then the least recently used."""
+        return sorted(holders, key=lambda holder: (self._claim(holder), holder.last_used))
 
     def idle(
         self, device: Device, but: Holder | None = None, ours_only: bool = False
     ) -> list[Holder]:
-        """Least recently used first."""
         holders: Iterable[Holder] = self.ours() if ours_only else self.holders()
         others = (holder for holder in holders if holder is not but and holder.device == device)
-        return _oldest_first(holder for holder in others if holder.evictable_bytes)
+        return self._in_yielding_order(holder for holder in others if holder.evictable_bytes)
 
-    def free(self, required_bytes: int, device: Device, but: Holder | None = None) -> int:
+    def free(
+        self,
+        required_bytes: int,
+        device: Device,
+        but: Holder | None = None,
+        ours_only: bool = False,
+    ) -> int:
         """Evicts idle models until that many bytes are free. Returns the bytes freed."""
         freed = 0
-        for holder in self.idle(device, but):
+        for holder in self.idle(device, but, ours_only):
             missing = -self.room(device, 0, required_bytes)
             if missing <= 0:
                 break
@@ -185,7 +239,7 @@ class MemoryManager:
 
     def yield_pins(self, nbytes: int = 0) -> None:
         """With no bytes wanted, it only makes up for what the host has pinned meanwhile."""
-        for client in _oldest_first(self.ours()):
+        for client in self._in_yielding_order(self.ours()):
             if pinned_bytes() and nbytes > self.pin_room():
                 client.unpin()
 

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, TypeVar, cast
@@ -20,7 +20,7 @@ from ..hardware.device import Device
 from ..hardware.ram import OutOfRamError
 from ..manager.events import Cause, Recorder, Why, because, note_departure
 from ..manager.manager import MANAGER, UNLIMITED
-from ..planning.plan import Limit, Limits, Plan, Topology, UnitSize
+from ..planning.plan import Buffers, Limit, Limits, Plan, Topology, UnitSize
 from ..planning.planner import make_plan, smallest_device_bytes
 from ..planning.policy import AfterUse, Mode, Policy
 from ..planning.schedule import Schedule
@@ -137,13 +137,38 @@ class Model:
 
     @property
     def evictable_bytes(self) -> int:
-        return 0 if self.is_running else self.held_bytes
+        if self.is_running:
+            return 0
+        return self.spare_bytes if self._is_in_use else self.held_bytes
+
+    @property
+    def _is_in_use(self) -> bool:
+        """Whether it is about to be called again, so that leaving would only cost a load."""
+        return MANAGER.totals is not None and self in MANAGER.totals.in_use
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.meter.ram_bytes
+
+    @property
+    def releasable_bytes(self) -> int:
+        return 0 if self.is_running else self.ram_bytes - self.inventory.owned_bytes
 
     @property
     def spare_bytes(self) -> int:
         """What it could give up and still run."""
         merges_first = self.plan is not None and not self.plan.work_bytes
         return max(self.held_bytes - smallest_device_bytes(self.inventory.sizes, merges_first), 0)
+
+    @property
+    def least_device_bytes(self) -> int:
+        return smallest_device_bytes(self.inventory.sizes, merges_first=False)
+
+    @property
+    def least_ram_bytes(self) -> int:
+        nothing = Limit(None, 0)
+        limits = Limits(self.device.topology, nothing, nothing)
+        return make_plan(self.inventory.sizes, Mode.STREAM, limits).total_ram_bytes
 
     def stats(self) -> dict[str, Any]:
         limits, plan = self._limits, self.plan
@@ -185,7 +210,9 @@ class Model:
     def _limits_for(self, policy: Policy, room: int | None) -> Limits:
         if room is None:
             return MANAGER.limits(policy, self.device, UNLIMITED, UNLIMITED)
-        limits = MANAGER.limits(policy, self.device, room, self.meter.ram_bytes)
+        limits = MANAGER.limits(
+            policy, self.device, room, self.ram_bytes + MANAGER.claimable_ram(self)
+        )
         return replace(limits, load_bytes=MANAGER.load_room(self.device, self.held_bytes))
 
     @locked
@@ -234,7 +261,7 @@ class Model:
     @locked
     def load(self, room: int | None = None, progress: Progress | None = None) -> None:
         """`room` is what an `auto` budget stands for, if the caller has made room."""
-        with self.running():
+        with self.running(), MANAGER.moving():
             self.last_used = time.perf_counter()
             self.refresh()
             MANAGER.take_turn(self, self.label.title)
@@ -265,11 +292,25 @@ class Model:
         headroom = max(usual, self.learned_headroom)
         if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
-                MANAGER.free(wanted + headroom + MANAGER.reserved_device_bytes, self.device, self)
+                MANAGER.free(wanted + headroom + MANAGER.reserve(self.device), self.device, self)
         must_fit = self.policy.mode in (Mode.RESIDENT, Mode.SWAP)  # one bad call must not bar it
         return MANAGER.room(self.device, self.held_bytes, usual if must_fit else headroom)
 
     def _make_plan(self, mode: Mode, limits: Limits) -> Plan:
+        plan = self.plan_for(limits, mode)
+        if (room := self._ram_room()) < plan.total_ram_bytes and room < limits.ram.free:
+            plan = self.plan_for(replace(limits, ram=replace(limits.ram, free=room)), mode)
+        return plan
+
+    def _ram_room(self) -> int:
+        """Under a Memory Budget, others may have taken RAM since its limits were set."""
+        if MANAGER.totals is None:
+            return UNLIMITED
+        return max(MANAGER.spare_ram() + self.ram_bytes + MANAGER.claimable_ram(self), 0)
+
+    def plan_for(self, limits: Limits, mode: Mode | None = None) -> Plan:
+        """From what it holds now. Moves nothing."""
+        mode = mode or self.policy.mode
         inventory, units = self.inventory, self.inventory.units
         kept, cached = (
             {i for i, unit in enumerate(units) if unit in held}
@@ -350,7 +391,8 @@ class Model:
         plan, self.state = self.plan, State.UNLOADED
         assert plan is not None
         try:
-            with self._recorder.moves(self.label):
+            rise = self.store.ram_to_fill(plan)
+            with self._taking_ram(rise), self._recorder.moves(self.label):
                 self.store.fill(plan, self.schedule, progress)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
@@ -368,27 +410,61 @@ class Model:
         finally:
             self._is_retrying = False
 
+    @contextlib.contextmanager
+    def _taking_ram(self, nbytes: int | None = None) -> Iterator[None]:
+        """Under a Memory Budget, has idle models make way, and records how high the total went."""
+        totals = MANAGER.totals
+        if totals is None:
+            yield
+            return
+        with totals.moving:
+            if nbytes is not None:
+                with because(Why.ROOM_FOR_MODEL, self.label.title):
+                    MANAGER.free_ram(nbytes, self)
+            others = MANAGER.ram_in_use() - self.ram_bytes
+            with self.meter.highest_ram(lambda peak: totals.note_ram(others + peak)):
+                yield
+
     @locked
     def ensure_loaded(self) -> None:
         if self.state is State.SHRUNK:
             self.refresh()
         if self.state is State.SHRUNK:
             with self.running():
+                if (plan := self.plan) and plan.total_ram_bytes > self._ram_room():
+                    self._trim_for(self._make_plan(plan.mode, plan.limits), State.SHRUNK)
                 self._fill()
         elif self.state is not State.LOADED:
             self.load()
 
     def _if_idle(self, action: Callable[[], int]) -> int:
         """Never waits, so that models which want each other's memory cannot deadlock."""
-        if not self.lock.acquire(blocking=False):
-            return 0
-        try:
-            return 0 if self.is_running else action()
-        finally:
-            self.lock.release()
+        with MANAGER.moving():
+            if not self.lock.acquire(blocking=False):
+                return 0
+            try:
+                return 0 if self.is_running else action()
+            finally:
+                self.lock.release()
 
     def evict(self, nbytes: int) -> int:
+        if self._is_in_use and nbytes < UNLIMITED:
+            nbytes = min(nbytes, self.spare_bytes)
         return self._if_idle(lambda: self.shrink(nbytes))
+
+    def release(self, nbytes: int) -> int:
+        def release() -> int:
+            self.refresh()
+            before, (kept, cached) = self.ram_bytes, self.store.without_ram(nbytes)
+            with self._trimming(kept, self._idle_state):
+                self.store.trim(kept, cached, idle=True)
+            return before - self.ram_bytes
+
+        return self._if_idle(release)
+
+    @property
+    def _idle_state(self) -> State:
+        return State.DETACHED if self.state is State.DETACHED else State.UNLOADED
 
     def unpin(self) -> None:
         def unpin() -> int:
@@ -423,7 +499,7 @@ class Model:
 
     def _leave(self, keep_ram: bool) -> int:
         before = self.held_bytes
-        with self._trimming((), State.DETACHED if self.state is State.DETACHED else State.UNLOADED):
+        with self._trimming((), self._idle_state):
             self.store.trim((), self.inventory.units if keep_ram else (), idle=True)
         return before - self.held_bytes
 
@@ -452,8 +528,14 @@ class Model:
         chosen = sorted(spread([nbytes for _, nbytes in on_file], room))
         by_block = bool(self.plan and self.plan.slot_bytes)
         with contextlib.suppress(OutOfRamError):  # they can go on waiting in the file
-            self.store.park([on_file[index][0] for index in chosen], buffers, by_block)
+            self.park([on_file[index][0] for index in chosen], buffers, by_block)
         self._settle()
+
+    def park(self, units: Sequence[Unit], buffers: Buffers, by_block: bool) -> None:
+        """Copies these units into spare RAM. It leaves the module alone, so any thread may call."""
+        with self._taking_ram():
+            self.store.park(units, buffers, by_block)
+        self._tiers = Tiers.of(self.inventory, self.store)
 
     def leave_after_use(self) -> None:
         choice = self.policy.after_use

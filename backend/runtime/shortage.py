@@ -13,7 +13,7 @@ def explain_shortage(model: Model) -> str:
     """For a model that has given up every weight that it can. Call it while the error is alive."""
     device, total = model.device, model.device.total_bytes()
     others = [h.stats() for h in MANAGER.holders() if h is not model and h.device == device]
-    outside = total - device.free_bytes() - (device.allocated_bytes() or 0)
+    outside = total - device.uncapped_free_bytes() - (device.allocated_bytes() or 0)
     merging = model.plan.work_bytes if model.plan else 0
     takers = [
         (outside, "other programs and the driver", "close other programs that use the GPU"),

@@ -113,15 +113,9 @@ class WeightStore:
         return [units[index] for index in sorted(staying, reverse=True)]
 
     def cached_for(self, plan: Plan) -> list[Unit]:
-        """The plan's RAM copies, and those that spare its load a read of the file if they fit.
-
-        One that was parked unmerged is read again, as the plan has no room to merge it each step.
-        """
+        """The plan's RAM copies, and those that spare its load a read of the file if they fit."""
         units, sizes = self._inventory.units, self._inventory.sizes
-        unmerged = {u for u, supply in self.cached.items() if u.is_derived and not supply.merged}
-        early = plan.kept - plan.late
-        planned = (units[i] for i in plan.cached if i in early or units[i] not in unmerged)
-        cached = list(self._whole_slabs(list(planned)))
+        cached = list(self._whole_slabs([units[i] for i in plan.cached]))
         passing = self._whole_slabs([units[i] for i in plan.kept - plan.cached])
         needed = sum(
             size.cached for unit, size in zip(units, sizes, strict=True) if unit in passing
@@ -130,6 +124,30 @@ class WeightStore:
         return cached + list(passing) * (
             is_apart and plan.ram_bytes + needed <= plan.limits.ram.usable
         )
+
+    def ram_to_fill(self, plan: Plan) -> int:
+        """How far its RAM rises while a store that was trimmed for the plan is filled."""
+        units, sizes = self._inventory.units, self._inventory.sizes
+        passing = sum(sizes[i].cached for i in plan.kept - plan.cached if units[i] in self.cached)
+        return plan.total_ram_bytes + passing - self.meter.ram_bytes
+
+    def without_ram(self, nbytes: int) -> tuple[list[Unit], list[Unit]]:
+        """The kept and the cached units that remain when as few as free that much RAM have gone."""
+        units, sizes = self._inventory.units, self._inventory.sizes
+        is_apart = self.device.topology is Topology.DISCRETE
+        if is_apart:
+            groups = [(group, sum(sizes[i].cached for i in group)) for group in self.slabs()]
+            groups.sort(key=lambda item: units[item[0][0]] in self.kept)
+        else:
+            groups = [((i,), sizes[i].kept) for i, unit in enumerate(units) if unit in self.kept]
+        leaving: set[Unit] = set()
+        nbytes -= self.meter.ram_bytes - self._inventory.owned_bytes - sum(n for _, n in groups)
+        while groups and nbytes > 0:
+            group, freed = groups.pop()
+            leaving.update(units[i] for i in group)
+            nbytes -= freed
+        kept = [unit for unit in self.kept if is_apart or unit not in leaving]
+        return kept, [unit for unit in self.cached if unit not in leaving]
 
     def slabs(self) -> list[Group]:
         """The indices of the units that share each slab."""
@@ -154,23 +172,26 @@ class WeightStore:
             self.kept[unit] = [w.source.read(self.device.target, False) for w in unit.weights]
         to_cache = [unit for unit in cached if unit not in self.cached]
         to_keep = [unit for unit in kept if unit not in self.kept]
-        arrived = _tally([*to_cache, *to_keep], progress)
+        late = {units[i] for i in plan.late}
+        parked = [u for u in cached if u in self.cached and not self.cached[u].merged]
+        early = set(kept) - late
+        to_merge = [unit for unit in parked if unit.is_derived and unit not in early]
+        arrived = _tally([*to_cache, *to_merge, *to_keep], progress)
         if plan.dequantized_bytes:
             self._decoded = Ring("decoded", plan.dequantized_bytes, self.device, self.meter)
         homes = self._allocate_slabs(to_cache, blocks if plan.slot_bytes else ())
         self._cache({u: h for u, h in homes.items() if not u.is_derived}, plan.buffers, arrived)
         if to_cache or to_keep or streamed:
             self.transport.start(plan.buffers)
-        for unit in (unit for unit in to_cache if unit.is_derived):
-            self._merge(unit, *homes.pop(unit))
+        for unit in (unit for unit in (*to_cache, *to_merge) if unit.is_derived):
+            self._merge(unit, homes.pop(unit) if unit in homes else self.cached[unit])
             arrived(unit)
         del homes
         travelling = [*cached, *(unit for unit in streamed if not unit.is_table)]
         self._unpin([*travelling, *self.cached], borrowed=True)
         self.transport.pins.add(self._in_ram(travelling, borrowed=True))
-        late = {units[i] for i in plan.late}
         self._keep([unit for unit in to_keep if unit not in late], arrived)
-        if plan.peak_bytes > plan.device_bytes and (to_keep or to_cache):
+        if plan.peak_bytes > plan.device_bytes and (to_keep or to_cache or to_merge):
             self.device.empty_cache()  # or later weights would split the merges' large segments
         self._keep([unit for unit in to_keep if unit in late], arrived)
         self.cached = {unit: self.cached[unit] for unit in cached}  # others only served this load
@@ -206,9 +227,7 @@ class WeightStore:
             self.streamer.resupply(unit, self._supply(unit))
         self._unpin(self._inventory.units, borrowed=True)
 
-    def _allocate_slabs(
-        self, units: Sequence[Unit], blocks: Sequence[Block]
-    ) -> dict[Unit, tuple[Allocate, Supply]]:
+    def _allocate_slabs(self, units: Sequence[Unit], blocks: Sequence[Block]) -> dict[Unit, Supply]:
         """One slab for the units of each block, and one for each other unit."""
         sizes = dict(zip(self._inventory.units, self._inventory.sizes, strict=True))
         block_of = {unit: block for block in blocks for unit in block.units}
@@ -219,35 +238,39 @@ class WeightStore:
         for group in groups.values():
             slab, start = ram.allocate(sum(sizes[unit].cached for unit in group)), 0
             for unit in group:
-                allocate = carving(slab, start, start := start + sizes[unit].cached)
-                homes[unit] = allocate, Supply((), slab=slab, sharers=len(group))
+                span = start, (start := start + sizes[unit].cached)
+                homes[unit] = Supply((), slab=slab, sharers=len(group), span=span)
         return homes
 
     def _cache(
         self,
-        homes: dict[Unit, tuple[Allocate, Supply]],
+        homes: dict[Unit, Supply],
         buffers: Buffers,
         arrived: Callable[[Unit], None],
     ) -> None:
         if not homes:
             return
         self.transport.start(buffers, to_ram=True)
-        supplies = {unit: (self._fastest(unit), allocate) for unit, (allocate, _) in homes.items()}
+        supplies = {unit: (self._fastest(unit), _carving(home)) for unit, home in homes.items()}
         with closing(load_to_ram(supplies, self.transport)) as arrivals:
             for unit, sources in arrivals:
-                self.cached[unit] = replace(homes[unit][1], sources=sources)
+                self.cached[unit] = replace(homes[unit], sources=sources)
                 arrived(unit)
 
-    def _merge(self, unit: Unit, allocate: Allocate, empty: Supply) -> None:
-        """On the device, since another processor would round differently."""
+    def _merge(self, unit: Unit, home: Supply) -> None:
+        """On the device, since another processor would round differently.
+
+        A unit that was read ahead is merged from its place in RAM, and returns to that place.
+        """
         self._count(arriving=[unit])
-        unpatched = self._fastest(unit)
-        ((_, weights),) = load_to_device({unit: unpatched}, self.transport)
+        ((_, weights),) = load_to_device({unit: self._fastest(unit)}, self.transport)
+        self.cached.pop(unit, None)  # half written, it would pass for the unmerged weights
+        allocate, bases = _carving(home), (weight.source.fastest for weight in unit.weights)
         sources = [
             base if not weight.is_derived and base.is_in_ram else merged.download(allocate)
-            for weight, merged, base in zip(unit.weights, weights, unpatched.sources, strict=True)
+            for weight, merged, base in zip(unit.weights, weights, bases, strict=True)
         ]
-        self.cached[unit] = replace(empty, sources=sources, merged=True)
+        self.cached[unit] = replace(home, sources=sources, merged=True)
 
     def _in_ram(self, units: Collection[Unit], borrowed: bool) -> Iterator[torch.Tensor]:
         for supply in map(self._supply, units):
@@ -267,6 +290,11 @@ class WeightStore:
         )
         slabs = {id(s.slab): s.slab.nbytes for s in self.cached.values() if s.slab is not None}
         self.meter.hold("cached", ram=sum(slabs.values()))
+
+
+def _carving(home: Supply) -> Allocate:
+    assert home.slab is not None
+    return carving(home.slab, *home.span)
 
 
 def _tally(units: Sequence[Unit], progress: Progress | None) -> Callable[[Unit], None]:

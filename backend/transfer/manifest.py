@@ -25,6 +25,7 @@ class Supply:
     merged: bool = False  # already patched and quantized
     slab: torch.Tensor | None = None
     sharers: int = 1  # the units in that slab
+    span: tuple[int, int] = (0, 0)  # this unit's range of it
 
 
 def travel_layout(part: Part, device: Device) -> Layout:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..planning.plan import Limits, Topology
@@ -39,6 +39,16 @@ class Meter:
             yield
         finally:
             self.hold("work")
+
+    @contextmanager
+    def highest_ram(self, tell: Callable[[int], None]) -> Iterator[None]:
+        """Tells the most RAM that was held inside."""
+        before, self.peak_ram_bytes = self.peak_ram_bytes, self.ram_bytes
+        try:
+            yield
+        finally:
+            tell(self.peak_ram_bytes)
+            self.peak_ram_bytes = max(self.peak_ram_bytes, before)
 
     def reset_peaks(self) -> None:
         self.peak_device_bytes, self.peak_ram_bytes = self.device_bytes, self.ram_bytes

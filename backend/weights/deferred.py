@@ -11,8 +11,9 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, cast
@@ -32,11 +33,33 @@ _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _USUAL_SHARE = 0.1  # of a file: a loader needs its tokenizer, scales and markers at once
 
 
-class _Reads:
-    """What one loader has read from each file, by the function that needed it."""
+class Deferral:
+    """One loader's run: what it has deferred, and what it has read, by the function that did.
 
-    def __init__(self) -> None:
+    `for_any_code` is for a loader that may keep what it builds. It gets the devices that it asks
+    for, and no lazy tensor until `has_begun` is set.
+    """
+
+    def __init__(self, for_any_code: bool = False) -> None:
+        self.keeps_devices, self.has_begun = for_any_code, not for_any_code
+        self.origins: weakref.WeakSet[Origin] = weakref.WeakSet()
+        self._mapped: dict[int, tuple[Callable[[], Any], FileSource]] = {}
         self._by_file: dict[ReadOnlyFile, Counter[str]] = {}
+
+    def add_mapped(self, pairs: Iterable[tuple[torch.Tensor, FileSource]]) -> None:
+        """Copying one of these read-only views of a file is deferred too."""
+        self._mapped |= {id(tensor): (weakref.ref(tensor), source) for tensor, source in pairs}
+
+    def lazy_twin(self, tensor: Any) -> Any:
+        if id(tensor) in self._mapped:
+            reference, source = self._mapped[id(tensor)]
+            if Layout.of(tensor) == source.layout and reference() is tensor:
+                return lazy_tensor(source)
+        return tensor
+
+    def defers(self, device: Any) -> bool:
+        kind = torch.device(device or "cpu").type
+        return self.has_begun and (kind == "cpu" if self.keeps_devices else kind != "meta")
 
     def note(self, source: FileSource) -> None:
         self._by_file.setdefault(source.file, Counter())[_caller()] += source.layout.nbytes
@@ -63,9 +86,9 @@ def _caller() -> str:
     return f"{frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)}"
 
 
-def _current_reads() -> _Reads | None:
+def _current() -> Deferral | None:
     """None unless this thread is deferring."""
-    return getattr(_thread, "reads", None)
+    return getattr(_thread, "deferral", None)
 
 
 class Deferred(Origin):
@@ -76,11 +99,13 @@ class Deferred(Origin):
     def __init__(self, layout: Layout, source: FileSource | None = None) -> None:
         self.layout, self.source = layout, source
         self.data: torch.Tensor | None = None
+        if (deferral := _current()) is not None:
+            deferral.origins.add(self)
 
     def read(self) -> torch.Tensor:
         if self.source is not None:
-            if (reads := _current_reads()) is not None:
-                reads.note(self.source)
+            if (deferral := _current()) is not None:
+                deferral.note(self.source)
             return Part(self.source, self.layout).read()
         if self.data is None:
             self.data = self.layout.in_ram().zero_()
@@ -98,14 +123,15 @@ class Deferred(Origin):
         yield self.data
 
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
-        if _current_reads() is None:
+        if (deferral := _current()) is None:
             return NotImplemented
         if func is aten.copy_.default and not tensor.steps:
             source = _source_for_cast(args[1], tensor.dtype)
             if source is not None and source.layout.shape == self.layout.shape:
                 self.source, self.data = source, None
                 return tensor
-        if func in (aten._to_copy.default, aten.clone.default) and self.data is None:
+        is_copy = func in (aten._to_copy.default, aten.clone.default)
+        if is_copy and self.data is None and deferral.defers(kwargs.get("device")):
             # The device is ignored: nothing may reach it before there is a plan.
             options = {name: kwargs.get(name) for name in ("dtype", "memory_format")}
             layout = Layout.of(aten._to_copy.default(Layout.of(tensor).meta(), **options))
@@ -149,14 +175,21 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        deferral = _current()
+        if deferral is None or not deferral.has_begun:
+            return func(*args, **kwargs)
         if func is torch.empty and kwargs.keys() <= {"dtype", "device", "size"}:
             like = func(*args, **{**kwargs, "device": "meta"})
-            wants_meta = torch.device(kwargs.get("device") or "cpu").type == "meta"
-            if like.numel() and not wants_meta:
+            if like.numel() and deferral.defers(kwargs.get("device")):
                 return LazyTensor(Deferred(Layout.of(like)))
+        if func is torch.Tensor.clone:
+            args = deferral.lazy_twin(args[0]), *args[1:]
+        if func is torch.Tensor.copy_ and len(args) > 1:
+            args = args[0], deferral.lazy_twin(args[1]), *args[2:]
         if func is torch.Tensor.copy_ and type(args[0]) is torch.nn.Parameter:
             source = _source_for_cast(args[1], args[0].dtype)
-            if source is not None and source.layout.shape == args[0].shape and is_dense(args[0]):
+            is_alike = source is not None and source.layout.shape == args[0].shape
+            if is_alike and is_dense(args[0]) and deferral.defers(args[0].device):
                 with suppress(RuntimeError):  # something else holds it, so fill it as asked
                     become(args[0], LazyTensor(Deferred(Layout.of(args[0]), source)))
                     return args[0]
@@ -169,17 +202,16 @@ class _Deferring(TorchFunctionMode):
 
 
 @contextmanager
-def deferring() -> Iterator[None]:
+def deferring(deferral: Deferral | None = None) -> Iterator[None]:
     """Affects this thread only. Call `settle` on the modules that were built."""
-    before = _current_reads()
-    _thread.reads = reads = before or _Reads()
+    before, deferral = _current(), deferral or Deferral()
+    _thread.deferral = deferral
     try:
         with _Deferring():
             yield
     finally:
-        _thread.reads = before
-    if before is None:
-        reads.warn_if_large()
+        _thread.deferral = before
+    deferral.warn_if_large()
 
 
 def settle(root: torch.nn.Module) -> None:

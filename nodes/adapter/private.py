@@ -26,6 +26,7 @@ NEEDED_TO_START = {
     "comfy.patcher_extension": ("CallbacksMP", "WrappersMP"),
     "comfy_api.latest": ("Caching", "ComfyAPI", "ComfyExtension", "io.MatchType", "ui"),
     "comfy_execution.cache_provider": ("register_cache_provider", "unregister_cache_provider"),
+    "comfy_execution.graph": ("ExecutionList", "get_input_info"),
     "comfy_execution.graph_utils": ("is_link",),
     "comfy_execution.progress": ("ProgressHandler", "add_progress_handler", "get_progress_state"),
     "comfy_execution.utils": ("get_executing_context",),
@@ -49,6 +50,7 @@ NEEDED_FOR_MODELS = {
         "ModelPatcher.is_dynamic",
         "ModelPatcher.partially_load",
         "ModelPatcher.partially_unload",
+        "ModelPatcher.patch_hook_weight_to_device",
         "ModelPatcher.patch_weight_to_device",
         "ModelPatcher.unpatch_model",
         "move_weight_functions",
@@ -73,7 +75,8 @@ NEEDED_FOR_MODELS = {
     "comfy.memory_management": ("aimdo_enabled",),
     "comfy.ops": ("pick_operations",),
     "comfy.lora": ("calculate_shape", "calculate_weight"),
-    "comfy.utils": ("ProgressBar", "convert_old_quants"),
+    "comfy.hooks": ("EnumHookMode.MinVram",),
+    "comfy.utils": ("ProgressBar", "convert_old_quants", "get_attr"),
     "comfy.sd": (
         "CLIP",
         "CLIPType",
@@ -82,6 +85,20 @@ NEEDED_FOR_MODELS = {
         "load_state_dict_guess_config",
         "load_text_encoder_state_dicts",
     ),
+}
+
+# Without one of these, a prompt with a Memory Budget is refused. The budget wraps each of them.
+NEEDED_FOR_BUDGET = {
+    "comfy.model_management": (
+        "LoadedModel.model_load",
+        "text_encoder_initial_device",
+        "text_encoder_offload_device",
+        "unet_inital_load_device",
+        "unet_offload_device",
+        "vae_offload_device",
+    ),
+    "comfy.utils": ("load_torch_file",),
+    "comfy_execution.graph": ("ExecutionList.ux_friendly_pick_node",),
 }
 
 
@@ -130,3 +147,19 @@ def mapped_file_offset(tensor: torch.Tensor) -> int | None:
 def full_load_dtype(layer: Any, name: str, held: torch.dtype) -> torch.dtype | None:
     """Dynamic VRAM keeps the file's dtype, and notes the one that a full load would have."""
     return getattr(layer, f"{name}_comfy_model_dtype", held)
+
+
+def lacks_dtype(layer: torch.nn.Module) -> bool:
+    """Whether Dynamic VRAM built the layer without knowing its weight's dtype."""
+    return vars(layer).get("weight_comfy_model_dtype", True) is None
+
+
+def dynamic_patchers(module: torch.nn.Module) -> set[int]:
+    """The ids of a module's dynamic patchers. The last to die frees its pinned RAM."""
+    ids: set[int] = getattr(module, "dynamic_patchers", set())
+    return ids
+
+
+def is_gguf_patcher(patcher: Any) -> bool:
+    """ComfyUI-GGUF's own `load` only tidies up after the host's."""
+    return hasattr(patcher, "patch_on_device") and hasattr(patcher, "mmap_released")

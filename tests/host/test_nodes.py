@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.hosts import CHECKOUT
-from support.server import Graph, PromptError, output
-from support.workflows import MODES, inputs, model_chain, sample, sampled, scenario, unet
+from support.server import Graph, PromptError
+from support.workflows import MODES, model_chain, sample, sampled, scenario, unet
 
 POLICY_NODES = {"MemoryMode": "model", "MemoryModeCLIP": "clip", "MemoryModeVAE": "vae"}
 LOADERS = {
@@ -82,7 +82,7 @@ def test_the_stats_cover_the_hosts_models_too_and_name_no_folder(each_cpu):
     ours = model_chain(graph, "flux", {"mode": "stream", "ram_budget": "3 MB"}, on_demand=True)
     each_cpu.digests(graph, sample(graph, ours), sample(graph, unet(graph, "wan"), "wan"))
     stats = each_cpu.get("/api/memory_mode/stats")
-    assert list(stats) == ["schema", "pending_free", "devices", "ram", "models"]
+    assert list(stats) == ["schema", "pending_free", "devices", "ram", "models", "budget"]
     models = {model["name"]: model for model in stats["models"]}
     flux, wan = models["flux.safetensors"], models["wan.safetensors"]
     assert (flux["owner"], flux["kind"], flux["node_id"]) == ("memory_mode", "model", ours[0])
@@ -139,18 +139,3 @@ def test_disk_needs_a_known_file(cpu):
 
     node, text = refusal(cpu, build)
     assert node == "MemoryMode" and "needs a file" in text and "choose mode 'stream'" in text
-
-
-def hooked(graph):
-    given = inputs(graph, "1 16 8 8")
-    options = {"lora_name": "flux.safetensors", "strength_model": 1.0}
-    hooks = graph.add("CreateHookLoraModelOnly", **options)
-    properties = {"strength": 1.0, "set_cond_area": "default", "hooks": hooks}
-    positive = graph.add("ConditioningSetProperties", cond_NEW=output(given, 0), **properties)
-    return sample(
-        graph, model_chain(graph, "flux", {"mode": "layer"}), positive=positive, given=given
-    )
-
-
-def test_what_cannot_work_is_refused_by_name(cpu):
-    assert refusal(cpu, hooked)[1].startswith("Hook LoRAs")

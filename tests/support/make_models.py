@@ -178,6 +178,7 @@ def make_diffusion_models():
         save("diffusion_models", name, quantised(tiny, host_format, **options))
         save("loras", name, lora_for(tiny, "diffusion_model.", "blocks"))
     save_diffusion_model("flux_deep", flux(128, 8, 16), "blocks")
+    save("diffusion_models", "flux_deep_other", flux(128, 8, 16, seed="other"))
     wider = {"diffusion_model.img_in.reshape_weight": torch.tensor([128, 128])}
     wider |= lora_for({"img_in.weight": torch.empty(128, 128)}, "diffusion_model.", "")
     save("loras", "flux_wider", wider)

@@ -20,6 +20,13 @@ def lora(graph, model, name, strength=1.0):
     )
 
 
+def budgeted(vram="auto", ram="auto"):
+    """A new graph whose first node is a Memory Budget."""
+    graph = Graph()
+    graph.add("MemoryModeBudget", vram_budget=vram, ram_budget=ram)
+    return graph
+
+
 def inputs(graph, shape):
     return graph.add("ProbeInputs", shape=shape, nonce=next(NONCES))
 

@@ -24,6 +24,18 @@ def node_of(graph: Any, node_id: str) -> Node:
     return Node(node_id, node["class_type"], title, reads_weights)
 
 
+def ancestors(graph: Any, node_ids: list[str]) -> set[str]:
+    """These nodes and all that feed them."""
+    found: set[str] = set()
+    pending = list(node_ids)
+    while pending:
+        node_id = pending.pop()
+        if node_id not in found and graph.has_node(node_id):
+            found.add(node_id)
+            pending += [v[0] for v in graph.get_node(node_id)["inputs"].values() if is_link(v)]
+    return found
+
+
 def signature(graph: Any, node_id: str, without: str | None = None) -> str:
     """Of the node and all that feeds it, however they are numbered, as the host's cache goes."""
     positions, described = {node_id: 0}, []

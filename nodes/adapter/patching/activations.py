@@ -35,7 +35,7 @@ def _fused_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
     return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
 
 
-def _twin_of(model: torch.nn.Module) -> Any:
+def twin_of(model: torch.nn.Module) -> Any:
     twin = shapes_only(model)
     for layer in twin.modules():
         if hasattr(layer, "comfy_cast_weights"):  # quantised kernels cannot run on shapes
@@ -56,7 +56,7 @@ def traced_bytes(
 
     try:
         with torch.inference_mode(False):
-            twin = _twin_of(model)
+            twin = twin_of(model)
         return peak_bytes(step)
     except Exception:
         log.debug("Memory Mode could not trace %s.", type(model).__name__, exc_info=True)
@@ -65,7 +65,7 @@ def traced_bytes(
 
 def twin_as_patched(patcher: Any) -> Any:
     """A LoRA may resize a weight, and the module may hold a sibling's LoRA just now."""
-    twin = _twin_of(patcher.model)
+    twin = twin_of(patcher.model)
     weights = dict(twin.named_parameters())
     for key in weights.keys() & {*patcher.backup, *patcher.patches}:
         plain = patcher.backup[key].weight if key in patcher.backup else weights[key]
@@ -141,5 +141,5 @@ def _conditions(model: Any, x: torch.Tensor, conditioning: Any) -> dict[str, Any
         "noise": noise,
         "device": noise.device,
     }
-    prepared = _twin_of(model).extra_conds(**given)  # the real model's weights must stay put
+    prepared = twin_of(model).extra_conds(**given)  # the real model's weights must stay put
     return {name: value.process_cond(batch_size=len(x)).cond for name, value in prepared.items()}

@@ -25,6 +25,7 @@ from .activations import hosts_estimate
 from .after_use import KEEPER
 from .attachment import (
     KEY,
+    OPENED,
     Attachment,
     Estimate,
     Lineage,
@@ -68,8 +69,13 @@ def _vae_estimate(per_item: Any, dtype: torch.dtype) -> Estimate:
     return estimate
 
 
+def _no_estimate(*args: Any, **kwargs: Any) -> float:
+    return 0
+
+
 _MODEL = _Subject("model", "UNETLoader", {"apply_model": hosts_estimate})
-_CLIP = _Subject("clip", "CLIPLoader", {"encode_token_weights": lambda *args, **kwargs: 0})
+_CLIP = _Subject("clip", "CLIPLoader", {"encode_token_weights": _no_estimate})
+_OTHER = _Subject("module", "", dict.fromkeys(("forward", "encode", "decode"), _no_estimate))
 
 
 def _vae_subject(vae: Any) -> _Subject:
@@ -105,6 +111,19 @@ def attachment_for_model(model: Any) -> Attachment:
     return attachment_of(patcher) or _new_attachment(patcher, _MODEL, source_paths(patcher), None)
 
 
+def attachment_by_object(patcher: Any, owner: Any) -> Attachment:
+    """For any model of the host's. `owner` is the object that holds the patcher, if it is known."""
+    if isinstance(owner, comfy.sd.VAE):
+        subject = _vae_subject(owner)
+    elif patcher.is_clip:
+        subject = _CLIP
+    else:
+        subject = _MODEL if hasattr(patcher.model, "apply_model") else _OTHER
+    attachment = _new_attachment(patcher, subject, source_paths(patcher), None)
+    attachment.label = replace(attachment.label, leaner_loader=None)
+    return attachment
+
+
 def _checked(patcher: Any, name: str) -> Any:
     private.check_host()
     if not isinstance(patcher, comfy.model_patcher.ModelPatcher):
@@ -135,7 +154,7 @@ def adopt_loaded(
         patcher.attachments[KEY] = attachment
     else:
         patcher.unpatch_model(CPU)  # the host loads some models as it builds them
-        _take(patcher, attachment)
+        take(patcher, attachment)
     return value
 
 
@@ -154,6 +173,7 @@ def _new_attachment(
         replace(label, leaner_loader=title_of(loader) if has_twin else None),
         paths,
         subject.entry_points,
+        deferred=patcher.model in OPENED and OPENED[patcher.model].is_deferred,
         default_dtype=subject.default_dtype,
         dynamic_class=type(patcher) if patcher.is_dynamic() else None,
     )
@@ -165,15 +185,15 @@ def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> App
     paths = source_paths(patcher) or place.upstream_paths(subject.kind)
     attachment = earlier or _new_attachment(patcher, subject, paths, node_id)
     attachment = replace(
-        attachment, policy=policy, label=replace(attachment.label, node_id=node_id)
+        attachment, policy=policy, label=replace(attachment.label, node_id=node_id), adoption=None
     )
     if attachment.origin is not None:
         KEEPER.set_kept(attachment.origin, policy.after_use is AfterUse.KEEP)
-    if not isinstance(patcher, ManagedPatcher):
+    if not isinstance(patcher, ManagedPatcher) or (earlier and earlier.adoption):
         attachment.lineage = Lineage()
 
     if attachment.dynamic_class is not None and policy.is_plain_auto:
-        twin = _clone_as(patcher, attachment.dynamic_class)
+        twin = clone_as(patcher, attachment.dynamic_class)
         twin.attachments[KEY] = replace(attachment, lineage=Lineage())
         log.info("Memory Mode: %s runs as host (%s).", attachment.label.name, HOST_REASON)
         return Applied(twin, f"host: {HOST_REASON}.")
@@ -184,10 +204,10 @@ def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> App
         twin = patcher.clone(disable_dynamic=True, model_override=shared)
     else:
         twin = patcher.clone()
-    return Applied(twin, _take(twin, attachment))
+    return Applied(twin, take(twin, attachment))
 
 
-def _clone_as(patcher: Any, dynamic_class: type) -> Any:
+def clone_as(patcher: Any, dynamic_class: type) -> Any:
     if patcher.is_dynamic():
         return patcher.clone()
     own_class, patcher.__class__ = patcher.__class__, dynamic_class
@@ -199,7 +219,7 @@ def _clone_as(patcher: Any, dynamic_class: type) -> Any:
     return twin
 
 
-def _take(patcher: Any, attachment: Attachment) -> str:
+def take(patcher: Any, attachment: Attachment) -> str:
     """Makes `patcher` ours, checks its policy, and returns what the node has to say."""
     if not isinstance(patcher, ManagedPatcher):
         make_managed(patcher)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,6 +29,25 @@ class LoaderOutput(NamedTuple):
     files: str  # the identity of the files as they were
 
 
+class Opened(NamedTuple):
+    """The files from which a loader built a module under a Memory Budget."""
+
+    paths: tuple[str, ...]
+    is_deferred: bool  # its weights are still in them
+
+
+OPENED: weakref.WeakKeyDictionary[torch.nn.Module, Opened] = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False)
+class Adoption:
+    """The host's patchers that a Memory Budget has made ours, and how they were before."""
+
+    offload_device: torch.device
+    earlier: Attachment | None
+    patchers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # and their clones
+
+
 @dataclass(eq=False)
 class Attachment:
     """The policy, and all else that loading under it needs."""
@@ -36,11 +56,12 @@ class Attachment:
     label: Label
     paths: tuple[str, ...]
     entry_points: Mapping[str, Estimate]
-    deferred: bool = False  # built by our loaders, so there is no host copy
+    deferred: bool = False  # built from lazy tensors, so there is no host copy
     origin: LoaderOutput | None = None
     default_dtype: torch.dtype = torch.float32  # of a layer that was built without one
     dynamic_class: type | None = None  # set if the model came from Dynamic VRAM
     lineage: Lineage = field(default_factory=Lineage)
+    adoption: Adoption | None = None  # set if only a Memory Budget has put it under a policy
 
 
 def attachment_of(patcher: Any) -> Attachment | None:
@@ -60,7 +81,8 @@ def source_paths(patcher: Any) -> tuple[str, ...]:
     factory = getattr(patcher, "cached_patcher_init", None)
     first = factory[1][0] if factory and factory[1] else ()
     candidates = first if isinstance(first, list | tuple) else [first]
-    return tuple(os.fspath(path) for path in candidates if isinstance(path, str | os.PathLike))
+    paths = tuple(os.fspath(path) for path in candidates if isinstance(path, str | os.PathLike))
+    return paths or OPENED.get(patcher.model, Opened((), False)).paths
 
 
 def name_of(patcher: Any, paths: tuple[str, ...]) -> str:

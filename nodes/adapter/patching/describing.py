@@ -45,7 +45,7 @@ class Describer:
         self._paths = [path for path in attachment.paths if is_safetensors(path) or is_gguf(path)]
         self._has_pickle = len(self._paths) < len(attachment.paths)
         self._lineage = weakref.ref(attachment.lineage)  # a session ends with it, and holds us
-        self._borrowed = not attachment.deferred
+        self._borrowed = not attachment.deferred or attachment.dynamic_class is not None
         self._is_dynamic = attachment.dynamic_class is not None
         self._default_dtype = attachment.default_dtype
         self._wants_file = wants_file(attachment, device)

@@ -7,12 +7,14 @@ import copy
 import functools
 import math
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import comfy.hooks
 import comfy.lora
 import comfy.model_management
+import comfy.utils
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -24,6 +26,7 @@ from ....backend.weights.weight import MergeError, Patch
 from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
+HookPatches = Mapping[str, Sequence[Any]]  # the entries of the hooks that are on, by key
 WeightFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -65,11 +68,32 @@ def loras_of(patcher: Any, layers: Layers, at_runtime: bool, unmerged: Collectio
                 continue
             loras.merged[key] = Patch(
                 identity=tuple(map(_identity, entries)),
-                function=functools.partial(_merge, merger, weakref.ref(layer), name, key),
+                function=functools.partial(_merge, merger, weakref.ref(layer), key),
                 work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
                 shape=shape if is_resized else None,
             )
     return loras
+
+
+def with_hooks(patcher: Any, merged: Mapping[str, Patch], hooks: HookPatches) -> dict[str, Patch]:
+    """As on stock, a hook LoRA is merged into the weight that the ordinary ones have made."""
+    patches = dict(merged)
+    merger = _merger(patcher, patcher.stock_class) if hooks else None
+    for key, entries in hooks.items():
+        prefix, _, name = key.rpartition(".")
+        layer, base = comfy.utils.get_attr(patcher.model, prefix), merged.get(key)
+        weight = patcher.backup[key].weight if key in patcher.backup else getattr(layer, name)
+        # Beyond an ordinary merge it holds its input's copy, and its working copy is fp32.
+        work = (
+            _work_bytes(weight, weight.numel(), entries, patcher.load_device) + 6 * weight.numel()
+        )
+        patches[key] = Patch(
+            identity=(base and base.identity, "hooks", *map(_identity, entries)),
+            function=functools.partial(_hook, merger, weakref.ref(layer), key, base, list(entries)),
+            work_bytes=max(aligned(work), base.work_bytes if base else 0),
+            shape=base.shape if base else None,
+        )
+    return patches
 
 
 def _identity(entry: tuple[Any, ...]) -> Hashable:
@@ -94,6 +118,7 @@ def _merger(patcher: Any, stock_class: type) -> Any:
     )
     for name in ("attachments", "additional_models", "callbacks", "wrappers", "injections"):
         setattr(merger, name, {})
+    merger.hook_backup, merger.cached_hook_patches = {}, {}
     merger.object_patches = merger.object_patches_backup = {}
     return merger
 
@@ -130,21 +155,44 @@ def _patched(entries: Sequence[Any], key: str, weight: torch.Tensor) -> torch.Te
     return result
 
 
-def _merge(
-    merger: Any, layer_ref: weakref.ref[torch.nn.Module], name: str, key: str, weight: torch.Tensor
+def _merged_by(
+    merge: Callable[[], None], layer: torch.nn.Module | None, key: str, weight: torch.Tensor
 ) -> torch.Tensor:
-    layer = layer_ref()
+    """The host merges what it finds in the layer, so the weight is put there for a moment."""
     assert layer is not None
+    name = key.rpartition(".")[2]
     parameters: dict[str, Any] = layer._parameters
     before = parameters[name]
     parameters[name] = as_parameter(weight, False)
     try:
         with _never_skipping(key):
-            merger.patch_weight_to_device(key, device_to=weight.device)
+            merge()
         merged: torch.Tensor = parameters[name]
         return merged
     finally:
         parameters[name] = before
+
+
+def _merge(
+    merger: Any, layer: weakref.ref[torch.nn.Module], key: str, weight: torch.Tensor
+) -> torch.Tensor:
+    merge = functools.partial(merger.patch_weight_to_device, key, device_to=weight.device)
+    return _merged_by(merge, layer(), key, weight)
+
+
+def _hook(
+    merger: Any,
+    layer: weakref.ref[torch.nn.Module],
+    key: str,
+    base: Patch | None,
+    entries: Sequence[Any],
+    weight: torch.Tensor,
+) -> torch.Tensor:
+    def merge() -> None:
+        merger.hook_backup, merger.hook_mode = {key: None}, comfy.hooks.EnumHookMode.MinVram
+        merger.patch_hook_weight_to_device(None, {key: entries}, key, {key: [(weight, None)]}, None)
+
+    return _merged_by(merge, layer(), key, base.function(weight) if base else weight.clone())
 
 
 def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device: Any) -> int:

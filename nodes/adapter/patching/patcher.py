@@ -10,6 +10,7 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 
 from ....backend.errors import MemoryModeError, UnsupportedError
+from ....backend.hardware.device import Device
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.runtime.guard import evictable_bytes
 from ..monitoring.showing import because_the_host_frees, refusing_for
@@ -50,7 +51,14 @@ class ManagedPatcher(_StockPatcher):
         twin.size, twin.planned = self.size, self.planned
         if not isinstance(twin, ManagedPatcher):  # some patchers clone into their own class
             make_managed(twin)
+        if (attachment := attachment_of(twin)) is not None and attachment.adoption is not None:
+            attachment.adoption.patchers.add(twin)
         return twin
+
+    def set_in_use_by_current_prompt(self, in_use: bool) -> None:
+        """The host calls this at a prompt's end on each patcher that was dynamic during it."""
+        dynamic_class: Any = self.attachment.dynamic_class
+        dynamic_class.set_in_use_by_current_prompt(self, in_use)
 
     def stock_size(self) -> int:
         return int(super().model_size())
@@ -67,7 +75,9 @@ class ManagedPatcher(_StockPatcher):
             with contextlib.suppress(MemoryModeError):
                 self.planned = self.patches_uuid, session.device_bytes_for(self, attachment)
         # The host knows nothing of the VRAM for other programs, and would leave idle models in it.
-        reserved = MANAGER.reserved_device_bytes * attachment.policy.vram_budget.is_auto
+        reserved = (
+            MANAGER.reserve(Device.of(self.load_device)) * attachment.policy.vram_budget.is_auto
+        )
         loaded: int = self.loaded_size() if self._attached_session() else 0
         return max(self.planned[1], loaded) + reserved
 
@@ -102,6 +112,7 @@ class ManagedPatcher(_StockPatcher):
         except BaseException:
             self.detach()
             raise
+        self.current_hooks = None
         is_whole = session.model.store.streamer is None
         for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
             callback(self, self.load_device, offered_bytes, force_patch_weights, is_whole)
@@ -140,12 +151,17 @@ class ManagedPatcher(_StockPatcher):
         return ancestor
 
     def patch_hooks(self, hooks: Any) -> None:
-        if self.get_combined_hook_patches(hooks):
-            raise UnsupportedError(
-                "Hook LoRAs rewrite weights during sampling, which Memory Mode cannot follow. "
-                "Use an ordinary LoRA loader, or a stock loader and no Memory Mode node."
-            )
-        super().patch_hooks(hooks)
+        """The host would write into the weights, which a streamed one cannot keep."""
+        with self.use_ejected():
+            super().unpatch_hooks()  # those of a stock branch
+            if (session := self._attached_session()) is not None:
+                session.set_hooks(self, self.get_combined_hook_patches(hooks))
+            self.current_hooks = hooks
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        super().unpatch_hooks(*args, **kwargs)
+        if (session := self._attached_session()) is not None:
+            session.set_hooks(self, {})
 
 
 def make_managed(patcher: Any) -> None:

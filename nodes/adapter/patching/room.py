@@ -35,7 +35,7 @@ def _unspent(value: Any) -> Any:
     return value
 
 
-def _has_foreign_steps(kwargs: Mapping[str, Any]) -> bool:
+def has_foreign_steps(kwargs: Mapping[str, Any]) -> bool:
     """Another pack's patch may count its calls or cache a step, and so not bear repeating."""
     options = kwargs.get("transformer_options", {})
     wrappers = options.get("wrappers", {})
@@ -82,7 +82,7 @@ class RoomGuard:
             unchanged, is_oom = Unchanged(args), comfy.model_management.is_oom
             return (
                 attempt,
-                lambda e: is_oom(e) and not _has_foreign_steps(kwargs) and bool(unchanged),
+                lambda e: is_oom(e) and not has_foreign_steps(kwargs) and bool(unchanged),
             )
 
         with refusing_for(self._model.label):

@@ -35,9 +35,10 @@ from ....backend.runtime.serving import ManagedModel
 from .. import private
 from .activations import StepTraces
 from .attachment import Attachment, Lineage
+from .capping import CapGuard, fits_the_cap
 from .describing import Describer, wants_file
 from .layer_state import LayerState
-from .merging import Layers, Loras, loras_of
+from .merging import HookPatches, Layers, Loras, loras_of, with_hooks
 from .room import RoomGuard
 
 _ATTRIBUTE = "memory_mode_session"
@@ -128,12 +129,16 @@ class Session:
         self.model = ManagedModel(module, device, attachment.label, Rules(borrowed=True))
         self.is_attached = False
         self._has_host_copy = not attachment.deferred
+        # Under a budget, Dynamic VRAM's mapping of the file is no reason to drop our RAM copies.
+        is_mapped = attachment.adoption is not None and attachment.dynamic_class is not None
+        self._keeps_copies = attachment.deferred or is_mapped
         self._lineages: set[int] = set()
         self._owner: int | None = None
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
         self._backup: dict[str, Any] = {}
         self._patcher: Callable[[], Any] = lambda: None  # the one that has it loaded, held weakly
         self._unmerged: set[str] = set()
+        self._hooks: HookPatches = {}
         self._layers, self.traces = LayerState(), StepTraces()
         self._guards: list[Interception] = []
         this = weakref.proxy(self)
@@ -180,9 +185,18 @@ class Session:
         if not self.is_attached and patcher.model.current_weight_patches_uuid is None:
             self.model.label = attachment.label
             self.model.configure(attachment.policy, rules)
-            if self._has_host_copy:
+            if not self._keeps_copies:
                 self.model.forget()
         return plan
+
+    def expect(self, patcher: Any, attachment: Attachment) -> bool:
+        """Takes on the patcher's LoRAs, so that weights read now serve its load. False if not."""
+        if self.is_attached:
+            return self._configured is not None and self._configured[0] == patcher.patches_uuid
+        if self._keeps_copies and patcher.model.current_weight_patches_uuid is None:
+            self.preview(patcher, attachment)
+            return True
+        return False
 
     def load(self, patcher: Any, attachment: Attachment, device_room: int) -> None:
         """The module must hold no other patcher's work, unless that patcher is ours."""
@@ -194,7 +208,9 @@ class Session:
             f.has_changed() for f in files_of(self.model.inventory.units)
         ):
             self.detach()  # the host's copy still has the model as it was loaded
-        is_new, self._configured = wanted != self._configured, wanted
+            self.model.forget()
+        is_new = wanted != self._configured or bool(self._hooks)
+        self._configured, self._hooks = wanted, {}
         self.is_attached, self._backup, self._patcher = True, patcher.backup, weakref.ref(patcher)
         self.model.label = attachment.label
         if is_new:
@@ -202,13 +218,33 @@ class Session:
         else:
             self.model.configure(attachment.policy)
         self._publish_originals()
-        self.model.load(device_room, _LoadProgress())
+        if fits_the_cap(self.model):
+            self._make_least_room()
+            self.model.load(device_room, _LoadProgress())
+        else:
+            self.model.attach()  # its first call is refused, which can count the activations too
         self._guard(patcher.model, attachment)
         patcher.model.current_weight_patches_uuid = patcher.patches_uuid
+
+    def _make_least_room(self) -> None:
+        """A model that the host has just loaded beside this one may have left it too little."""
+        model = self.model
+        if MANAGER.totals is not None and not model.device.is_cpu:
+            with because(Why.ROOM_FOR_MODEL, model.label.title):
+                missing = model.least_device_bytes - model.held_bytes
+                MANAGER.free(missing, model.device, model, ours_only=True)
+            model.device.empty_cache()  # the last call's cache would count on top of the weights
+
+    def set_hooks(self, patcher: Any, hooks: HookPatches) -> None:
+        """Hook LoRAs change during sampling. Their weights are merged again at the next call."""
+        if hooks or self._hooks:
+            self._hooks = hooks
+            self._configure(patcher, patcher.attachment, self._unmerged)
 
     def _configure(self, patcher: Any, attachment: Attachment, unmerged: set[str]) -> None:
         layers = private.loadable_layers(patcher)
         loras, self._unmerged = _loras(patcher, attachment, layers, unmerged), unmerged
+        loras.merged = with_hooks(patcher, loras.merged, self._hooks)
         rules = rules_for(patcher, attachment, layers, guess=False, loras=loras)
         self._layers.apply(patcher, layers, loras, self.model.device.target)
         count = len(unmerged - loras.merged.keys())
@@ -239,11 +275,12 @@ class Session:
 
     def _guard(self, module: torch.nn.Module, attachment: Attachment) -> None:
         self._unguard()
-        self._guards = [
-            Interception(module, method, RoomGuard(self.model, attachment, method, self.traces))
-            for method in attachment.entry_points
-            if callable(getattr(module, method, None))
-        ]
+        for method in attachment.entry_points:
+            if callable(getattr(module, method, None)):
+                guard = RoomGuard(self.model, attachment, method, self.traces)
+                self._guards.append(
+                    Interception(module, method, CapGuard(self.model, method, guard))
+                )
 
     def _unguard(self) -> None:
         while self._guards:
@@ -264,13 +301,13 @@ class Session:
         if not self.is_attached:
             return False
         self._unguard()
-        self.model.detach(not (self._has_host_copy or self.model.device.is_cpu), in_finaliser)
+        self.model.detach(self._keeps_copies and not self.model.device.is_cpu, in_finaliser)
         self._layers.undo()
         self._publish_edits()
-        if self._has_host_copy:
+        if not self._keeps_copies:
             # When the host moves its weights, our references would keep the old copy alive.
             self.model.forget()
-        self.is_attached, self._configured, self._owner = False, None, None
+        self.is_attached, self._configured, self._owner, self._hooks = False, None, None, {}
         module: Any = self.model.module
         if module is not None:
             module.model_loaded_weight_memory = 0

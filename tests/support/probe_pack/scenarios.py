@@ -201,3 +201,7 @@ def toggle_novram(machine):
     management, states = comfy.model_management, comfy.model_management.VRAMState
     was_on = management.vram_state is states.NO_VRAM
     management.vram_state = states.NORMAL_VRAM if was_on else states.NO_VRAM
+
+
+def use_much_vram(machine):
+    return len(torch.empty(32 << 20, dtype=torch.uint8, device="sim"))

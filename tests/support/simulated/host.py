@@ -114,7 +114,7 @@ class PagedRange:
         before = self.loaded_size()
         while self.pages and before - self.loaded_size() < nbytes:
             with torch.inference_mode():
-                self.pages.pop(max(self.pages)).fill_(255)
+                install().unmap(self.pages.pop(max(self.pages)).fill_(255).data_ptr())
         return before - self.loaded_size()
 
     def prioritize(self, *_):

@@ -66,10 +66,11 @@ class Allocation:
     stream: int
     uses: dict = field(default_factory=dict)  # (start, end, stream, writes) -> (count, label)
     recorded: set = field(default_factory=set)
+    is_mapped: bool = True
 
     @property
     def charge(self):
-        return charge(self.kind, self.size)
+        return charge(self.kind, self.size) * self.is_mapped
 
 
 class Flight(NamedTuple):
@@ -252,6 +253,12 @@ class Machine:
             if any(not self._host.is_after(use[2], count) for use, (count, _) in uses):
                 self.races.append(("unpinned-in-use", caller()))
         self._land(lambda flight: flight.overlaps(address, address + allocation.size))
+
+    def unmap(self, address):
+        """As aimdo frees a page: the memory is given back, and the address lives on."""
+        allocation = self._allocations[address]
+        self.used -= allocation.charge
+        allocation.is_mapped = False
 
     def on_is_pinned(self, current, address, *_):
         allocation = self._find(address)

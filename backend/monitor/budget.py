@@ -1,0 +1,194 @@
+"""The Memory Budget of one prompt: what was asked for, and what was measured against it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..errors import BudgetError
+from ..hardware import ram
+from ..hardware.device import Device
+from ..manager.manager import MANAGER
+from ..manager.totals import Totals
+from ..planning.sizes import AUTO, Budget, format_size, parse_budget
+from .application import paged_bytes
+from .run import ModelUse
+from .settings import OFF, Settings
+from .wording import listed
+
+VRAM, RAM = "vram_budget", "ram_budget"
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The two totals as they were typed. None is `off`."""
+
+    vram: Budget | None
+    ram: Budget | None
+    node_id: str | None = None  # None for the settings
+
+    @classmethod
+    def of_node(cls, node_id: str | None, inputs: Mapping[str, Any]) -> Wish:
+        vram, in_ram = (parse_budget(inputs.get(name), name) for name in (VRAM, RAM))
+        return cls(vram, in_ram, node_id)
+
+    @classmethod
+    def of_settings(cls, settings: Settings) -> Wish | None:
+        texts = {VRAM: settings.vram_budget, RAM: settings.ram_budget}
+        vram, in_ram = (None if t == OFF else parse_budget(t, name) for name, t in texts.items())
+        return cls(vram, in_ram) if vram or in_ram else None
+
+
+@dataclass(frozen=True)
+class Total:
+    """One memory's budget, in bytes."""
+
+    nbytes: int
+    is_auto: bool
+    node_id: str | None  # the node that set it
+
+    @classmethod
+    def smallest(
+        cls, wishes: Iterable[tuple[Budget | None, str | None]], total_bytes: int, spare: int
+    ) -> Total | None:
+        given = [(budget.resolve(total_bytes), node_id) for budget, node_id in wishes if budget]
+        totals = [cls(spare if n is None else n, n is None, node_id) for n, node_id in given]
+        return min(totals, key=lambda total: (total.is_auto, total.nbytes), default=None)
+
+    @property
+    def limit(self) -> int | None:
+        return None if self.is_auto else self.nbytes
+
+
+class BudgetAccount:
+    """Written by the prompt's thread, and read by any."""
+
+    latest: ClassVar[BudgetAccount | None] = None  # of the running or the last prompt
+
+    def __init__(self, wishes: Sequence[Wish], device: Device) -> None:
+        self.device = device
+        self.node_ids = [wish.node_id for wish in wishes if wish.node_id is not None]
+        self.vram: Total | None = None
+        if not device.is_cpu:
+            reserves = MANAGER.headroom(device, 0) + MANAGER.reserve(device)
+            spare = max(MANAGER.room(device, self.device_bytes(), reserves), 0)
+            on_device = ((wish.vram, wish.node_id) for wish in wishes)
+            self.vram = Total.smallest(on_device, device.total_bytes(), spare)
+        self._is_vram_moot = device.is_cpu and any(w.vram not in (None, AUTO) for w in wishes)
+        in_ram, spare = ((w.ram, w.node_id) for w in wishes), ram.spare_bytes()
+        self.ram = Total.smallest(in_ram, ram.total_bytes(), spare + MANAGER.ram_in_use())
+        self.totals = Totals(self.ram.limit if self.ram else None)
+        self.left_to_host: dict[str, str] = {}  # by the model's name, the reason
+        self.has_refused = False  # in the node that ran last
+        self._peak_vram_bytes = 0
+        self._beyond: dict[tuple[str, str], int] = {}  # by name and memory
+
+    @property
+    def has_figures(self) -> bool:
+        """Whether either budget is a size, and not just `auto`."""
+        return any(total is not None and not total.is_auto for total in (self.vram, self.ram))
+
+    def device_bytes(self) -> int:
+        return (self.device.allocated_bytes() or 0) + paged_bytes(self.device)
+
+    def start_measuring(self) -> None:
+        """Only torch's own record catches a brief peak, so a prompt with a budget resets it."""
+        if self.vram is not None and hasattr(self.device.module, "reset_peak_memory_stats"):
+            self.device.module.reset_peak_memory_stats(self.device.target)
+        self.measure("What other nodes had left on the GPU")
+
+    def _highest_device_bytes(self) -> int:
+        counters = "max_memory_reserved", "max_memory_allocated"
+        in_torch = max(self.device.reserved_bytes() or 0, *(self._count(n) for n in counters))
+        return max(in_torch + paged_bytes(self.device), self._peak_vram_bytes)
+
+    def _count(self, name: str) -> int:
+        return self.device.counter(name) or 0
+
+    def measure(self, culprit: str) -> None:
+        """`culprit` is named if the device's peak has passed the budget since the last call."""
+        if not self.device.is_cpu:
+            before, self._peak_vram_bytes = self._peak_vram_bytes, self._highest_device_bytes()
+            limit = self.vram.limit if self.vram else None
+            if limit is not None and self._peak_vram_bytes > max(limit, before):
+                self._beyond[culprit, "vram"] = self._peak_vram_bytes - limit
+        self.totals.note_ram(in_use := MANAGER.ram_in_use())
+        if self.totals.ram_bytes is not None and in_use > self.totals.ram_bytes:
+            for entry in (holder.stats() for holder in MANAGER.holders()):
+                is_ours = entry["owner"] != "comfyui"
+                if nbytes := entry["host_copy_bytes" if is_ours else "held_ram_bytes"]:
+                    self._beyond[f"The loader of {entry['title']}", "ram"] = nbytes
+
+    def entry(self) -> dict[str, Any]:
+        return {
+            "source": "node" if self.node_ids else "setting",
+            "vram_bytes": self.vram and self.vram.nbytes,
+            "ram_bytes": self.ram and self.ram.nbytes,
+            "peak_vram_bytes": None if self.device.is_cpu else self._peak_vram_bytes,
+            "peak_ram_bytes": self.totals.peak_ram_bytes,
+            "beyond": [
+                {"name": name, "bytes": nbytes, "memory": memory}
+                for (name, memory), nbytes in list(self._beyond.items())
+            ],
+            "left_to_host": [{"name": n, "reason": r} for n, r in list(self.left_to_host.items())],
+        }
+
+    def total(self, name: str) -> Total:
+        total = self.vram if name == VRAM else self.ram
+        assert total is not None
+        return total
+
+    def too_small(
+        self, name: str, title: str, least: int, kind: type[BudgetError] = BudgetError
+    ) -> BudgetError:
+        total, offer = self.total(name), format_size(least, round_up=True)
+        place = "the Memory Budget node" if total.node_id else "the Memory Mode panel"
+        error = kind(
+            f"The {name} of {format_size(total.nbytes)} in {place} is too small to run {title}. "
+            f"The smallest budget that works for it is {offer}."
+        )
+        error.offers, self.has_refused = ((name, offer),), True
+        return error
+
+    def summary(self, uses: Sequence[ModelUse]) -> str:
+        """The peaks, what broke a budget, and where each model waited."""
+        lines = []
+        if self.vram is not None:
+            lines.append(_against("VRAM", self._peak_vram_bytes, self.vram))
+        elif self._is_vram_moot:
+            lines.append("ComfyUI is not using a GPU, so only ram_budget applies.")
+        if self.ram is not None:
+            lines.append(_against("The models' RAM", self.totals.peak_ram_bytes, self.ram))
+        if len(self.node_ids) > 1:
+            lines.append(
+                f"This workflow has {len(self.node_ids)} Memory Budget nodes, "
+                "so the smallest of their figures apply."
+            )
+        lines += self.breaches()
+        lines += [f"{name} was left to ComfyUI: {why}." for name, why in self.left_to_host.items()]
+        return "\n".join([*lines, *dict.fromkeys(map(_where_it_waited, uses))])
+
+    def breaches(self) -> list[str]:
+        lines = [
+            f"{name} held {format_size(nbytes)} of {memory.upper()} that Memory Mode cannot move."
+            for (name, memory), nbytes in self._beyond.items()
+        ]
+        if any(memory == "ram" for _, memory in self._beyond):
+            lines.append(
+                "A loader keeps no copy of a safetensors file that it opens under a RAM budget. "
+                'If it ran before there was one, choose "Free model and node cache".'
+            )
+        return lines
+
+
+def _against(memory: str, peak: int, total: Total) -> str:
+    limit = format_size(total.nbytes)
+    allowed = f"the {limit} that was free" if total.is_auto else f"a budget of {limit}"
+    return f"{memory} peaked at {format_size(peak)}, against {allowed}."
+
+
+def _where_it_waited(use: ModelUse) -> str:
+    places = {"device_bytes": "on the GPU", "ram_bytes": "in RAM", "disk_bytes": "in its file"}
+    parts = [f"{format_size(use.entry[k])} {place}" for k, place in places.items() if use.entry[k]]
+    return f"{use.label.title} had {listed(parts or ['no weights'])}."

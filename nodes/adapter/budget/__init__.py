@@ -1,0 +1,1 @@
+"""Keeps every model of a prompt inside one Memory Budget."""

@@ -1,0 +1,168 @@
+"""Puts a prompt's Memory Budget in force, and takes it away again.
+
+ComfyUI has no extension point that reaches every model in every cache mode, so while a budget is
+on we wrap a few of its functions, on the prompt's thread only. Each is undone with the prompt.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import comfy.memory_management
+import comfy.model_management
+import torch
+from comfy_execution.graph import ExecutionList
+
+from ....backend.api.scope import automatic_memory_management
+from ....backend.errors import MemoryModeError
+from ....backend.manager.events import Why, because
+from ....backend.manager.manager import MANAGER, UNLIMITED
+from ....backend.monitor.application import hosted_models
+from ....backend.monitor.budget import BudgetAccount, Wish
+from ....backend.monitor.watcher import Watcher
+from .. import private
+from ..following import Listener
+from ..monitoring.prompts import node_of
+from ..monitoring.showing import show
+from ..monitoring.watching import ComfyApplication
+from ..patching.patcher import ManagedPatcher
+from .adopting import give_all_back
+from .deferring import Loading, has_deferred_modules, is_loader, read_for_host
+from .needs import Needs
+from .sharing import Sharing
+from .wishes import budget_nodes, wish_of
+from .wrapping import wrapped
+
+log = logging.getLogger("memory_mode")
+
+
+class Enforcer(Listener):
+    """Decides whether a prompt has a budget, and wraps the prompt and each node if it has."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._graph: Any = None
+        self._sharing: Sharing | None = None
+        self._is_due = False  # it is put in force in the first node, whose error a refusal is
+        self._has_worked = self._has_failed = False
+        self._prompt, self._node = ExitStack(), ExitStack()
+
+    def prompt_started(self, graph: Any) -> None:
+        self._graph, self._is_due, self._has_worked = graph, True, False
+        BudgetAccount.latest = None
+        with suppress(MemoryModeError):
+            self._begin()
+
+    def _begin(self) -> None:
+        graph, enter = self._graph, self._prompt.enter_context
+        wishes = [wish_of(graph, node_id) for node_id in budget_nodes(graph)]
+        wishes = wishes or list(filter(None, [Wish.of_settings(self._watcher.settings)]))
+        management = comfy.model_management
+        if not wishes:
+            with because(Why.BUDGET_CHANGED):
+                give_all_back()
+            if has_deferred_modules():
+                enter(wrapped(management.LoadedModel, "__init__", _reading_first))
+            self._is_due = False
+            return
+        private.check_host()
+        private.check_host(private.NEEDED_FOR_BUDGET)
+        account = BudgetAccount.latest = BudgetAccount(wishes, MANAGER.compute_device())
+        needs = Needs(graph, builds_models_first=account.ram is not None)
+        sharing = self._sharing = Sharing(account, needs)
+        MANAGER.totals = account.totals
+        self._prompt.callback(setattr, MANAGER, "totals", None)
+        self._prompt.callback(sharing.stop_reading)
+        enter(wrapped(ExecutionList, "ux_friendly_pick_node", needs.pick))
+        enter(wrapped(management.LoadedModel, "__init__", sharing.asked_for))
+        enter(wrapped(management.LoadedModel, "model_load", sharing.load))
+        enter(wrapped(management, "free_memory", sharing.free_memory))
+        if account.vram is not None:
+            enter(wrapped(torch.nn.Module, "to", sharing.move))
+            enter(wrapped(torch.nn.Module, "cuda", sharing.move))
+        if account.vram is not None and account.vram.limit is not None:
+            enter(account.device.capped(account.vram.limit))
+            enter(wrapped(management, "get_free_memory", _within_budget))
+        if self._has_failed:  # the host keeps an error, and with it a call's tensors, in a cycle
+            gc.collect()
+        with because(Why.BUDGET_CHANGED):
+            _come_down_to(account)
+        account.start_measuring()
+        self._is_due = False
+
+    def node_started(self, node_id: str) -> None:
+        if self._is_due:
+            self._prompt.close()
+            self._begin()
+        sharing, account = self._sharing, BudgetAccount.latest
+        if sharing is None or account is None or node_id in account.node_ids:
+            return
+        sharing.node_id, self._has_worked = node_id, True
+        if account.vram is not None:
+            self._node.enter_context(automatic_memory_management(0, node_id=node_id))
+        if is_loader(self._graph, node_id):
+            takes_models = account.has_figures or not comfy.memory_management.aimdo_enabled
+            sharing.loading = Loading(defers=takes_models and account.ram is not None)
+            self._node.callback(sharing.loading.stop)
+
+    def node_stopped(self, node_id: str, finished: bool) -> None:
+        sharing, account, self._has_failed = self._sharing, BudgetAccount.latest, not finished
+        if sharing is None or account is None or sharing.node_id is None:
+            return
+        try:
+            with self._node:
+                if finished and (loading := sharing.loading) is not None:
+                    loading.stop()
+                    sharing.take_built(loading)
+        finally:
+            sharing.node_stopped()
+            account.has_refused &= not finished
+            account.measure(f"Beyond the budget, {node_of(self._graph, node_id)}")
+
+    def prompt_ended(self) -> None:
+        account, run = BudgetAccount.latest, self._watcher.run
+        self._graph = self._sharing = None
+        self._prompt.close()
+        if account is not None and self._has_worked and not account.has_refused:
+            for line in account.breaches():
+                log.warning("Memory Mode: %s", line)
+            for node_id in account.node_ids:
+                show(account.summary(run.uses if run else []), node_id)
+
+
+def _come_down_to(account: BudgetAccount) -> None:
+    """Frees what earlier prompts hold beyond this budget."""
+    device = account.device
+    if device.cap is not None:
+        for holder in hosted_models():
+            if holder.device == device and holder.evictable_bytes:
+                holder.evict(UNLIMITED)
+        ComfyApplication().drop_buffers()
+        for holder in MANAGER.idle(device):
+            if (excess := account.device_bytes() - device.cap) > 0:
+                holder.evict(excess)
+        device.empty_cache()
+    MANAGER.free_ram(0, None)
+
+
+def _within_budget(original: Callable[..., Any], dev: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """The host chooses its batches and tiles by this. It divides by it, so it is never 0."""
+    answer, device = original(dev, *args, **kwargs), MANAGER.compute_device()
+    if dev is not None and (torch.device(dev).type, torch.device(dev).index or 0) != (
+        device.target.type,
+        device.target.index or 0,
+    ):
+        return answer
+    free, *cached = answer if isinstance(answer, tuple) else (answer,)
+    free = max(device.within_cap(free), 1)
+    return (free, min(free, *cached)) if cached else free
+
+
+def _reading_first(original: Callable[..., None], loaded: Any, patcher: Any) -> None:
+    if not isinstance(patcher, ManagedPatcher):
+        read_for_host(patcher.model)
+    original(loaded, patcher)

@@ -1,0 +1,232 @@
+"""Divides the budget among the models that the host loads, and reads the next ones ahead."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+import torch
+
+from ....backend.errors import MemoryModeError
+from ....backend.manager.events import Why, because
+from ....backend.manager.manager import MANAGER, UNLIMITED
+from ....backend.monitor.budget import RAM, BudgetAccount
+from ....backend.runtime.read_ahead import ReadAhead, reads_at_each_step
+from ....backend.runtime.serving import ManagedModel
+from ..host_models import loaded_models
+from ..monitoring.showing import refusing
+from ..patching.attachment import attachment_of, name_of, source_paths
+from ..patching.patcher import ManagedPatcher
+from ..patching.session import open_session, session_of
+from .adopting import adopt, give_back, is_adopted
+from .deferring import Loading, read_for_host
+from .needs import Need, Needs
+
+log = logging.getLogger("memory_mode")
+
+_TRAINED = "a node uses it with gradients, as training does"
+
+
+def _has_weights(patcher: Any) -> bool:
+    module = patcher.model
+    return isinstance(module, torch.nn.Module) and next(module.parameters(), None) is not None
+
+
+def _is_loaded(patcher: Any) -> bool:
+    return bool(patcher.loaded_size()) or session_of(patcher.model) is not None
+
+
+def _model_of(patcher: Any) -> ManagedModel | None:
+    if not isinstance(patcher, ManagedPatcher) or attachment_of(patcher) is None:
+        return None
+    return open_session(patcher, patcher.attachment).model
+
+
+class Sharing:
+    """Stands around the host's loading of models, for one prompt."""
+
+    def __init__(self, account: BudgetAccount, needs: Needs) -> None:
+        self._account, self._totals, self._needs = account, account.totals, needs
+        self.node_id: str | None = None
+        self.loading: Loading | None = None
+        self.is_host_moving = False
+        self._waiting: list[Any] = []  # asked for in one call of the host's, and not yet loaded
+        self._upcoming: list[Need] = []
+        self._reading: ReadAhead | None = None
+
+    def take(self, patcher: Any, owner: Any = None) -> None:
+        """With no figure to hold, Dynamic VRAM does as well as we would."""
+        if isinstance(patcher, ManagedPatcher) or not _has_weights(patcher):
+            return
+        if self.loading is not None:
+            self.loading.note(patcher)
+        if patcher.is_dynamic() and not self._account.has_figures:
+            read_for_host(patcher.model)
+        elif reason := adopt(patcher, owner):
+            self._leave_to_host(patcher, reason)
+
+    def take_built(self, loading: Loading) -> None:
+        """At a loader's end. A model is adopted when it is first needed, or is listed as loaded."""
+        for patcher in loading.patchers:
+            loading.note(patcher)
+        listed = [loaded.model for loaded in loaded_models()]
+        for patcher in (patcher for patcher in loading.patchers if patcher in listed):
+            self.take(patcher)
+        loading.read_the_rest()
+
+    def _leave_to_host(self, patcher: Any, reason: str) -> None:
+        name = name_of(patcher, source_paths(patcher))
+        if name not in self._account.left_to_host:
+            log.warning("Memory Mode leaves %s to ComfyUI: %s.", name, reason)
+        self._account.left_to_host[name] = reason
+        read_for_host(patcher.model)
+
+    def asked_for(self, original: Callable[..., None], loaded: Any, patcher: Any) -> None:
+        """The host makes an entry for each model of a call before it loads the first."""
+        is_being_built = self.loading is not None and patcher in self.loading.patchers
+        if _has_weights(patcher) and not (is_being_built and patcher.load_device.type == "cpu"):
+            self._prepare(patcher)
+        original(loaded, patcher)
+
+    def _prepare(self, patcher: Any) -> None:
+        if not self._waiting:
+            self._totals.in_use.clear()
+            self._upcoming = self._needs.after(self.node_id or "")
+            modules = (need.patcher.model for need in self._upcoming)
+            self._totals.upcoming = list(map(MANAGER.id_of, modules))
+        session = session_of(patcher.model)
+        if session and self._reading and self._reading.wants(session.model):
+            self.stop_reading()
+        if torch.is_grad_enabled() and (is_adopted(patcher) or attachment_of(patcher) is None):
+            if is_adopted(patcher):
+                give_back(patcher)
+            self._leave_to_host(patcher, _TRAINED)
+            return
+        owners = (n.owner for n in self._needs.of_node(self.node_id or "") if n.patcher is patcher)
+        self.take(patcher, next(owners, None))
+        for need in self._upcoming:  # from here on, the copies that their loaders keep are counted
+            if need.patcher.model is not patcher.model and not _is_loaded(need.patcher):
+                self.take(*need)
+        if (model := _model_of(patcher)) is not None:
+            self._waiting.append(patcher)
+            self._totals.in_use[model] = 0
+
+    def load(
+        self, original: Callable[..., Any], loaded: Any, offered: float = 0, **kwargs: Any
+    ) -> Any:
+        patcher, model = loaded.model, _model_of(loaded.model)
+        self._waiting = [other for other in self._waiting if other is not patcher]
+        offered = kwargs.pop("lowvram_model_memory", offered)
+        try:
+            self.is_host_moving = True
+            if model is not None:
+                self._check_ram(patcher, model)
+                offered = self._share(patcher, offered)
+            result = original(loaded, offered, **kwargs)
+        except BaseException:
+            self._waiting = []
+            raise
+        finally:
+            self.is_host_moving = False
+        if model is not None and not self._waiting:
+            self._read_ahead(model)
+        return result
+
+    def _check_ram(self, patcher: Any, model: ManagedModel) -> None:
+        total = self._totals.ram_bytes
+        if total is None:
+            return
+        together = sum(other.least_ram_bytes for other in self._in_use())
+        if together > total:
+            later = (session_of(need.patcher.model) for need in self._upcoming)
+            least = max([together, *(s.model.least_ram_bytes for s in later if s is not None)])
+            with refusing(self._account.total(RAM).node_id):
+                raise self._account.too_small(RAM, patcher.attachment.label.title, least)
+
+    def _in_use(self) -> list[ManagedModel]:
+        return [model for model in self._totals.in_use if isinstance(model, ManagedModel)]
+
+    def _share(self, patcher: Any, offered: float) -> float:
+        """The host offers all to the first model of a call. Each gets room by its size instead."""
+        mates = {other: model for other in self._waiting if (model := _model_of(other))}
+        size = patcher.stock_size()
+        whole = size + sum(other.stock_size() for other in mates)
+        self._totals.in_use.update(dict.fromkeys(self._in_use(), 0))
+        for other, model in mates.items():
+            fair = (self._totals.ram_bytes or 0) * other.stock_size() // whole
+            self._totals.in_use[model] = max(min(fair, other.stock_size()), model.least_ram_bytes)
+        if not mates or not offered:  # 0 asks for a full load
+            return offered
+        held = patcher.loaded_size()
+        room = offered + held + sum(other.loaded_size() for other in mates)
+        return offered if room >= whole else (room * size / whole - held) or 0.1
+
+    def free_memory(
+        self,
+        original: Callable[..., Any],
+        memory_required: float,
+        device: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Models with no consumer left go first, and then those that are needed latest."""
+        keep = list(kwargs.pop("keep_loaded", args[0] if args else ()))
+        unloaded, was_moving = [], self.is_host_moving
+        try:
+            self.is_host_moving = True
+            needed = self._totals.upcoming if memory_required < UNLIMITED else ()
+            for count in range(len(needed), -1, -1):
+                alive = (entry for entry in loaded_models() if entry.model is not None)
+                spared = [e for e in alive if MANAGER.id_of(e.model.model) in needed[:count]]
+                if spared or not count:
+                    with MANAGER.moving():
+                        unloaded += original(
+                            memory_required, device, keep + spared, *args[1:], **kwargs
+                        )
+        finally:
+            self.is_host_moving = was_moving
+        return unloaded
+
+    def move(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        """Another pack is moving a model of its own, perhaps to the device. Ours make way."""
+        device = self._account.device
+        named = (value for value in (*args, kwargs.get("device")) if value is not None)
+        target = next((v for v in named if isinstance(v, str | torch.device | int)), None)
+        is_arriving = original.__name__ == "cuda" or str(target).startswith(device.target.type)
+        if is_arriving and not (self.is_host_moving or MANAGER.is_the_hosts(module)):
+            tensors = (*module.parameters(), *module.buffers())
+            if nbytes := sum(t.nbytes for t in tensors if t.device != device.target):
+                inference = int(comfy.model_management.minimum_inference_memory())
+                with because(Why.ROOM_FOR_MODEL, type(module).__name__):
+                    MANAGER.free(nbytes + inference, device, ours_only=True)
+        return original(module, *args, **kwargs)
+
+    def _read_ahead(self, running: ManagedModel) -> None:
+        """Not while the running model needs the disk itself."""
+        self.stop_reading()
+        if self._account.ram is None or any(map(reads_at_each_step, self._in_use())):
+            return
+        models = []
+        for patcher, owner in self._upcoming:
+            session = session_of(patcher.model)
+            if session is None or session.model not in self._totals.in_use:
+                self.take(patcher, owner)
+                if isinstance(patcher, ManagedPatcher):
+                    with contextlib.suppress(MemoryModeError):  # its own load will say so
+                        session = open_session(patcher, patcher.attachment)
+                        models += [session.model] * session.expect(patcher, patcher.attachment)
+        with contextlib.suppress(MemoryModeError):
+            self._reading = ReadAhead(running, models, self._totals)
+
+    def stop_reading(self) -> None:
+        if self._reading is not None:
+            self._reading.stop()
+            self._reading = None
+
+    def node_stopped(self) -> None:
+        """Nothing of the node's inputs may be held, or the host's cache could not free them."""
+        self._waiting, self._upcoming, self.node_id, self.loading = [], [], None, None
+        self._totals.in_use.clear()

@@ -1,0 +1,98 @@
+"""Holds a call into a model to the Memory Budget, or refuses it with a budget that would work."""
+
+from __future__ import annotations
+
+import logging
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from ....backend.errors import BudgetError
+from ....backend.manager.manager import MANAGER
+from ....backend.monitor.budget import VRAM, BudgetAccount
+from ....backend.runtime.guard import ActivationsError
+from ....backend.runtime.interception import Around
+from ....backend.runtime.serving import ManagedModel
+from ....backend.runtime.tracing import on_meta, peak_bytes
+from ..monitoring.showing import refusing
+from .activations import traced_bytes, twin_of, with_margin
+from .room import has_foreign_steps
+
+log = logging.getLogger("memory_mode")
+
+
+class OverBudgetError(BudgetError, torch.OutOfMemoryError):
+    """Still torch's error, so that the host's tiling takes over as on a card of that size."""
+
+
+def _floor(model: ManagedModel) -> int:
+    """What the device holds before any activations, if all weights that can leave have left."""
+    idle = sum(other.evictable_bytes for other in MANAGER.idle(model.device, but=model))
+    immovable = max((model.device.allocated_bytes() or 0) - model.held_bytes - idle, 0)
+    return immovable + model.least_device_bytes
+
+
+def fits_the_cap(model: ManagedModel) -> bool:
+    return model.device.cap is None or _floor(model) <= model.device.cap
+
+
+class CapGuard:
+    """Runs around the guard of one entry point. Without a VRAM budget it does nothing."""
+
+    def __init__(self, model: ManagedModel, method: str, inner: Around) -> None:
+        self._model, self._method, self._inner = model, method, inner
+
+    def __call__(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        model, device, cap = self._model, self._model.device, self._model.device.cap
+        if cap is None or model.is_running:
+            return self._inner(call, args, kwargs)
+        if not model.held_bytes and not fits_the_cap(model):
+            self._refuse(_floor(model) + with_margin(self._traced(args, kwargs) or 0), BudgetError)
+        if has_foreign_steps(kwargs):  # it could not be run again after running out
+            return self._inner(call, args, kwargs)
+
+        def capped(*args: Any, **kwargs: Any) -> Any:
+            with device.failing_beyond_cap():
+                return call(*args, **kwargs)
+
+        floor = _floor(model)  # now, while no failed call's tensors count
+        try:
+            return self._inner(capped, args, kwargs)
+        except ActivationsError as error:
+            if device.uncapped_free_bytes() <= device.free_bytes():  # the card is what is too small
+                raise
+            traceback.clear_frames((error.__cause__ or error).__traceback__)
+        traced = self._traced(args, kwargs)
+        if traced is not None and (least := floor + with_margin(traced)) > cap:
+            self._refuse(least, OverBudgetError)
+        # No budget can be named that would work, so it runs, and the account names the excess.
+        return self._inner(call, args, kwargs)
+
+    def _refuse(self, least: int, kind: type[BudgetError]) -> None:
+        account = BudgetAccount.latest
+        assert account is not None
+        with refusing(account.total(VRAM).node_id):
+            raise account.too_small(VRAM, self._model.label.title, least, kind)
+
+    def _traced(self, args: Any, kwargs: Mapping[str, Any]) -> int | None:
+        """None for a call that needs real values to run."""
+        module = self._model.module
+        assert module is not None
+        kwargs = {name: value for name, value in kwargs.items() if name != "transformer_options"}
+        if self._method == "apply_model" and len(args) == 2:
+            return traced_bytes(module, args[0], args[1], kwargs)
+
+        def call() -> None:
+            given, named = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+            getattr(twin, self._method)(*given, **named)
+
+        try:
+            with torch.inference_mode(False):
+                twin = twin_of(module)
+            return peak_bytes(call)
+        except Exception:
+            log.debug("Memory Mode could not trace %s.", type(module).__name__, exc_info=True)
+            return None

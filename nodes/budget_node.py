@@ -1,0 +1,47 @@
+"""Memory Budget: one pair of totals for the whole workflow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .adapter.budget.wishes import NODE_CLASS
+from .adapter.monitoring.showing import show
+from .policy_nodes import CATEGORY
+
+
+class MemoryModeBudget(io.ComfyNode):
+    """It acts by being in the prompt: the enforcer reads its inputs before any node runs."""
+
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id=NODE_CLASS,
+            display_name="Memory Budget",
+            category=CATEGORY,
+            description="Keeps the whole workflow inside one budget, with the same output. "
+            "It needs no connections.",
+            search_aliases=["low vram", "out of memory", "oom", "limit", "offload"],
+            inputs=[
+                io.String.Input(
+                    "vram_budget",
+                    default="auto",
+                    tooltip="The most GPU memory that this workflow may use, for all models and "
+                    "their work together. Type a size such as 6 GB, or auto for what is free.",
+                ),
+                io.String.Input(
+                    "ram_budget",
+                    default="auto",
+                    optional=True,
+                    tooltip="The most RAM that all models may use together. What does not fit "
+                    "is read from its file when it is needed. Type a size such as 8 GB, or auto.",
+                ),
+            ],
+            is_output_node=True,  # so that a value that is refused stops a fully cached prompt too
+        )
+
+    @classmethod
+    def execute(cls, **budgets: Any) -> io.NodeOutput:
+        show("The budget is set. It applies to each node that has to run.")
+        return io.NodeOutput()

@@ -1,0 +1,56 @@
+"""The graph says which models are still needed, and memory goes to those."""
+
+import functools
+
+import pytest
+
+from memory_mode.backend.planning.sizes import MB
+from support.budgets import account, run, two_experts
+from support.workflows import sample, unet
+
+FILE_BYTES = 17 * MB  # of each expert, which takes twice that on the device
+
+
+def bytes_read(server):
+    return sum(model["disk_read_bytes"] for model in server.stats()["models"])
+
+
+@pytest.mark.parametrize("strength", [0.0, 0.5], ids=["plain", "with a LoRA"])
+def test_the_next_model_is_read_once_while_the_first_samples(sim, strength):
+    build = functools.partial(two_experts, strength=strength)
+    want = run(sim, build)
+    sim.unload()
+    since = sim.get("/memory_mode/history")["now"]
+    assert run(sim, build, "16 MB", "128 MB") == want
+    events = sim.get(f"/memory_mode/history?since={since}")["events"]
+    (ahead,) = (event for event in events if event["cause_kind"] == "needed_next")
+    assert "flux_deep_other" in ahead["model_name"] and ahead["bytes"] > FILE_BYTES
+    assert sim.entry("flux_deep_other")["disk_read_bytes"] < 1.25 * FILE_BYTES
+
+
+def test_with_room_for_one_and_a_half_each_gives_up_only_what_the_other_needs(sim):
+    want = run(sim, two_experts)
+    sim.unload()
+    for _ in range(3):
+        before = bytes_read(sim) if sim.stats()["models"] else 0
+        assert run(sim, two_experts, "12 MB", "26 MB") == want
+        assert account(sim)["peak_ram_bytes"] <= 26 * MB
+    assert bytes_read(sim) - before < 1.1 * FILE_BYTES  # of twice that
+
+
+def test_a_model_with_no_consumer_left_leaves_before_one_that_has(sim):
+    def build(graph):
+        """`wan` is the least recently used when `flux_deep` needs room, but is needed again."""
+        latents, models = [], {}
+        for name in ("wan", "flux", "flux_deep", "wan"):
+            model = models.setdefault(name, None) or unet(graph, name)
+            models[name] = model
+            after = graph.add("ProbeAfter", value=model, after=latents[-1]) if latents else model
+            latents.append(sample(graph, after, name, steps=1))
+        return latents
+
+    since = sim.get("/memory_mode/history")["now"]
+    run(sim, build, "44 MB")
+    events = sim.get(f"/memory_mode/history?since={since}")["events"]
+    left = [event["model_name"] for event in events if event["kind"] == "evict"]
+    assert "flux.safetensors" in left and "wan.safetensors" not in left

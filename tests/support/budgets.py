@@ -1,0 +1,62 @@
+"""What the tests of the Memory Budget share."""
+
+from .server import Graph, output
+from .workflows import budgeted, inputs, lora, sample, unet, vae
+
+
+def account(server):
+    return server.stats()["budget"]
+
+
+def shown(server, node_id="1"):
+    """The result on a node of the last prompt. `budgeted` makes the budget node 1."""
+    results = server.get("/memory_mode/results")
+    return next(result for result in results if result["node_id"] == node_id)
+
+
+def run(server, build, *budget):
+    """The digests of what `build` returns, under that budget or on stock."""
+    graph = budgeted(*budget) if budget else Graph()
+    return server.digests(graph, *build(graph))
+
+
+def deep_flux(graph):
+    return [sample(graph, unet(graph, "flux_deep"), steps=1)]
+
+
+def every_kind(graph):
+    """A UNet with a LoRA, a ControlNet, a VAE and an upscaler."""
+    given = inputs(graph, "1 4 4 4")
+    control = graph.add("ControlNetLoader", control_net_name="sd15.safetensors")
+    guide = {"control_net": control, "image": output(given, 3), "strength": 1.0}
+    positive = graph.add("ControlNetApply", conditioning=given, **guide)
+    model = lora(graph, unet(graph, "sd15"), "sd15")
+    latent = sample(graph, model, positive=positive, given=given)
+    image = graph.add("VAEDecode", vae=vae(graph, "taesd4"), samples=latent)
+    upscaler = graph.add("UpscaleModelLoader", model_name="esrgan.safetensors")
+    return [latent, graph.add("ImageUpscaleWithModel", upscale_model=upscaler, image=image)]
+
+
+def two_experts(graph, names=("flux_deep", "flux_deep_other"), shape="1 16 8 8", strength=0.0):
+    """One model finishes what the other began, as in Wan 2.2."""
+    given = inputs(graph, shape)
+    latent = output(given, 2)
+    for start, name in enumerate(names):
+        model = unet(graph, name)
+        latent = graph.add(
+            "KSamplerAdvanced",
+            model=lora(graph, model, names[0], strength) if strength else model,
+            positive=given,
+            negative=output(given, 1),
+            latent_image=latent,
+            add_noise="disable" if start else "enable",
+            return_with_leftover_noise="disable" if start else "enable",
+            noise_seed=1,
+            steps=4,
+            start_at_step=2 * start,
+            end_at_step=2 * start + 2,
+            cfg=1.0,
+            sampler_name="euler",
+            scheduler="simple",
+        )
+    return [latent]
