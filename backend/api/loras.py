@@ -93,8 +93,8 @@ def read_lora(
     for kind, pattern in _OTHER_KINDS.items():
         for key in (key for key in weights if re.search(rf"\.{pattern}", str(key))):
             raise UnsupportedError(
-                f"{key!r} belongs to another kind of adapter: {kind}. add_lora applies LoRA and "
-                "DoRA. Merge it into the model with its trainer, or use it in ComfyUI."
+                f"{key!r} belongs to an adapter of the kind {kind}, and add_lora applies only LoRA "
+                "and DoRA. Merge the adapter into the model with the tool that trained it."
             )
     spellings = _spellings(module)
     by_layer: dict[str, dict[str, torch.Tensor]] = {}
@@ -160,11 +160,15 @@ def _changes(
             raise _misfit(name, "is for a layer with no weight of its own")
         if down is None or up is None or "diff" in tensors:
             raise _misfit(name, "needs exactly one down and one up tensor")
+        outputs_at = 0
+        if _is_transposed(layer) and down.dim() == up.dim() == 2:
+            down, up, outputs_at = up.t(), down.t(), 1
         sides = [(len(t), math.prod(t.shape[1:])) for t in (up, down, weight) if t.dim() > 1]
         if len(sides) < 3 or sides[:2] != [(len(weight), len(down)), (len(down), sides[2][1])]:
-            raise _misfit(name, f"has factors that do not make {tuple(weight.shape)}")
+            raise _misfit(name, f"has factors that do not make the shape {tuple(weight.shape)}")
         scale = tensors["alpha"].item() / len(down) if "alpha" in tensors else 1
-        factors, magnitude = (down, up.flatten(1)), _magnitude(name, tensors, weight.shape)
+        factors = down, up.flatten(1)
+        magnitude = _magnitude(name, tensors, weight.shape, outputs_at)
         changes[f"{name}.weight"] = (
             Change(strength * scale, factors)
             if magnitude is None
@@ -173,17 +177,23 @@ def _changes(
     return changes
 
 
+def _is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's linear layer, the Conv1D of transformers, has a row for each input."""
+    return any(cls.__name__ == "Conv1D" for cls in type(layer).__mro__)
+
+
 def _magnitude(
-    name: str, tensors: dict[str, torch.Tensor], shape: torch.Size
+    name: str, tensors: dict[str, torch.Tensor], shape: torch.Size, outputs_at: int
 ) -> torch.Tensor | None:
     """PEFT has one for each output. LyCORIS has one for each output or, as a row, each input."""
     magnitude = tensors.get("magnitude", tensors.get("dora_scale"))
     if magnitude is None:
         return None
     is_row = "magnitude" not in tensors and len(magnitude.shape[1:]) > 0 and magnitude.shape[1] > 1
-    if magnitude.numel() != shape[is_row] or tensors.keys() >= {"magnitude", "dora_scale"}:
+    along = 1 if is_row else outputs_at
+    if magnitude.numel() != shape[along] or tensors.keys() >= {"magnitude", "dora_scale"}:
         raise _misfit(name, f"has DoRA magnitudes that do not fit {tuple(shape)}")
-    return magnitude.reshape([size if dim == is_row else 1 for dim, size in enumerate(shape)])
+    return magnitude.reshape([size if dim == along else 1 for dim, size in enumerate(shape)])
 
 
 def _misfit(key: str, cause: str) -> CheckpointError:

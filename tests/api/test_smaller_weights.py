@@ -221,6 +221,29 @@ def test_a_dora_sets_the_norms_of_the_changed_weight(tmp_path, device, kind):
     assert error(module(inputs(device)), want) < 1e-5 < error(want, expected(reference, device))
 
 
+class Conv1D(nn.Module):
+    """As transformers has it for GPT-2."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.weight = nn.Parameter(linear.weight.t().clone(), False)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@pytest.mark.parametrize("is_dora", [False, True])
+@pytest.mark.parametrize("outputs", [WIDTH, 8])
+def test_a_layer_that_holds_its_weight_transposed_gets_the_same_lora(outputs, is_dora):
+    linear = seeded(lambda: nn.Linear(WIDTH, outputs, bias=False))
+    tensors = {"0.lora_A.weight": torch.rand(4, WIDTH), "0.lora_B.weight": torch.rand(outputs, 4)}
+    tensors |= {"0.lora_magnitude_vector": torch.rand(outputs)} if is_dora else {}
+    modules = nn.Sequential(Conv1D(linear)), nn.Sequential(linear)
+    for module in modules:
+        memory_mode.manage(module, device="cpu").add_lora("style", tensors)
+    assert error(*(module(inputs()) for module in modules)) < 1e-5
+
+
 @pytest.mark.parametrize(("key", "kind"), [("hada_w1_a", "LoHa"), ("lokr_w2", "LoKr")])
 def test_another_kind_of_adapter_is_refused_by_its_name(key, kind):
     _, handle = managed(seeded(Stack, 1), "cpu", "resident")
