@@ -52,7 +52,9 @@ class CastingLayer(nn.Module):
                     "values. Load a checkpoint that has it, or build this layer without them."
                 )
             log.warning(
-                "Memory Mode: the %s of %s was never filled; using its default.", name, self
+                "Memory Mode: the %s of %s was never filled, so it gets the default.",
+                name,
+                self,
             )
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().fill_(name == "weight")

@@ -70,7 +70,8 @@ class Handle:
 
     def remove_lora(self, name: str) -> None:
         if name not in self._loras.by_name:
-            raise PolicyError(f"There is no LoRA {name!r}. There are: {list(self._loras.by_name)}.")
+            added = ", ".join(map(repr, self._loras.by_name)) or "none"
+            raise PolicyError(f"There is no LoRA {name!r} on this model, which has {added}.")
         others = {other: changes for other, changes in self._loras.by_name.items() if other != name}
         self._set_loras(replace(self._loras, by_name=others))
 
@@ -128,14 +129,17 @@ def manage(
     """Puts `module` under a policy, in place. Nothing moves until its first use or `load()`."""
     policy = Policy.parse(mode, vram_budget, ram_budget, storage, fp8_matmul, lora, after_use)
     if compute_dtype is not None and not getattr(compute_dtype, "is_floating_point", False):
-        raise PolicyError(f"compute_dtype {compute_dtype!r} is not a floating-point torch dtype.")
+        raise PolicyError(
+            f"compute_dtype {compute_dtype!r} is not a floating-point torch dtype. "
+            "Give one such as torch.bfloat16, or leave it out."
+        )
     check_manageable(module)
     target = resolve_device(device)
     tensors = {} if source is None else open_sources(source)
     if source is not None and not tensors:
         raise CheckpointError("The source holds no tensors. Give the checkpoint of this model.")
     if keys is not None and source is None:
-        raise PolicyError("keys names tensors of the source, and there is no source. Give one.")
+        raise PolicyError("keys was given, but there is no source. Give a file as source.")
     for found in tensors.values():
         found.file.remedy = "Call remove() on the model's handle, and then manage() again."
     if policy.mode is Mode.DISK and source is None:

@@ -104,7 +104,7 @@ def _or_it_stays(name: str, device: Device) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # noqa: BLE001
-        cause = error if isinstance(error, MemoryModeError) else repr(error)
+        cause = error if isinstance(error, MemoryModeError) else f"Moving it raised {error!r}."
         log.warning("Memory Mode: %s stays on %s. %s", name, device.target, cause)
 
 

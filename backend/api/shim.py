@@ -127,7 +127,7 @@ class ModelShim:
         if d_output is None or len(seeds) != len(outputs):
             raise PolicyError(
                 f"The output has {len(outputs)} tensor(s). Give backprop one gradient, or None, "
-                "for each; or none at all if the first is a scalar loss."
+                "for each of them. If the first is a scalar loss, you may give no argument."
             )
         pairs = [
             (tensor, self.grad_scaler.scale(seed.to(tensor.device)))
@@ -183,8 +183,8 @@ class ModelShim:
         wrong += [key for key in own if key not in values] if complete else []
         if wrong:
             raise CheckpointError(
-                f"{wrong[0]!r} is missing, unknown or of another shape, as are {len(wrong) - 1} "
-                "more. Give weights of this model, by their state_dict keys."
+                f"{wrong[0]!r} is missing, unknown or of another shape. In all, {len(wrong)} of "
+                "the keys do not fit. Give weights of this model, under their state_dict keys."
             )
         copies = {key: _laid_out_like(own[key], tensor) for key, tensor in values.items()}
         return self.handle.model.replace_sources(
@@ -207,7 +207,8 @@ class ModelShim:
             self._replace(stored.weights, complete=True)
         elif self._deserialize is None:
             raise CheckpointError(
-                "These bytes came from a serialize_model. Give the matching deserialize_model."
+                "These bytes were written by a serialize_model function. "
+                "Give the shim the matching deserialize_model."
             )
         else:
             self._adopt(self._deserialize(self.model, stored.payload, self.device))

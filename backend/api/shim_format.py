@@ -31,7 +31,7 @@ def encode(config: Any, content: Mapping[str, torch.Tensor] | bytes) -> bytes:
     try:
         metadata = {"format": FORMAT, "version": str(VERSION), "config": json.dumps(config)}
     except (TypeError, ValueError) as error:
-        raise PolicyError(f"config must be plain JSON data to be saved: {error}.") from None
+        raise PolicyError(f"config cannot be saved: {error}. Use only plain JSON data.") from None
     if isinstance(content, bytes):
         # One byte more, since torch makes no tensor from an empty buffer.
         payload = torch.frombuffer(bytearray(content + b"\0"), dtype=torch.uint8)

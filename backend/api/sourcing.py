@@ -193,7 +193,8 @@ class Sourcing:
         for bindings in (bindings for tensor, bindings in unfound if tensor.is_meta):
             raise CheckpointError(
                 f"{bindings[0].key!r} is on the meta device, so it has no values, and {lack}. "
-                f"Give all its shards, or create those tensors on the CPU.{spare * bool(unused)}"
+                "Give all the checkpoint's shards, or create those tensors on the CPU."
+                f"{spare * bool(unused)}"
             )
         if unfound:
             size = format_size(sum(tensor.nbytes for tensor, _ in unfound))

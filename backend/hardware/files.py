@@ -43,7 +43,7 @@ class ReadOnlyFile:
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "no file can have that name"
             raise CheckpointError(
-                f"{self.name} cannot be opened: {cause}. Check the file's name and place."
+                f"{self.name} cannot be opened: {cause}. Check the file's name and folder."
             ) from None
         weakref.finalize(self, self._file.close)
         self._seeking = threading.Lock()
@@ -199,7 +199,7 @@ class ReadOnlyFile:
 
     def changed(self) -> CheckpointError:
         return CheckpointError(
-            f"{self.name} changed on disk while it was in use, or at least its time did. "
+            f"{self.name} changed on disk while it was in use, or its modification time did. "
             f"{self.remedy}"
         )
 

@@ -164,8 +164,8 @@ class Wiring:
                 _rebind(weight, values)
         if lost:
             log.warning(
-                "Memory Mode: %s. So %d weights are now on the meta device; manage() with the "
-                "same source gives them values again.",
+                "Memory Mode: %s. So %d weights are now on the meta device. Call manage() with the "
+                "same source to give them values again.",
                 lost[0],
                 len(lost),
             )

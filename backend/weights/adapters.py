@@ -64,5 +64,5 @@ class Adapters(nn.ModuleList):
 def unmergeable(key: str) -> UnsupportedError:
     return UnsupportedError(
         f"{key!r} is used outside its own layer, where its runtime LoRA cannot be added. "
-        "Merge that LoRA instead."
+        "Set lora to 'merged', and in Python leave lora_merger unset."
     )

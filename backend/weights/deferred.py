@@ -68,8 +68,8 @@ class Deferral:
         for file, readers in self._by_file.items():
             if readers.total() > max(file.size * _USUAL_SHARE, MB):
                 log.warning(
-                    "Memory Mode: loading %s read %s of its %s, mostly for %s, where the header "
-                    "should do. The output is the same, but loading may pass the RAM budget.",
+                    "Memory Mode: loading %s read %s of its %s, mostly for %s, although the header "
+                    "should be enough. The output is the same, but loading may exceed ram_budget.",
                     file.name,
                     format_size(readers.total()),
                     format_size(file.size),

@@ -141,5 +141,6 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
 
 def _refusal(key: str, kind: str) -> UnsupportedError:
     return UnsupportedError(
-        f"Weight {key!r} is {kind}. Use this model without Memory Mode, or in another format."
+        f"Memory Mode cannot move the weight {key!r}, because it is {kind}. "
+        "Use this model without Memory Mode, or use a version of it in another format."
     )

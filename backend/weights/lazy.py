@@ -174,7 +174,7 @@ class LazyTensor(torch.Tensor):
         if torch.Tag.inplace_view in func.tags:
             raise UnsupportedError(
                 f"{func} changes the shape or storage of a weight that Memory Mode manages. "
-                "Do that before putting the model under a policy."
+                "Make that change before the Memory Mode node, or before calling manage()."
             )
         return self.origin.intercept(self, func, args, kwargs)
 

@@ -29,7 +29,7 @@ def test_a_loader_reads_no_weights_although_the_host_asks_for_their_storage(newe
     logged, before, graph = len(newer.log()), scenario(newer, "bytes_read"), Graph()
     after = scenario(newer, "bytes_read", graph, value=graph.add(loader, **LOADERS[loader]))
     assert after - before < 8 * MB  # the tokenizers' own files count too
-    assert "where the header should do" not in newer.log()[logged:]
+    assert "the header should be enough" not in newer.log()[logged:]
 
 
 def test_a_kernel_that_takes_addresses_leaves_nothing_outside_the_budget(newer):

@@ -32,7 +32,7 @@ def not_safetensors(file: ReadOnlyFile, start: bytes) -> CheckpointError:
     if start.startswith((_ZIP, _PICKLE)):
         return CheckpointError(
             f"{file.name} is a pickled checkpoint, not a safetensors file. "
-            "Convert it to safetensors. ComfyUI loads it as it is if its name ends in .ckpt."
+            "Convert it to safetensors, or for ComfyUI make its name end in .ckpt."
         )
     if error := _other_kind(file, start):
         return error
