@@ -55,6 +55,7 @@ function card(model) {
     comparison(model),
     html("p", { class: "mm-muted", "data-row": "Mode" }, modeSentence(model)),
     html("p", { class: "mm-muted" }, remarks(model)),
+    html("p", { class: "mm-muted", "data-row": "Paging" }, paging(model)),
   );
 }
 
@@ -168,6 +169,23 @@ function remarks(model) {
     model.host_copy_bytes &&
       `Its loader keeps a copy of ${size(model.host_copy_bytes)} besides, so it takes ${size(ramOf(model))} of RAM in all.`,
     traffic.length && `So far it has ${new Intl.ListFormat("en-GB").format(traffic)}.`,
+  ];
+  return sentences.filter(Boolean).join(" ");
+}
+
+/** @param {ModelEntry} model */
+function paging(model) {
+  const list = new Intl.ListFormat("en-GB");
+  const inexact = model.inexact_operations ?? [];
+  const exact = (model.split_operations ?? []).filter((name) => !inexact.includes(name));
+  const sentences = [
+    model.paged_ram_bytes &&
+      `Its activations did not fit, so they are paged through ${size(model.paged_ram_bytes)} of RAM.`,
+    model.paged_bytes &&
+      `So far paging has moved ${size(model.paged_bytes)} and cost ${duration(model.paged_wait_seconds ?? 0)} of waiting.`,
+    exact.length && `It ran ${list.format(exact)} in pieces, which gives the same result.`,
+    inexact.length &&
+      `It ran ${list.format(inexact)} in pieces, which can change the last bits of the output.`,
   ];
   return sentences.filter(Boolean).join(" ");
 }

@@ -60,6 +60,11 @@ interface ModelEntry extends Tiers {
   transferred_bytes: Bytes;
   disk_read_bytes: Bytes;
   wait_seconds: number | null;
+  paged_bytes: Bytes;
+  paged_ram_bytes: Bytes;
+  paged_wait_seconds: number | null;
+  split_operations: string[] | null;
+  inexact_operations: string[] | null;
   blocks: (Tiers & { name: string })[] | null;
 }
 

@@ -141,15 +141,15 @@ class Device:
             del _caps[self.target]
 
     @contextlib.contextmanager
-    def failing_beyond_cap(self) -> Iterator[None]:
-        """Has torch refuse an allocation that would pass the cap, on devices where it can."""
-        if self.cap is None or not hasattr(self.module, "get_per_process_memory_fraction"):
+    def failing_beyond(self, nbytes: int | None) -> Iterator[None]:
+        """Has torch refuse an allocation that would pass that total, on devices where it can."""
+        if nbytes is None or not hasattr(self.module, "get_per_process_memory_fraction"):
             yield
             return
         before, limit = self._allowed_share(), self.module.set_per_process_memory_fraction
-        if (self.reserved_bytes() or 0) > self.cap:
+        if (self.reserved_bytes() or 0) > nbytes:
             self.empty_cache()
-        limit(min(self.cap / self.total_bytes(), float(before)), self.target)
+        limit(min(nbytes / self.total_bytes(), float(before)), self.target)
         try:
             yield
         finally:

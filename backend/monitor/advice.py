@@ -32,15 +32,28 @@ def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequenc
             "To measure a run, change an input such as the seed, and run the workflow again.",
         )
     loads = [event for event in events if event.kind in ("load", "reread")]
-    paces = list(filter(None, (Pace.of(use, loads) for use in models)))
+    paces = list(filter(None, (Pace.of(use, loads) for use in models if not use.paged_bytes)))
     changes = [*spared_loads(loads, models, nodes)]
     changes += [change for pace in paces for change in larger_budgets(pace)]
+    paged = max(models, key=lambda use: use.paged_wait_seconds, default=None)
+    if paged is not None and paged.paged_wait_seconds >= _WAITING_MATTERS_FROM * seconds:
+        return _on_paging(paged, seconds)
     best = max(changes, key=lambda change: change.seconds, default=None)
     if best is not None and best.seconds >= _WORTH_CHANGING * seconds:
         suggestion = best.text
     else:
         suggestion = next(leaner_loaders(models), None) or _nothing(models)
     return Advice(next(_bottlenecks(nodes, paces, loads, seconds)), suggestion)
+
+
+def _on_paging(use: ModelUse, seconds: float) -> Advice:
+    waited = use.paged_wait_seconds
+    return Advice(
+        f"{use.label.title} waited for its paged activations for {format_seconds(waited)}, which "
+        f"is {min(waited / seconds, 1):.0%} of the run.",
+        "Leave it more VRAM, by closing other programs or raising the Memory Budget, or use a "
+        "smaller resolution or fewer frames.",
+    )
 
 
 def _bottlenecks(

@@ -20,7 +20,9 @@ from ..runtime.report import model_stats
 from .accounts import NODE_RUNS_KEPT, NodeRun
 from .application import HostedModel
 
-_COUNTERS = ("calls", "wait_seconds", "transferred_bytes", "disk_read_bytes")
+_METERED = ("wait_seconds", "transferred_bytes", "disk_read_bytes")
+_PAGED = ("paged_bytes", "paged_wait_seconds")
+_COUNTERS = ("calls", *_METERED, *_PAGED)
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,16 @@ class ModelUse:
     wait_seconds: float = 0
     transferred_bytes: int = 0
     disk_read_bytes: int = 0
+    paged_bytes: int = 0
+    paged_wait_seconds: float = 0
 
 
 def _counters() -> dict[str, list[Any]]:
     models = (model for model in MANAGER.ours() if isinstance(model, Model))
-    return {m.id: [m.calls, *(getattr(m.meter, name) for name in _COUNTERS[1:])] for m in models}
+    return {
+        m.id: [m.calls, *map(vars(m.meter).get, _METERED), *map(m.paging.figures().get, _PAGED)]
+        for m in models
+    }
 
 
 class Run:
@@ -81,6 +88,10 @@ class Run:
             gains["seconds"] = node.seconds
             if earlier := self._uses.get((key, use.label)):
                 gains = {name: gain + getattr(earlier, name) for name, gain in gains.items()}
+                for name in ("split_operations", "inexact_operations"):
+                    use.entry[name] = sorted(
+                        {*(use.entry[name] or ()), *(earlier.entry[name] or ())}
+                    )
             node_ids = (earlier.node_ids if earlier else frozenset()) | {node.node_id}
             used.append(replace(use, node_ids=node_ids, **gains))
             self._uses[key, use.label] = used[-1]
@@ -94,7 +105,14 @@ def _use_of(holder: Holder, seconds: float) -> ModelUse | None:
         return None
     label, device, policy, plan = holder.label, holder.device, holder.policy, ran.plan
     entry = model_stats(
-        holder.id, label, device, policy, (plan.limits, plan), ran.tiers, holder.meter
+        holder.id,
+        label,
+        device,
+        policy,
+        (plan.limits, plan),
+        ran.tiers,
+        holder.meter,
+        holder.paging,
     )
     entry.update(held_device_bytes=ran.held_device_bytes, held_ram_bytes=ran.held_ram_bytes)
     inventory, profile = holder.inventory, Profile()

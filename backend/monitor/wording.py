@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from ..manager.events import Event
 from ..planning.sizes import format_size
@@ -54,4 +54,22 @@ def outcome(use: ModelUse) -> str:
         text += f", and {format_size(entry['disk_bytes'])} waited in its file"
     if copy:
         text += f". Of that RAM, {format_size(copy)} is the copy that its loader keeps"
-    return f"{use.label.title}: {text}."
+    return " ".join([f"{use.label.title}: {text}.", *_on_paging(use)])
+
+
+def _on_paging(use: ModelUse) -> Iterator[str]:
+    if use.paged_bytes:
+        waited = use.paged_wait_seconds
+        cost = f"cost {format_seconds(waited)} of waiting" if waited else "kept nothing waiting"
+        yield (
+            "Its activations did not fit, so some waited in RAM. That moved "
+            f"{format_size(use.paged_bytes)} and {cost}."
+        )
+    yield from on_pieces(use.entry["split_operations"] or (), use.entry["inexact_operations"] or ())
+
+
+def on_pieces(split: Iterable[str], inexact: Collection[str], verb: str = "ran") -> Iterator[str]:
+    if exact := [name for name in split if name not in inexact]:
+        yield f"It {verb} {listed(exact)} in pieces, which gives the same result."
+    if inexact:
+        yield f"It {verb} {listed(inexact)} in pieces, which can change the output's last bits."

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from .operations import ATTENTION, CONVOLUTIONS, FACTORIES, REDUCTIONS, Operand, Operation
+from .operations import ATTENTION, CONVOLUTIONS, FACTORIES, PRODUCTS, REDUCTIONS, Operand, Operation
 
 _VECTOR = 64  # a CPU rounds the elements after its last whole vector differently
 _BY_CHANNEL = (
@@ -169,6 +169,8 @@ def _product(operation: Operation) -> list[Axis]:
         scale = operands[2]
         is_plain = math.prod(scale.shape) == 1 or scale.shape == (left.shape[0], 1)
         return _over(operation, [rows], [left, scale], False) if is_plain else []
+    if operation.traits.name == "_int_mm":  # integers sum exactly, and it wants 17 rows or more
+        return [replace(axis, step=32) for axis in _over(operation, [rows], [left], True)]
     return [
         *_over(operation, batch, [*addend, left, right], False),
         *_over(operation, [rows], [*addend, left], False),
@@ -234,7 +236,7 @@ _RULES: dict[str, Callable[[Operation], list[Axis]]] = {
     "cat": _cat,
     "constant_pad_nd": _padding,
     "native_group_norm": _group_norm,
-    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "_scaled_mm"), _product),
+    **dict.fromkeys(PRODUCTS, _product),
     **dict.fromkeys(("native_layer_norm", "_fused_rms_norm"), _rows),
     **dict.fromkeys((*REDUCTIONS, "_softmax", "_safe_softmax", "_log_softmax"), _reduction),
     **dict.fromkeys(CONVOLUTIONS, _convolution),

@@ -52,6 +52,10 @@ class Cut:
         return traits.is_elementwise or all(part.is_compact for _, part, _ in self._passing_parts())
 
     @property
+    def is_worth_naming(self) -> bool:
+        return bool(self.axes) or not self.is_exact
+
+    @property
     def count(self) -> int:
         return math.prod(-(-a.size // n) for a, n in zip(self.axes, self.lengths, strict=True))
 

@@ -23,7 +23,7 @@ from .pager import Pager
 
 log = logging.getLogger("memory_mode")
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _callers_state = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _ONLY_RELABEL = ("view_as_real", "view_as_complex", "_conj", "_neg_view", "detach", "alias")
 
@@ -78,7 +78,7 @@ class _Mode(TorchDispatchMode):
 
     def _take_apart(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         with self, self._as_called(traits):
-            return traits.func._op_dk(_COMPOSITE, *args, **kwargs)
+            return traits.func._op_dk(COMPOSITE, *args, **kwargs)
 
     @contextlib.contextmanager
     def _as_called(self, traits: Traits) -> Iterator[None]:

@@ -223,7 +223,7 @@ class Pager:
             return table.new_in_ram(geometry, target, page_id, step.position_of(page_id))
 
         result = PiecewiseRun(cut, self.swap, target, make_in_ram)(args, kwargs, pages)
-        if cut.axes or not cut.is_exact:
+        if cut.is_worth_naming:
             self.split[name] = self.split.get(name, True) and cut.is_exact
         return result
 

@@ -1,16 +1,19 @@
 """Decides which pages leave the device and which return, from the operations that are to come.
 
 A page is the memory of one large tensor and all its views. The page that leaves is the one whose
-next use is farthest away, which is Belady's rule. Nothing here touches a tensor.
+copies are best hidden behind long steps, and of those the one whose next use is farthest away,
+which is Belady's rule. Nothing here touches a tensor.
 """
 
 from __future__ import annotations
 
+import bisect
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PageId = tuple[int, int]  # the number of the step that made it, and which of its outputs it is
 
@@ -76,7 +79,8 @@ class _Rehearsal:
         self.loads: list[_Move] = []
         self.evictions: list[_Move] = []
         self.usage: list[int] = []  # of the device, during each step
-        self.uploaded = self.downloaded = 0
+        self.uploaded = self.downloaded = self.most_away = 0
+        self._away: dict[PageId, int] = {}
         self._on_device = {page: at.nbytes for page, at in places.items() if at.is_on_device}
         self._in_ram = {page for page, at in places.items() if at.is_in_ram}
         self._last_use = {page: at.last_use for page, at in places.items()}
@@ -84,6 +88,9 @@ class _Rehearsal:
         for index in reversed(range(len(steps))):
             for use in steps[index].uses:
                 self._coming[use.page].append(index)
+        self._long = [index for index, step in enumerate(steps) if step.is_long]
+        # The step after which each page's copy to RAM can begin. One that has finished has none.
+        self._written = {page: -1 for page, at in places.items() if not at.leaves_at_once}
         self._used = sum(self._on_device.values())
         for index, step in enumerate(steps):
             self._run(index, step, room)
@@ -93,6 +100,7 @@ class _Rehearsal:
         for page, nbytes, is_whole, _, is_new in step.uses:
             if is_whole and page not in on_device:
                 on_device[page] = nbytes
+                self._away.pop(page, None)
                 self._used += nbytes
                 if not is_new:
                     self.loads.append(_Move(index, page, nbytes))
@@ -103,16 +111,20 @@ class _Rehearsal:
         for page, nbytes, _, writes, is_new in step.uses:
             self._coming[page].pop()
             if page not in on_device:  # it passes through in pieces
+                self._away[page] = nbytes
                 self.uploaded += 0 if is_new else nbytes
                 self.downloaded += nbytes if writes else 0
             elif writes:
                 self._in_ram.discard(page)
+                self._written[page] = index
+        self.most_away = max(self.most_away, sum(self._away.values()))
         for page in step.freed:
             self._used -= on_device.pop(page, 0)
+            self._away.pop(page, None)
 
     def _evict(self, index: int, excess: int, needed: set[PageId]) -> None:
-        chosen = []
-        for page in sorted(self._on_device.keys() - needed, key=self._readiness, reverse=True):
+        chosen, readiness = [], functools.partial(self._readiness, index, excess)
+        for page in sorted(self._on_device.keys() - needed, key=readiness, reverse=True):
             if excess > 0:
                 chosen.append(page)
                 excess -= self._on_device[page]
@@ -125,12 +137,20 @@ class _Rehearsal:
             self._used -= self._on_device.pop(page)
             self.downloaded += 0 if page in self._in_ram else nbytes
             self._in_ram.add(page)
+            self._written.pop(page, None)
+            self._away[page] = nbytes
 
-    def _readiness(self, page: PageId) -> tuple[float, bool, float, PageId]:
+    def _has_long_step(self, after: int, before: int) -> bool:
+        return bisect.bisect_right(self._long, after) < bisect.bisect_left(self._long, before)
+
+    def _readiness(self, index: int, excess: int, page: PageId) -> tuple[Any, ...]:
         """Of pages with no use in sight, the one that has been idle longest leaves."""
-        coming = self._coming.get(page)
+        coming, written = self._coming.get(page), self._written.get(page)
+        waits = int(written is not None and not self._has_long_step(written, index))
+        waits += bool(coming and not self._has_long_step(index, coming[-1]))
+        cost = waits * max(self._on_device[page], excess)
         idleness = -self._last_use.get(page, math.inf)
-        return coming[-1] if coming else math.inf, page in self._in_ram, idleness, page
+        return -cost, coming[-1] if coming else math.inf, page in self._in_ram, idleness, page
 
 
 def plan_moves(steps: Sequence[Step], places: Mapping[PageId, Place], room: int) -> Moves:
@@ -181,10 +201,10 @@ def _changed(usage: list[int], until: int, change: int) -> list[int]:
     return [nbytes + change for nbytes in usage[:until]] + usage[until:]
 
 
-def traffic(steps: Sequence[Step], room: int) -> tuple[int, int]:
-    """The bytes that a whole call would upload and download in that much room."""
+def traffic(steps: Sequence[Step], room: int) -> tuple[int, int, int]:
+    """The bytes that a whole call would upload, download, and have in RAM at once."""
     rehearsal = _Rehearsal(steps, {}, room)
-    return rehearsal.uploaded, rehearsal.downloaded
+    return rehearsal.uploaded, rehearsal.downloaded, rehearsal.most_away
 
 
 def room_to_spare(steps: Sequence[Step], room: int, streamed_weight_bytes: int) -> int:
@@ -200,7 +220,7 @@ def room_to_spare(steps: Sequence[Step], room: int, streamed_weight_bytes: int) 
     if most <= 0:
         return 0
     moved = {
-        spare: sum(traffic(steps, room - spare)) + streamed_weight_bytes - spare
+        spare: sum(traffic(steps, room - spare)[:2]) + streamed_weight_bytes - spare
         for spare in (most * eighths // 8 for eighths in range(9))
     }
     best = min(moved, key=moved.__getitem__)

@@ -88,4 +88,5 @@ def step_of(
             uses.append(Use((number, index), nbytes, index not in in_ram, True, is_new=True))
         else:
             work += nbytes
-    return Step(id(operation), uses, work, operation.traits.is_long)
+    is_long = operation.traits.is_long and any(use.is_new for use in uses)
+    return Step(id(operation), uses, work, is_long)

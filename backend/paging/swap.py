@@ -46,6 +46,8 @@ class DoesNotFitError(BudgetError, torch.OutOfMemoryError):
 class RamFullError(DoesNotFitError):
     """A page does not fit in the RAM that pages may have."""
 
+    missing_bytes = 0  # more RAM that would be enough, where that is known
+
 
 @dataclass(eq=False)
 class Page:
@@ -73,7 +75,7 @@ class Swap:
     def __init__(
         self, device: Device, allowance: Allowance, on_ram: Callable[[int], None] = lambda _: None
     ) -> None:
-        """`on_ram` is told how much RAM it holds whenever that changes."""
+        """`on_ram` is told how much RAM it will hold, before it takes more."""
         self.device, self._pins, self._on_ram = device, Pins(device, allowance), on_ram
         self._up, self._down = CopyStream(device), CopyStream(device)
         self._free: list[torch.Tensor] = []
@@ -86,6 +88,7 @@ class Swap:
         """While it holds no page."""
         if self.ram_bytes > ram_limit:
             self.release()
+            self._on_ram(0)
         if not self.ram_bytes:
             self._chunk_bytes = min(max(1 << (device_room // 64).bit_length(), 4 * KB), 64 * MB)
         self.ram_limit = ram_limit
@@ -174,9 +177,9 @@ class Swap:
     def _grow(self) -> None:
         """Once a pin has been refused, it asks for no more."""
         is_pinning = self._pins.nbytes == self.ram_bytes
+        self._on_ram(self.ram_bytes + self._chunk_bytes)
         self._free.append((self._pins.allocate if is_pinning else ram.allocate)(self._chunk_bytes))
         self.ram_bytes += self._chunk_bytes
-        self._on_ram(self.ram_bytes)
 
     def save(self, page: Page) -> None:
         """Starts its copy to RAM. Compute may go on reading it."""
@@ -232,4 +235,3 @@ class Swap:
             self.host_waits_for_copies()
             self._pins.keep_only()
             self._free, self.ram_bytes = [], 0
-            self._on_ram(0)

@@ -15,7 +15,7 @@ from .operations import storage_of
 from .planner import PageId, Place, Step, plan_moves
 from .swap import Page, Swap
 
-_SMALLEST_PAGE = 256  # as a fraction of the room; smaller tensors are not worth a copy's launch
+SMALLEST_PAGE = 256  # as a fraction of the room; smaller tensors are not worth a copy's launch
 _MOST_SMALL = 8  # as a fraction of the room; beyond it, every new tensor is a page
 
 
@@ -52,7 +52,7 @@ class PageTable:
 
     def is_large(self, nbytes: int) -> bool:
         is_crowded = self.small_bytes > self.budget // _MOST_SMALL
-        return nbytes > (0 if is_crowded else self.budget // _SMALLEST_PAGE)
+        return nbytes > (0 if is_crowded else self.budget // SMALLEST_PAGE)
 
     def add_page(self, storage: torch.UntypedStorage, page_id: PageId, position: int) -> Page:
         page = Page(page_id, storage, storage.nbytes(), (page_id[0], position))

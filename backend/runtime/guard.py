@@ -1,7 +1,8 @@
-"""Guards a call into a model: weights yield to activations, and a failed call is redone."""
+"""Guards a call into a model: weights yield, activations page, and a failed call is redone."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -12,10 +13,20 @@ import torch
 from ..errors import MemoryModeError
 from ..manager.events import Why, because
 from ..manager.manager import MANAGER
+from ..paging.swap import DoesNotFitError, RamFullError
 from ..planning.policy import Mode
 from ..planning.sizes import format_size
+from .dividing import (
+    evictable_bytes,
+    give_up,
+    must_page,
+    note_shortage,
+    pageable_need,
+    run_paged,
+)
+from .paged_calls import Need
 from .serving import ManagedModel
-from .shortage import explain_shortage
+from .shortage import explain_full_ram, explain_shortage
 
 log = logging.getLogger("memory_mode")
 
@@ -24,26 +35,14 @@ MayRedo = Callable[
     [Exception], bool
 ]  # whether it is a lack of memory, and the call bears repeating
 
+_QUEUE_AGAIN = (
+    "It ran out of device memory in a step that cannot be run again, as another pack's patch is "
+    "part of it. Queue the prompt again: the step will then be given the room, or be paged."
+)
+
 
 class ActivationsError(MemoryModeError, torch.OutOfMemoryError):
     """Still torch's error, so that a caller's own fallback, such as tiling, takes over."""
-
-
-def evictable_bytes(model: ManagedModel) -> int:
-    """What our models could give up on its device while this one goes on running."""
-    if model.device.is_cpu:
-        return 0
-    others = MANAGER.idle(model.device, but=model, ours_only=True)
-    return model.spare_bytes + sum(other.evictable_bytes for other in others)
-
-
-def give_up(model: ManagedModel, nbytes: int) -> int:
-    """Idle models yield first. Returns the bytes freed."""
-    freed, before = MANAGER.evict_ours(nbytes, but=model), model.held_bytes
-    if (own := min(nbytes - freed, model.spare_bytes)) > 0:
-        model.shrink(own)
-        model.ensure_loaded()
-    return freed + before - model.held_bytes
 
 
 def guarded(
@@ -54,9 +53,10 @@ def guarded(
 ) -> T:
     """Runs a thread's outermost call into a model. `prepare` gives the call, once it is loaded."""
     device, is_alone, has_succeeded = model.device, not model.is_running, False
-    with model.running():
+    with model.running(), contextlib.ExitStack() as counting:
         if not is_alone:  # the thread that came first looks after the room
             return prepare()[0]()
+        counting.enter_context(model.paging.call())
         try:
             model.begin_call(sum(x.numel() for x in inputs if torch.is_tensor(x)), make_room)
             call, may_redo = prepare()
@@ -80,10 +80,15 @@ def _undo_spill(model: ManagedModel, capacity: int, cached_before: int) -> None:
     policy = model.policy
     may_choose = policy.vram_budget.is_auto and policy.mode not in (Mode.RESIDENT, Mode.SWAP)
     excess = MANAGER.overshoot(model.device, capacity, keeps_reserves=may_choose)
-    if excess <= 0 or not evictable_bytes(model):
+    spare = evictable_bytes(model)
+    spilled = MANAGER.overshoot(model.device, capacity, keeps_reserves=False)
+    if excess <= 0 or not (spare or spilled > 0):
         return
     model.device.empty_cache()
-    if excess > cached_before - model.device.idle_bytes():  # or earlier work left it in the cache
+    cached = cached_before - model.device.idle_bytes()  # by earlier work, and so no excess
+    if spilled > cached + spare:
+        note_shortage(model)
+    if spare and excess > cached:
         _yield_to_activations(model, excess, "took more device memory than was free", "")
 
 
@@ -99,24 +104,54 @@ def _redoing(model: ManagedModel, call: Callable[[], T], may_redo: MayRedo) -> T
     on_cpu = torch.get_rng_state()
     on_device = module.get_rng_state(target) if hasattr(module, "get_rng_state") else None
     while True:
+        is_paged = must_page(model)
         try:
-            return call()
+            return run_paged(model, call) if is_paged else call()
         except Exception as error:
-            # MPS reports a lack of memory as a plain RuntimeError.
-            is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
-            if not may_redo(torch.OutOfMemoryError(*error.args) if is_from_mps else error):
+            remedy = _remedy_for(model, error, may_redo, is_paged)
+            if remedy is None:
                 raise
             if MANAGER.host is not None:
                 MANAGER.host.abandon_call()
-            spare = evictable_bytes(model)
-            merges_each_step = model.plan and model.plan.work_bytes and model.store.streamer
-            if not spare and not (merges_each_step and model.merge_less()):
-                raise ActivationsError(explain_shortage(model)) from error
-        # Only out here are the failed call's tensors gone.
-        if spare:
-            nbytes = min(max(spare // 3, model.device.total_bytes() // 16), spare)
-            then = "; running that again"
-            _yield_to_activations(model, nbytes, "ran out of device memory", then)
+        remedy()  # only out here are the failed call's tensors gone
         torch.set_rng_state(on_cpu)  # so that the second try draws what the first did
         if on_device is not None:
             module.set_rng_state(on_device, target)
+
+
+def _remedy_for(
+    model: ManagedModel, error: Exception, may_redo: MayRedo, was_paged: bool
+) -> Callable[[], object] | None:
+    """What to do before the call is run again. None if the error is to stand as it is."""
+    need = pageable_need(model)
+    if need is not None and isinstance(error, RamFullError):
+        was_last_try, need.wants_all_ram = need.wants_all_ram, True
+        if not may_redo(error) or (was_last_try and not _may_try_unpaged(need)):
+            raise explain_full_ram(model, need) from error
+        return lambda: None
+    # MPS reports a lack of memory as a plain RuntimeError.
+    is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
+    if not may_redo(torch.OutOfMemoryError(*error.args) if is_from_mps else error):
+        if need is not None and isinstance(error, torch.OutOfMemoryError) and not was_paged:
+            need.nbytes = model.device.total_bytes() + 1  # until a paged call has measured it
+            raise DoesNotFitError(_QUEUE_AGAIN) from error
+        return None
+    if not was_paged and (spare := evictable_bytes(model)):
+        nbytes = min(max(spare // 3, model.device.total_bytes() // 16), spare)
+        what, then = "ran out of device memory", "; running that again"
+        return lambda: _yield_to_activations(model, nbytes, what, then)
+    if model.plan and model.plan.work_bytes and model.store.streamer and model.merge_less():
+        return lambda: None
+    if need is not None and not was_paged:
+        need.has_run_out, need.is_unpageable = True, False
+        return lambda: note_shortage(model)
+    if need is not None and _may_try_unpaged(need):
+        return lambda: None
+    is_named = isinstance(error, DoesNotFitError)
+    raise ActivationsError(str(error) if is_named else explain_shortage(model)) from error
+
+
+def _may_try_unpaged(need: Need) -> bool:
+    """Where the driver spills to RAM, a call that paging cannot serve may still run, slowly."""
+    need.is_unpageable = not need.has_run_out
+    return need.is_unpageable

@@ -32,6 +32,7 @@ from .costs import shares_a_segment, unit_size, unmergeable
 from .edits import Edits
 from .inventory import Inventory, Rules
 from .options import Options
+from .paged_calls import PagedCalls
 from .profiling import disk_outruns_link, profile_of
 from .report import Label, Placement, Tiers, decision_line, model_stats
 from .store import Progress, WeightStore
@@ -82,6 +83,7 @@ class Model:
         self.inventory = Inventory(root, rules)
         self.store = WeightStore(self.inventory, device)
         self.meter = self.store.meter
+        self.paging = PagedCalls(device, self.meter)
         self.edits = Edits(self.inventory, self.store)
         self.wiring = Wiring(self.inventory, self.store)
         self.plan: Plan | None = None  # the last one to be in force
@@ -157,8 +159,12 @@ class Model:
     @property
     def spare_bytes(self) -> int:
         """What it could give up and still run."""
+        return max(self.held_bytes - self._running_bytes, 0)
+
+    @property
+    def _running_bytes(self) -> int:
         merges_first = self.plan is not None and not self.plan.work_bytes
-        return max(self.held_bytes - smallest_device_bytes(self.inventory.sizes, merges_first), 0)
+        return smallest_device_bytes(self.inventory.sizes, merges_first)
 
     @property
     def least_device_bytes(self) -> int:
@@ -174,7 +180,14 @@ class Model:
         limits, plan = self._limits, self.plan
         decided = (limits, plan) if limits and plan else None
         return model_stats(
-            self.id, self.label, self.device, self.policy, decided, self._tiers, self.meter
+            self.id,
+            self.label,
+            self.device,
+            self.policy,
+            decided,
+            self._tiers,
+            self.meter,
+            self.paging,
         )
 
     def placement(self) -> Placement | None:
@@ -210,10 +223,27 @@ class Model:
     def _limits_for(self, policy: Policy, room: int | None) -> Limits:
         if room is None:
             return MANAGER.limits(policy, self.device, UNLIMITED, UNLIMITED)
-        limits = MANAGER.limits(
-            policy, self.device, room, self.ram_bytes + MANAGER.claimable_ram(self)
-        )
+        limits = self._shared_limits(policy, room)
+        if pages := max(self.paging.ram_reserve, self.paging.ram_bytes):
+            ram = Limit(limits.ram.budget, max(limits.ram.usable - pages, 0))
+            limits = replace(limits, ram=ram)
         return replace(limits, load_bytes=MANAGER.load_room(self.device, self.held_bytes))
+
+    def _shared_limits(self, policy: Policy, room: int) -> Limits:
+        """Its RAM is for weights and pages together."""
+        held = self.ram_bytes + MANAGER.claimable_ram(self)
+        return MANAGER.limits(policy, self.device, room, held)
+
+    def ram_for_pages(self) -> int:
+        """What its weights leave of its RAM."""
+        weights = self.ram_bytes - self.paging.ram_bytes
+        weights = max(weights, self.plan.total_ram_bytes if self.plan else 0)
+        return max(self._shared_limits(self.policy, 0).ram.usable - weights, 0)
+
+    def hold_pages(self, nbytes: int) -> None:
+        """Counts that much RAM for its pages, before they take it."""
+        with self._taking_ram(nbytes - self.paging.ram_bytes):
+            self.meter.hold("pages", ram=nbytes)
 
     @locked
     def refresh(self) -> None:
@@ -487,15 +517,31 @@ class Model:
         before, plan = self.held_bytes, self.plan
         if plan is None or self.device.is_cpu or nbytes > self.spare_bytes or not before:
             return self._leave(keep_ram=not self.device.is_cpu)
-        mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
-        load_bytes = min(MANAGER.load_room(self.device, before), plan.limits.load_room)
-        limits = replace(plan.limits, vram=Limit(None, before - nbytes), load_bytes=load_bytes)
         try:
-            plan = self._make_plan(mode, limits)
+            plan = self._cut_down(plan, before - nbytes, plan.limits.ram)
         except BudgetError:  # its weights have outgrown the budget; its next load says so
             return self._leave(keep_ram=True)
         self._trim_for(self._because(plan, Why.OTHER_WORK.value), State.SHRUNK)
         return before - self.held_bytes
+
+    def _cut_down(self, plan: Plan, device_bytes: int, ram: Limit) -> Plan:
+        mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
+        load_bytes = min(MANAGER.load_room(self.device, self.held_bytes), plan.limits.load_room)
+        vram = Limit(None, device_bytes)
+        return self._make_plan(
+            mode, replace(plan.limits, vram=vram, ram=ram, load_bytes=load_bytes)
+        )
+
+    @locked
+    def make_way(self, extra_bytes: int) -> None:
+        """Holds only that much more than it must on the device, and leaves pages their RAM."""
+        self.ensure_loaded()
+        assert self.plan is not None
+        limits = self._limits_for(self.policy, UNLIMITED)
+        device_bytes = min(self._running_bytes + extra_bytes, limits.vram.usable)
+        plan = self._cut_down(self.plan, device_bytes, limits.ram)
+        self._trim_for(self._because(plan, "its activations need the room"), State.SHRUNK)
+        self._fill()
 
     def _leave(self, keep_ram: bool) -> int:
         before = self.held_bytes
@@ -538,6 +584,8 @@ class Model:
         self._tiers = Tiers.of(self.inventory, self.store)
 
     def leave_after_use(self) -> None:
+        if not self.is_running:
+            self.paging.end_use()
         choice = self.policy.after_use
         held = {AfterUse.RAM: self.held_bytes, AfterUse.RELEASE: self.copied_bytes}.get(choice)
         if held and not self.is_running:
@@ -567,6 +615,8 @@ class Model:
         if in_finaliser:
             self.wiring.forget_loans()  # they hold the ring, which the clean-up thread must free
             self.store.transport.abandon()
+        if not self.is_running:
+            self.paging.end_use()
         self.refresh()
         self.edits.save(list(self.store.kept))
         self.state = State.DETACHED

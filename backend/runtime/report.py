@@ -17,6 +17,7 @@ from ..weights.units import Unit
 from ..weights.weight import Weight
 from .costs import ready_bytes
 from .inventory import Inventory
+from .paged_calls import PagedCalls
 from .store import WeightStore
 
 _TIERS = ("device_bytes", "ram_bytes", "disk_bytes")
@@ -30,6 +31,8 @@ MODEL_FIELDS = (
     *("held_device_bytes", "held_ram_bytes", "host_copy_bytes"),
     *("peak_device_bytes", "peak_ram_bytes"),
     *("transferred_bytes", "disk_read_bytes", "wait_seconds"),
+    *("paged_bytes", "paged_ram_bytes", "paged_wait_seconds"),
+    *("split_operations", "inexact_operations"),
     "blocks",
 )
 
@@ -110,6 +113,7 @@ def model_stats(
     decided: tuple[Limits, Plan] | None,
     tiers: Tiers,
     meter: Meter,
+    paging: PagedCalls | None = None,
 ) -> dict[str, Any]:
     entry = model_entry(
         label,
@@ -131,11 +135,14 @@ def model_stats(
         disk_read_bytes=meter.disk_read_bytes,
         blocks=[dict(block) for block in tiers.blocks],
         wait_seconds=round(meter.wait_seconds, 6),
+        **(paging.figures() if paging else {}),
     )
     if decided is not None:
         limits, plan = decided
-        entry.update(effective_mode=plan.mode.value, reason=plan.reason)
-        entry["ram_budget_bytes"] = limits.ram.came_to(plan.ram_bytes)
+        notes = paging.notes.copy() if paging else ()
+        entry.update(effective_mode=plan.mode.value, reason="; ".join([plan.reason, *notes]))
+        in_ram = meter.peak_ram_bytes if entry["paged_ram_bytes"] else plan.ram_bytes
+        entry["ram_budget_bytes"] = limits.ram.came_to(in_ram)
         if not device.is_cpu:
             entry["vram_budget_bytes"] = limits.vram.came_to(plan.peak_bytes)
     return entry

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from ..manager.manager import MANAGER
+from ..paging.swap import RamFullError
 from ..planning.sizes import format_size
+from .dividing import ram_for
 from .model import Model
+from .paged_calls import Need
 
 _WORTH_NAMING = 1 / 16  # of the device
 
@@ -35,3 +38,20 @@ def explain_shortage(model: Model) -> str:
         f"Only {format_size(model.held_bytes)} went to its weights{taken}, and {cause} {verdict}. "
         f"{advice[0].upper()}{advice[1:]}"
     )
+
+
+def explain_full_ram(model: Model, need: Need) -> RamFullError:
+    """For a model whose activations fit neither on the device nor, paged, in RAM."""
+    has = model.ram_for_pages()
+    pages = max(ram_for(need), 2 * has)
+    enough = model.least_ram_bytes + pages
+    figure, is_budget = format_size(enough, round_up=True), not model.policy.ram_budget.is_auto
+    remedy = f"Raise ram_budget to {figure}" if is_budget else f"Let it have {figure} of RAM"
+    error = RamFullError(
+        f"Its activations take {format_size(need.nbytes)} or more. They do not fit on "
+        f"{model.device.target}, and the {format_size(has)} of RAM that they can have do not hold "
+        f"the rest. {remedy}, or use a smaller resolution, batch or number of frames."
+    )
+    error.offers = (("ram_budget", figure),) * is_budget
+    error.missing_bytes = pages - has
+    return error

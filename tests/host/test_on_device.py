@@ -85,7 +85,7 @@ def sim_total(sim):
 
 
 def test_a_vae_decode_that_fits_only_once_the_model_is_evicted(sim):
-    want = coded(sim, "taesd4", shape="2 4 4 4")
+    want, logged = coded(sim, "taesd4", shape="2 4 4 4"), len(sim.log())
     for policy in (None, {"mode": "auto"}):
         sim.unload()
         sim.call("machine", capacity=1 << 31)
@@ -95,7 +95,7 @@ def test_a_vae_decode_that_fits_only_once_the_model_is_evicted(sim):
             assert coded(sim, "taesd4", shape="2 4 4 4")
         else:
             assert coded(sim, "taesd4", policy, shape="2 4 4 4") == want
-        assert "tiled VAE" not in sim.log()
+        assert "tiled VAE" not in sim.log()[logged:]
 
 
 def both(sim, first, second):

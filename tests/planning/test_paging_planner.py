@@ -59,6 +59,7 @@ def test_history_expects_the_last_blocks_steps_on_todays_pages():
 
 def test_weights_get_the_room_that_saves_no_paging():
     steps = [making(A), making(B), making(C), reading(A, B), reading(C)]
-    assert traffic(steps, 30) == (0, 0) and traffic(steps, 28) == traffic(steps, 20) == (20, 20)
+    assert traffic(steps, 30) == (0, 0, 0)
+    assert traffic(steps, 28) == traffic(steps, 20) == (20, 20, 10)
     assert room_to_spare(steps, 28, streamed_weight_bytes=50) == 8
     assert room_to_spare(steps, 30, streamed_weight_bytes=50) == 0

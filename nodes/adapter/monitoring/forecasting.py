@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,21 +11,29 @@ from ....backend.errors import BudgetError
 from ....backend.hardware.device import Device
 from ....backend.hardware.speeds import disk_rate, link_rate
 from ....backend.manager.manager import MANAGER
-from ....backend.monitor.wording import listed
+from ....backend.monitor.wording import listed, on_pieces
+from ....backend.paging.forecast import PagingForecast, Recording
 from ....backend.planning.forecast import Forecast, forecast
-from ....backend.planning.plan import Limits, UnitSize
+from ....backend.planning.plan import Limit, Limits, Plan, UnitSize
 from ....backend.planning.planner import make_plan
 from ....backend.planning.policy import LoraMode, Mode, Policy
 from ....backend.planning.schedule import Schedule
 from ....backend.planning.sizes import format_size
 from ....backend.runtime.costs import unit_size, unmergeable
+from ....backend.runtime.dividing import pagers_part
 from ....backend.runtime.inventory import Inventory, Rules
 from ....backend.runtime.options import Options
 from ....backend.runtime.profiling import disk_outruns_link, files_of, profile_of
 from ....backend.runtime.report import host_copy_bytes
 from ....backend.weights.units import Unit, find_blocks
 from .. import private
-from ..patching.activations import bytes_before_sampling, twin_as_patched, with_margin
+from ..patching.activations import (
+    bytes_before_sampling,
+    recording_before_sampling,
+    sampler_bytes,
+    twin_as_patched,
+    with_margin,
+)
 from ..patching.apply import attachment_for_model
 from ..patching.merging import loras_of
 from ..patching.session import rules_for, session_of
@@ -48,9 +58,9 @@ class _Table:
         self._inventory = model.inventory if model else Inventory(patcher.model, Rules())
         self._schedule = model.schedule if model else Schedule()
         self._held_ram = model.meter.ram_bytes if model else 0
-        self._activations, self._is_traced = bytes_before_sampling(
-            twin_as_patched(patcher), latent["samples"], conditioning
-        )
+        self._step = twin_as_patched(patcher), latent["samples"], conditioning
+        self._activations, self._is_traced = bytes_before_sampling(*self._step)
+        self._paged: dict[str, PagingForecast] = {}  # by mode
         self._idle = sum(holder.evictable_bytes for holder in MANAGER.idle(device))
         self._link = link_rate(device, MANAGER)
         self._disk: float | None = None
@@ -93,13 +103,47 @@ class _Table:
         except BudgetError as error:
             return name + str(error).partition(" To run in less")[0]
         expected = forecast(sizes, plan, self._device.topology, self._activations, copy)
-        if shortage := self._shortage(expected, plan.total_ram_bytes, limits):
+        ram_bytes = plan.total_ram_bytes
+        if paged := self._with_paging(expected, plan, policy):
+            expected, paging = paged
+            if paging.too_large:
+                return f"{name}This will not fit, as {listed(paging.too_large)} cannot be split."
+            least = make_plan(sizes, Mode.STREAM, replace(limits, ram=Limit(None, 0)))
+            ram_bytes = least.total_ram_bytes + paging.ram_bytes  # weights can wait in their file
+            limits = replace(limits, ram=Limit(None, limits.ram.usable))
+            held = min(plan.total_ram_bytes + paging.ram_bytes, limits.ram.free)
+            expected = replace(expected, ram_bytes=held + copy)
+        if shortage := self._shortage(expected, ram_bytes, limits):
             return name + shortage
+        if paged and paging.downloaded_bytes:
+            self._paged[mode.value] = paging
         if unmerged:
             self._unmerged[mode.value] = None
         seconds = expected.least_seconds(self._link, self._disk)
         cells = (format_size(nbytes) if nbytes else "-" for nbytes in vars(expected).values())
         return _ROW.format(mode.value, *cells, "unknown" if seconds is None else f"{seconds:.3g} s")
+
+    @functools.cached_property
+    def _recording(self) -> Recording | None:
+        return recording_before_sampling(*self._step, self._device.target.type)
+
+    def _with_paging(
+        self, expected: Forecast, plan: Plan, policy: Policy
+    ) -> tuple[Forecast, PagingForecast] | None:
+        """If a step does not fit, the host runs one pass at a time, which pages if it must."""
+        device, free = self._device, MANAGER.room(self._device, self._idle, 0)
+        if not device.has_streams or expected.peak_bytes <= free or self._recording is None:
+            return None
+        beside = plan.device_bytes + sampler_bytes(*self._step[:2])
+        if beside >= free:
+            return None
+        room = free - beside
+        if self._recording.peak_bytes > room:
+            room = pagers_part(device, policy, room)
+        paging = self._recording.forecast(room)
+        peak = beside + min(room, self._recording.peak_bytes)
+        link = expected.link_bytes + paging.uploaded_bytes
+        return replace(expected, peak_bytes=peak, link_bytes=link), paging
 
     def _shortage(self, expected: Forecast, ram_bytes: int, limits: Limits) -> str | None:
         """A budget is only a cap, so a plan can keep to it and still not fit in the machine."""
@@ -137,7 +181,21 @@ class _Table:
                 f"In {listed(self._unmerged)}, some LoRAs have no room to be merged. They are "
                 "applied at each step, which can change the last bits of the output."
             )
+        if self._paged:
+            notes.append(" ".join(self._on_paging(next(iter(self._paged.values())))))
         return notes
+
+    def _on_paging(self, paging: PagingForecast) -> Iterator[str]:
+        up, down, link = paging.uploaded_bytes, paging.downloaded_bytes, self._link
+        yield (
+            f"In {listed(self._paged)}, the activations do not fit, so up to "
+            f"{format_size(paging.ram_bytes)} of them wait in RAM. Each pass sends at least "
+            f"{format_size(down)} there and {format_size(up)} back."
+        )
+        if link:
+            yield f"That takes {(up + down) / link:.3g} s, of which computing hides a part."
+        inexact = [name for name, is_exact in paging.split.items() if not is_exact]
+        yield from on_pieces(paging.split, inexact, "runs")
 
 
 def _speed(rate: float | None) -> str:

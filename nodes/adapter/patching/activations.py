@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
 
 import comfy.ldm.modules.attention
 import comfy.lora
@@ -12,9 +12,12 @@ import comfy.model_management
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from ....backend.paging.forecast import Recording
 from ....backend.runtime.tracing import on_meta, peak_bytes, shapes_only
 
 log = logging.getLogger("memory_mode")
+
+T = TypeVar("T")
 
 _CONTEXT_KEYS = ("context_dim", "context_in_dim", "text_dim", "cap_feat_dim", "joint_attention_dim")
 _SAMPLER_LATENTS = 10  # its noise, inputs, sums and weights, which a step finds already there
@@ -44,23 +47,56 @@ def twin_of(model: torch.nn.Module) -> Any:
     return twin
 
 
-def traced_bytes(
+def _step_on_shapes(
     model: Any, x: torch.Tensor, sigma: Any, conditions: Mapping[str, Any]
-) -> int | None:
-    """None for a model that needs real values to run."""
+) -> Callable[[], None]:
     options = {"optimized_attention_override": _fused_attention, "cond_or_uncond": [0]}
+    with torch.inference_mode(False):
+        twin = twin_of(model)
 
     def step() -> None:
         inputs = tree_map_only(torch.Tensor, on_meta, (x, sigma, dict(conditions)))
         twin.apply_model(*inputs[:2], **{**inputs[2], "transformer_options": options})
 
+    return step
+
+
+def _if_traceable(model: Any, trace: Callable[[], T]) -> T | None:
     try:
-        with torch.inference_mode(False):
-            twin = twin_of(model)
-        return peak_bytes(step)
+        return trace()
     except Exception:
         log.debug("Memory Mode could not trace %s.", type(model).__name__, exc_info=True)
         return None
+
+
+def traced_bytes(
+    model: Any, x: torch.Tensor, sigma: Any, conditions: Mapping[str, Any]
+) -> int | None:
+    """None for a model that needs real values to run."""
+    return _if_traceable(model, lambda: peak_bytes(_step_on_shapes(model, x, sigma, conditions)))
+
+
+def _recording(
+    model: Any, x: torch.Tensor, sigma: Any, conditions: Mapping[str, Any], device_type: str
+) -> Recording | None:
+    return _if_traceable(
+        model, lambda: Recording(_step_on_shapes(model, x, sigma, conditions), device_type)
+    )
+
+
+def least_bytes(model: Any, args: Any, kwargs: Mapping[str, Any], device_type: str) -> int:
+    """Unlike `traced_bytes`, it takes the kernels that the device fuses to need no temporaries."""
+    recording = _recording(model, args[0], args[1], _plain(kwargs), device_type)
+    return recording.peak_bytes if recording else 0
+
+
+def _plain(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: v for name, v in kwargs.items() if name not in ("transformer_options", "control")}
+
+
+def shapes_of(args: Any, kwargs: Mapping[str, Any]) -> Hashable:
+    leaves, _ = tree_flatten((args, _plain(kwargs)))
+    return tuple((leaf.shape, leaf.dtype) for leaf in leaves if torch.is_tensor(leaf))
 
 
 def twin_as_patched(patcher: Any) -> Any:
@@ -86,39 +122,58 @@ class StepTraces:
 
     def __init__(self) -> None:
         self.headroom = 0  # what the last step needed free, if it was traced
-        self._known: dict[str, int | None] = {}
+        self._known: dict[Hashable, int | None] = {}
 
     def bytes_for(self, model: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
         """None also if a ControlNet or another pack's patch adds work that a trace leaves out."""
         options = kwargs.get("transformer_options", {})
         extras = kwargs.get("control"), options.get("patches"), options.get("patches_replace")
-        if len(args) != 2 or any(extras) or not has_fused_attention():
+        if any(extras) or not has_fused_attention():
             return None
-        conditions = {name: v for name, v in kwargs.items() if name != "transformer_options"}
-        leaves, _ = tree_flatten((args, conditions))
-        key = str([(leaf.shape, leaf.dtype) for leaf in leaves if torch.is_tensor(leaf)])
+        return self.plain_bytes(model, args, kwargs)
+
+    def plain_bytes(self, model: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
+        """Of the model alone, with fused attention."""
+        if len(args) != 2:
+            return None
+        key = shapes_of(args, kwargs)
         if key not in self._known:
-            self._known[key] = traced_bytes(model, args[0], args[1], conditions)
+            self._known[key] = traced_bytes(model, args[0], args[1], _plain(kwargs))
         return self._known[key]
 
 
-def bytes_before_sampling(model: Any, latent: torch.Tensor, conditioning: Any) -> tuple[int, bool]:
-    """For a batch of positive and negative, and whether that was traced or is the host's guess."""
+def _batch_of(model: Any, latent: torch.Tensor, passes: int) -> torch.Tensor:
     channels, dimensions = (
         model.latent_format.latent_channels,
         model.latent_format.latent_dimensions,
     )
     extent = (*[1] * (dimensions + 2 - latent.dim()), *latent.shape[2:])
-    x = torch.empty(2 * len(latent), channels, *extent, device="meta")
-    try:
-        conditions = _conditions(model, x, conditioning)
-        traced = traced_bytes(model, x, x.new_empty(len(x)), conditions)
-    except Exception:
-        log.debug("Memory Mode could not prepare a step's conditions.", exc_info=True)
-        traced = None
+    return torch.empty(passes * len(latent), channels, *extent, device="meta")
+
+
+def sampler_bytes(model: Any, latent: torch.Tensor) -> int:
+    return _SAMPLER_LATENTS * _batch_of(model, latent, 1).nbytes
+
+
+def recording_before_sampling(
+    model: Any, latent: torch.Tensor, conditioning: Any, device_type: str
+) -> Recording | None:
+    """Of one pass: the host batches positive and negative only if they fit together."""
+    x = _batch_of(model, latent, 1)
+    conditions = _if_traceable(model, lambda: _conditions(model, x, conditioning))
+    if conditions is None:
+        return None
+    return _recording(model, x, x.new_empty(len(x)), conditions, device_type)
+
+
+def bytes_before_sampling(model: Any, latent: torch.Tensor, conditioning: Any) -> tuple[int, bool]:
+    """For a batch of positive and negative, and whether that was traced or is the host's guess."""
+    x = _batch_of(model, latent, 2)
+    conditions = _if_traceable(model, lambda: _conditions(model, x, conditioning))
+    traced = None if conditions is None else traced_bytes(model, x, x.new_empty(len(x)), conditions)
     if traced is None:
         return int(hosts_estimate(model, x)), False
-    return traced + _SAMPLER_LATENTS * x.nbytes // 2, True
+    return traced + sampler_bytes(model, latent), True
 
 
 def _conditions(model: Any, x: torch.Tensor, conditioning: Any) -> dict[str, Any]:

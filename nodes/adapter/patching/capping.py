@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 
 from ....backend.errors import BudgetError
 from ....backend.manager.manager import MANAGER
-from ....backend.monitor.budget import VRAM, BudgetAccount
+from ....backend.monitor.budget import RAM, VRAM, BudgetAccount
+from ....backend.paging.swap import RamFullError
+from ....backend.hardware import ram
 from ....backend.runtime.guard import ActivationsError
 from ....backend.runtime.interception import Around
 from ....backend.runtime.serving import ManagedModel
@@ -40,12 +42,23 @@ def fits_the_cap(model: ManagedModel) -> bool:
 
 
 class CapGuard:
-    """Runs around the guard of one entry point. Without a VRAM budget it does nothing."""
+    """Runs around the guard of one entry point. Without a Memory Budget it does nothing."""
 
     def __init__(self, model: ManagedModel, method: str, inner: Around) -> None:
         self._model, self._method, self._inner = model, method, inner
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._within_cap(call, args, kwargs)
+        except RamFullError as error:
+            totals, own_budget = MANAGER.totals, self._model.policy.ram_budget
+            if totals is None or totals.ram_bytes is None or not own_budget.is_auto:
+                raise
+            if MANAGER.spare_ram() >= ram.spare_bytes():  # the machine is what is too small
+                raise
+            self._refuse(totals.ram_bytes + error.missing_bytes, OverBudgetError, RAM)
+
+    def _within_cap(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         model, device, cap = self._model, self._model.device, self._model.device.cap
         if cap is None or model.is_running:
             return self._inner(call, args, kwargs)
@@ -55,7 +68,7 @@ class CapGuard:
             return self._inner(call, args, kwargs)
 
         def capped(*args: Any, **kwargs: Any) -> Any:
-            with device.failing_beyond_cap():
+            with device.failing_beyond(cap):
                 return call(*args, **kwargs)
 
         floor = _floor(model)  # now, while no failed call's tensors count
@@ -71,11 +84,11 @@ class CapGuard:
         # No budget can be named that would work, so it runs, and the account names the excess.
         return self._inner(call, args, kwargs)
 
-    def _refuse(self, least: int, kind: type[BudgetError]) -> None:
+    def _refuse(self, least: int, kind: type[BudgetError], name: str = VRAM) -> None:
         account = BudgetAccount.latest
         assert account is not None
-        with refusing(account.total(VRAM).node_id):
-            raise account.too_small(VRAM, self._model.label.title, least, kind)
+        with refusing(account.total(name).node_id):
+            raise account.too_small(name, self._model.label.title, least, kind)
 
     def _traced(self, args: Any, kwargs: Mapping[str, Any]) -> int | None:
         """None for a call that needs real values to run."""

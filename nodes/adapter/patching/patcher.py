@@ -12,7 +12,7 @@ from comfy.patcher_extension import CallbacksMP
 from ....backend.errors import MemoryModeError, UnsupportedError
 from ....backend.hardware.device import Device
 from ....backend.manager.manager import MANAGER, UNLIMITED
-from ....backend.runtime.guard import evictable_bytes
+from ....backend.runtime.dividing import evictable_bytes
 from ..monitoring.showing import because_the_host_frees, refusing_for
 from .attachment import Attachment, attachment_of
 from .room import room_at_load

@@ -10,17 +10,23 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import comfy.model_management
+import torch
 from comfy.patcher_extension import WrappersMP
 
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER
 from ....backend.planning.policy import Mode, Policy
-from ....backend.runtime.guard import MayRedo, give_up, guarded
+from ....backend.runtime.dividing import divide_room, give_up, most_room, must_page
+from ....backend.runtime.guard import MayRedo, guarded
 from ....backend.runtime.serving import ManagedModel
 from ....backend.runtime.unchanged import Unchanged
 from ..monitoring.showing import refusing_for
-from .activations import StepTraces, with_margin
+from .activations import StepTraces, least_bytes, shapes_of, with_margin
 from .attachment import Attachment
+
+_ESTIMATES_ERROR = 8  # the host's estimate is trusted to within this factor
+_TILED = "it did not fit even with paging, so ComfyUI worked in tiles, which can leave seams"
+_UNCOMPILED = "compiled code cannot be paged, so it ran uncompiled, which can change the last bits"
 
 
 def is_novram() -> bool:
@@ -86,7 +92,40 @@ class RoomGuard:
             )
 
         with refusing_for(self._model.label):
-            return guarded(self._model, args, lambda: self._make_room(args, kwargs), prepare)
+            try:
+                return guarded(self._model, args, lambda: self._make_room(args, kwargs), prepare)
+            except torch.OutOfMemoryError:
+                if self._model.label.kind == "vae":
+                    self._model.paging.notes[_TILED] = None
+                raise
+            finally:
+                self._note_compiling(kwargs)
+
+    def _note_compiling(self, kwargs: Mapping[str, Any]) -> None:
+        model, wrappers = self._model, kwargs.get("transformer_options", {}).get("wrappers", {})
+        is_wrapped = any("torch.compile" in by_key for by_key in wrappers.values())
+        if model.paging.is_paging and (is_wrapped or model.schedule.is_compiled):
+            model.paging.notes[_UNCOMPILED] = None
+
+    def _foresee_paging(self, args: Any, kwargs: Mapping[str, Any], estimate: int) -> int:
+        """Gives the call's need a first figure if it may not fit. Returns the figure to allow for.
+
+        A call that bears repeating pages only if it surely must, since running out settles the
+        rest. Any other is paged when in doubt, once, which measures it.
+        """
+        model, has_one_try = self._model, has_foreign_steps(kwargs)
+        need = model.paging.expect((self._method, shapes_of(args, kwargs), has_one_try))
+        need.has_one_try = has_one_try
+        if need.nbytes or not estimate or self._method != "apply_model":
+            return max(estimate, with_margin(need.nbytes) * need.is_measured)
+        room, traces = most_room(model), self._traces
+        if estimate * _ESTIMATES_ERROR**has_one_try > room:
+            traced = traces.plain_bytes(model.module, args, kwargs)
+            if has_one_try:
+                need.nbytes = estimate if traced is None else with_margin(traced)
+            elif traced is not None and traced > room:
+                need.nbytes = least_bytes(model.module, args, kwargs, model.device.target.type)
+        return estimate
 
     def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
         attachment, model, device = self._attachment(), self._model, self._model.device
@@ -94,6 +133,10 @@ class RoomGuard:
             return
         model.ensure_loaded()
         needed = int(attachment.entry_points[self._method](model.module, *args, **kwargs))
+        needed = self._foresee_paging(args, kwargs, needed)
+        if must_page(model):
+            self._may_grow = False
+            return divide_room(model)
         if not needed:
             return
         free, headroom = MANAGER.room(device, 0, 0), MANAGER.headroom(device, needed)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import hashlib
 import importlib
@@ -19,7 +20,7 @@ import nodes
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from . import leaky, on_stand_in, scenarios
+from . import leaky, narrow, on_stand_in, scenarios
 
 gc.freeze()  # the host collects at every unload, and need not search its own code each time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
@@ -100,11 +101,39 @@ class ProbeFault(Probe):
                 raise RuntimeError("planted fault")
             elif fault == "always_run_out":
                 raise torch.OutOfMemoryError("planted")
-            elif len(calls) == (1 if fault == "run_out_late" else 7):
+            elif len(calls) == (1 if fault in ("run_out_late", "fill_the_device") else 7):
                 getattr(scenarios, fault)(machine)
             return original(*args, **kwargs)
 
         model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = attention
+        return (model,)
+
+
+class ProbePatch(Probe):
+    """Patches a model as other packs do. The patch keeps a tensor from each step for the next."""
+
+    RETURN_TYPES = ("MODEL",)
+    inputs = (("model", "MODEL"), ("nonce", "INT"))
+
+    def run(self, model, nonce):
+        kept = {}
+
+        def block(given, extra):
+            result = extra["original_block"](given)
+            earlier, kept["img"] = kept.get("img"), result["img"][:, ::64].clone()
+            if earlier is not None:
+                result["img"][:, ::64] += earlier / 8
+            return result
+
+        def attention(original, q, k, v, *args, **kwargs):
+            """Like a Triton kernel, it writes through an address."""
+            result = original(q, k, v, *args, **kwargs)
+            ctypes.memmove(result.data_ptr(), v.data_ptr(), 64)
+            return result
+
+        model = model.clone()
+        model.set_model_patch_replace(block, "dit", "double_block", 1)
         model.model_options["transformer_options"]["optimized_attention_override"] = attention
         return (model,)
 
@@ -136,6 +165,7 @@ class ProbeScenario(Probe):
 
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), leaky.ProbeLeak)}
+NODE_CLASS_MAPPINGS["ProbeNarrowModel"] = narrow.ProbeNarrowModel
 if DEVICE == "stand-in":
     importlib.import_module("support.stand_in.host").avoid_the_driver()
     NODE_CLASS_MAPPINGS |= on_stand_in.NODES

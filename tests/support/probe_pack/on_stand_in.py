@@ -1,6 +1,7 @@
 """The probe's nodes and route for a server on the CUDA stand-in."""
 
 import functools
+import importlib
 import math
 import threading
 import time
@@ -39,6 +40,8 @@ async def get_machine(request):
     figures = machine.figures() | {"marks": list(marks)}
     if settings:
         settings.pop("reset", None)
+        if settings.pop("clock_attention", False):
+            importlib.import_module("support.stand_in.host").clock_attention()
         management = comfy.model_management
         management.MAX_PINNED_MEMORY = settings.pop("pin_allowance", management.MAX_PINNED_MEMORY)
         machine.reset(**settings)

@@ -75,6 +75,18 @@ def another_program_takes_memory(machine):
     machine.capacity = machine.used + 1024
 
 
+fill_the_device = another_program_takes_memory  # as a fault, it strikes in the first block
+
+
+def run_out_even_when_paged(machine, vae):
+    def run_out(*_):
+        if torch._C._len_torch_dispatch_stack():
+            hook.remove()
+        raise torch.OutOfMemoryError("planted")
+
+    hook = vae.first_stage_model.taesd_decoder.register_forward_pre_hook(run_out)
+
+
 def hide_private_name(machine):
     kept["hidden"] = comfy.model_patcher.ModelPatcher._load_list
     del comfy.model_patcher.ModelPatcher._load_list
@@ -171,6 +183,12 @@ def count_graphs(machine):
     count = len(kept["graphs"])
     kept["graphs"].clear()
     return count
+
+
+def expect_no_paging(machine):
+    """Fails if any of the pager's hooks is in place."""
+    assert not torch._C._len_torch_dispatch_stack() and sys.getprofile() is None
+    assert "data_ptr" not in vars(torch.Tensor)
 
 
 def nothing(machine):

@@ -1,8 +1,12 @@
 """Keeps a ComfyUI on the stand-in away from kernels that reach past it, to the driver."""
 
+import functools
+
 import comfy.ops
 import comfy_kitchen
 import torch
+
+from . import machine
 
 
 def _attention(*args, **kwargs):
@@ -15,3 +19,18 @@ def avoid_the_driver():
     comfy.ops.scaled_dot_product_attention = _attention  # the host's own asks for cuDNN first
     for backend in ("cuda", "triton"):
         comfy_kitchen.registry.disable(backend)
+
+
+@functools.cache
+def clock_attention():
+    """From now on fused attention takes its time on the device's clock, as products do."""
+    library, key = torch.library.Library("aten", "IMPL"), torch._C.DispatchKey.BackendSelect
+    for kind in ("flash", "efficient"):
+        operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kind}_attention").default
+
+        def timed(keys, query, key_tensor, *args, operator=operator, **kwargs):
+            machine.compute(4 * query.numel() * key_tensor.shape[-2])
+            return operator.redispatch(keys.remove(key), query, key_tensor, *args, **kwargs)
+
+        library.impl(operator, timed, key.name, with_keyset=True)
+    return library

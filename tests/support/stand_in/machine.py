@@ -7,6 +7,7 @@ import json
 TOTALS = ("uploaded_pinned", "uploaded_pageable", "downloaded", "stream_syncs")
 TOTALS += ("pins", "pin_bytes", "unpins", "unpin_bytes", "failed_pins")
 DEFAULTS = {"pin_limit": 1 << 50, "spill": False, "pins_touch_pages": False}
+DEFAULTS |= {"skips_downloads": False}
 
 
 @functools.cache
@@ -36,6 +37,11 @@ def figures():
     }
 
 
+def compute(flops):
+    """Takes that long on the default stream's clock."""
+    _runtime().stand_in_compute(ctypes.c_double(flops))
+
+
 def reset(**settings):
     """Zeroes the counts and the peak. A setting holds until it is given again.
 
@@ -44,6 +50,7 @@ def reset(**settings):
     pin_limit          bytes beyond which pinning fails
     pins_touch_pages   as the real driver: pinning needs writable pages, and turns a file's into
                        anonymous RAM. Off at first, so that pinning untouched memory costs none.
+    skips_downloads    a download on a copy stream writes nothing, so paging costs no time or RAM
     """
     for name, value in settings.items():
         if not _runtime().stand_in_set(name.encode(), ctypes.c_long(int(value))):

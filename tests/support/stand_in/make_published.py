@@ -53,6 +53,9 @@ MODELS = {
     "wan14": lambda: wan(20),
     "flux2_short": lambda: flux2(6144, 15360, 1, 1),
     "flux2_full": lambda: flux2(6144, 15360, 8, 48),
+    "wan14_short": lambda: wan(3),
+    "flux1_short": lambda: flux(2, 3),
+    "flux1_full": lambda: flux(19, 38),
     "wan14_full": lambda: wan(40),
 }
 

@@ -37,6 +37,7 @@ EXPORT bool stand_in_set(const char* name, long value) {
       {"pin_limit", &state().pin_limit},
       {"spill", &state().spill},
       {"pins_touch_pages", &state().pins_touch_pages},
+      {"skips_downloads", &state().skips_downloads},
   };
   if (!settings.count(name)) return false;
   *settings[name] = value;

@@ -22,6 +22,9 @@ int multiply(cudaStream_t stream, double m, double n, double k, int batch = 1) {
 }
 }  // namespace
 
+// For work that is no cuBLAS product, such as attention.
+EXPORT void stand_in_compute(double flops) { multiply(nullptr, flops / 2, 1, 1); }
+
 EXPORT int cublasCreate_v2(Handle** handle) {
   *handle = new Handle;
   return kSuccess;

@@ -34,7 +34,7 @@ struct State {
   std::mutex mutex;
   int card_count = from_environment("STAND_IN_CARDS", 1);
   long capacity = from_environment("STAND_IN_CAPACITY", 8L << 30);
-  long pin_limit = 1L << 50, spill = 0, pins_touch_pages = 0;
+  long pin_limit = 1L << 50, spill = 0, pins_touch_pages = 0, skips_downloads = 0;
   Card cards[kMaxCards];
   long peak = 0, pinned = 0;
   std::map<std::string, long> totals, calls;  // since the last reset

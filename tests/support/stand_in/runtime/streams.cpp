@@ -155,7 +155,8 @@ EXPORT cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cuda
   else if (to_device) transfer(stream, from, size, true);
   else if (!from_device) return fail(cudaErrorInvalidValue);
   else {
-    memset(to, 0, size);  // everything on the device reads as zero
+    // Everything on the device reads as zero.
+    if (!(state().skips_downloads && !is_default(stream))) memset(to, 0, size);
     transfer(stream, to, size, false);
   }
   return cudaSuccess;

@@ -1,0 +1,129 @@
+"""Divides the device and RAM between a model's weights and its activations."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from ..hardware.device import Device
+from ..manager.events import Why, because
+from ..manager.manager import MANAGER, UNLIMITED
+from ..paging.mode import THREAD, paging
+from ..paging.planner import room_to_spare
+from ..planning.policy import Policy
+from ..planning.sizes import format_size
+from .paged_calls import Need, is_moving_weights
+from .serving import ManagedModel
+
+log = logging.getLogger("memory_mode")
+
+T = TypeVar("T")
+
+
+def evictable_bytes(model: ManagedModel) -> int:
+    """What our models could give up on its device while this one goes on running."""
+    if model.device.is_cpu:
+        return 0
+    others = MANAGER.idle(model.device, but=model, ours_only=True)
+    return model.spare_bytes + sum(other.evictable_bytes for other in others)
+
+
+def give_up(model: ManagedModel, nbytes: int) -> int:
+    """Idle models yield first. Returns the bytes freed."""
+    freed, before = MANAGER.evict_ours(nbytes, but=model), model.held_bytes
+    if (own := min(nbytes - freed, model.spare_bytes)) > 0:
+        model.shrink(own)
+        model.ensure_loaded()
+    return freed + before - model.held_bytes
+
+
+def most_room(model: ManagedModel) -> int:
+    """What its activations have beside the fewest weights."""
+    return MANAGER.room(model.device, evictable_bytes(model), 0)
+
+
+def pageable_need(model: ManagedModel) -> Need | None:
+    """None if the running call cannot page, or is being paged by its caller."""
+    can_page = model.device.has_streams and not torch.is_grad_enabled() and THREAD.pager is None
+    return model.paging.need if can_page else None
+
+
+def must_page(model: ManagedModel) -> bool:
+    need = pageable_need(model)
+    if need is None or not need.nbytes or need.is_unpageable:
+        return False
+    return need.nbytes + need.has_one_try * need.nbytes // 8 > most_room(model)
+
+
+def note_shortage(model: ManagedModel) -> None:
+    """The running call found too little room, so that calls of its kind page from now on."""
+    if (need := pageable_need(model)) is not None:
+        room = most_room(model)
+        need.too_little = room + room // 32 + 1  # free memory wavers
+        need.nbytes = max(need.nbytes, need.too_little)
+
+
+def pagers_part(device: Device, policy: Policy, room: int) -> int:
+    """Of the activations' room. What is left for other programs also takes up fragmentation."""
+    reserves = MANAGER.headroom(device, 0)
+    reserves += MANAGER.reserve(device) * policy.vram_budget.is_auto
+    return max(room - max(reserves, room // 64), room // 2)
+
+
+def ram_for(need: Need) -> int:
+    """Enough for every page at once, and for their rounding to whole chunks."""
+    return need.nbytes + need.nbytes // 8
+
+
+def divide_room(model: ManagedModel) -> None:
+    """For a call that pages. Weights can wait in their file, so pages come first in RAM too."""
+    calls, need = model.paging, model.paging.need
+    room = pagers_part(model.device, model.policy, most_room(model))
+    assert need is not None and model.plan is not None
+    calls.ram_reserve = UNLIMITED if need.wants_all_ram else max(calls.ram_reserve, ram_for(need))
+    extra = max(room - (need.room or room), 0)
+    with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
+        MANAGER.evict_ours(UNLIMITED, but=model)
+        wanted = extra >> max(room.bit_length() - 6, 0), calls.ram_reserve
+        if calls.division != (model.plan.limits, wanted):
+            model.make_way(extra)
+            calls.division = model.plan.limits, wanted
+
+
+def run_paged(model: ManagedModel, call: Callable[[], T]) -> T:
+    calls, need, device = model.paging, model.paging.need, model.device
+    divide_room(model)
+    assert need is not None and model.plan is not None
+    unclaimed = max(model.plan.device_bytes - model.held_bytes, 0)  # the room of its merges
+    budget = max(pagers_part(device, model.policy, device.free_bytes()) - unclaimed, 1)
+    if not calls.is_paging:
+        log.info(
+            "Memory Mode: the activations of %s do not fit in %s, so some wait in RAM.",
+            model.label.name,
+            format_size(most_room(model)),
+        )
+    pager = calls.pager(model.hold_pages)
+    first = pager.table.history.count
+    try:
+        # Where the driver would spill to RAM, torch's cache must be made to give way instead.
+        with (
+            device.failing_beyond(device.free_bytes() + (device.allocated_bytes() or 0)),
+            paging(pager, budget, model.ram_for_pages(), is_moving_weights),
+        ):
+            result = call()
+    except BaseException:
+        need.nbytes = max(need.nbytes, pager.unpaged_bytes)
+        raise
+    if need.wants_all_ram:  # now it is known how much it wants
+        need.wants_all_ram, calls.ram_reserve = False, 0
+    if not need.is_measured:
+        streamed = sum(size.kept for size in model.inventory.sizes) - model.held_bytes
+        spare = room_to_spare(pager.table.history.since(first), budget, streamed)
+        need.room = budget - spare if spare else None
+    # An allocator can fail a little short of the total. Far short of it, the cause has passed.
+    is_near = pager.unpaged_bytes > need.too_little * 3 // 4
+    need.nbytes, need.is_measured = max(pager.unpaged_bytes, need.too_little * is_near), True
+    return result

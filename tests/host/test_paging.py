@@ -1,0 +1,184 @@
+"""A managed model pages its activations when, and only when, its step does not fit otherwise."""
+
+import functools
+import re
+
+import pytest
+
+from memory_mode.backend.planning.sizes import GB, MB, parse_budget
+from support import workflows
+from support.fixtures import thorough
+from support.paged_prompts import LATENTS, model_of, our_entry, sampled
+from support.server import Graph, PromptError, output
+from support.stand_in.prompts import sample_published
+from support.watching import results, texts
+from support.workflows import NONCES, coded
+
+AUTO = {"mode": "auto"}
+
+
+def on_empty_device(sim, capacity, run, estimate=None):
+    """The result and the device's peak. The host expects activations to fill the device."""
+    sim.unload()
+    sim.call("machine", capacity=capacity, activation_bytes=estimate or min(capacity, 64 * MB))
+    result, figures = run(), sim.call("machine")
+    assert figures["races"] == []
+    return result, figures["peak"]
+
+
+@functools.cache
+def on_stock(sim, family, **options):
+    return on_empty_device(sim, 1 << 31, lambda: sampled(sim, family, **options))
+
+
+def patched(name, **inputs):
+    return lambda graph, model: graph.add(name, model=model, nonce=next(NONCES), **inputs)
+
+
+@pytest.mark.parametrize("family", ["wan", "flux", "hunyuan", "qwen", "sd15"])
+def test_half_of_stocks_peak_gives_stocks_bits(sim, family):
+    want, peak = on_stock(sim, family)
+    got, _ = on_empty_device(sim, peak // 2, lambda: sampled(sim, family, AUTO))
+    entry = our_entry(sim)
+    assert got == want and entry["inexact_operations"] == []
+    assert entry["paged_bytes"] > 0 and entry["peak_ram_bytes"] >= entry["paged_ram_bytes"] > 0
+    assert "some waited in RAM" in "".join(texts(sim).values())
+    assert entry["held_ram_bytes"] < entry["peak_ram_bytes"]  # its RAM went back with the node
+    assert sim.stats()["ram"]["pinned_bytes"] == sim.call("machine")["pinned"]
+
+
+def test_a_step_that_fits_runs_no_hook(sim):
+    want, peak = on_stock(sim, "wan")
+    on_empty_device(sim, peak // 2, lambda: sampled(sim, "wan", AUTO))
+    paged, check = our_entry(sim)["paged_bytes"], patched("ProbeFault", fault="expect_no_paging")
+    sim.call("machine", capacity=peak * 9 // 10, activation_bytes=peak // 2)  # weights must yield
+    assert sampled(sim, "wan", AUTO, patch=check) == want
+    assert our_entry(sim)["paged_bytes"] == paged and our_entry(sim)["split_operations"] == []
+
+
+def test_a_step_that_runs_out_unforeseen_is_redone_paged_with_its_controlnet(sim):
+    def run(policy, fault):
+        graph = Graph()
+        given = workflows.inputs(graph, "1 4 24 32")
+        net = graph.add("ControlNetLoader", control_net_name="sd15.safetensors")
+        inputs = {"control_net": net, "image": output(given, 3), "strength": 1.0}
+        positive = graph.add("ControlNetApply", conditioning=given, **inputs)
+        model = patched("ProbeFault", fault=fault)(graph, model_of(graph, "sd15", policy))
+        latent = workflows.sample(graph, model, cfg=1.0, steps=1, positive=positive, given=given)
+        return sim.digests(graph, latent)
+
+    want, _ = on_empty_device(sim, 1 << 31, lambda: run(None, "nothing"))
+    policy = {"mode": "stream", "vram_budget": "12 MB"}
+    assert on_empty_device(sim, 1 << 31, lambda: run(policy, "fill_the_device"))[0] == want
+    assert our_entry(sim)["paged_bytes"] > 0
+
+
+def test_a_patch_that_keeps_tensors_and_takes_addresses_pages_at_the_first_try(sim):
+    options = {"steps": 2, "patch": patched("ProbePatch")}
+    want, peak = on_stock(sim, "wan", **options)
+    got, _ = on_empty_device(sim, peak * 6 // 10, lambda: sampled(sim, "wan", AUTO, **options))
+    assert got == want and our_entry(sim)["paged_bytes"] > 0
+
+
+@pytest.mark.parametrize("fault", ["cancel", thorough("raise")])
+def test_after_a_fault_in_a_paged_step_the_next_run_is_equal_and_nothing_stays(sim, fault):
+    want, peak = on_stock(sim, "wan")
+    patch = patched("ProbeFault", fault=fault)
+    with pytest.raises(PromptError) as failure:
+        on_empty_device(sim, peak // 2, lambda: sampled(sim, "wan", AUTO, patch=patch))
+    assert failure.value.was_cancelled == (fault == "cancel")
+    assert sampled(sim, "wan", AUTO) == want
+    sim.unload()
+    assert [sim.call("machine")[name] for name in ("used", "pinned")] == [0, 0]
+
+
+def test_a_split_that_can_change_bits_is_named_on_the_node_in_the_log_and_in_the_stats(sim):
+    _, peak = on_stock(sim, "wan")
+    on_empty_device(sim, peak * 2 // 5, lambda: sampled(sim, "wan", AUTO))
+    assert "addmm" in our_entry(sim)["inexact_operations"]
+    assert re.search("addmm.* in pieces, which can change the", "".join(texts(sim).values()))
+    assert re.search("addmm.* in pieces, which may change the last", sim.log())
+
+
+def test_pages_count_in_ram_budget_and_a_refusal_names_one_that_works(sim):
+    def run(ram_budget):
+        policy = {"mode": "auto", "ram_budget": ram_budget}
+        return on_empty_device(sim, peak // 2, lambda: sampled(sim, "sd15", policy))[0]
+
+    want, peak = on_stock(sim, "sd15")
+    with pytest.raises(PromptError, match="Raise ram_budget to"):
+        run("8 MB")
+    ((name, figure),) = next(r["offers"] for r in results(sim).values() if r["is_refusal"])
+    assert name == "ram_budget" and run(figure) == want
+    assert our_entry(sim)["peak_ram_bytes"] <= parse_budget(figure, "").nbytes
+    assert run("40 MB") == want  # the weights leave RAM for the pages, and wait in their file
+    assert our_entry(sim)["peak_ram_bytes"] <= 40 * MB
+
+
+def test_a_memory_budget_is_kept_by_paging_and_counts_the_pages(sim):
+    def run(ram_budget):
+        graph = workflows.budgeted(f"{peak // 2} B", ram_budget)
+        model = workflows.unet(graph, "sd15", on_demand=True)
+        latent = workflows.sample(graph, model, cfg=1.0, steps=1, shape=LATENTS["sd15"])
+        return on_empty_device(sim, 1 << 31, lambda: sim.digests(graph, latent)[0])
+
+    want, peak = on_stock(sim, "sd15")
+    with pytest.raises(PromptError, match="ram_budget of 8 MB in the Memory Budget"):
+        run("8 MB")
+    ((_, figure),) = next(r["offers"] for r in results(sim).values() if r["is_refusal"])
+    got, used = run(figure)
+    budget, entry = sim.stats()["budget"], our_entry(sim)
+    assert got == want and used <= peak // 2 and budget["beyond"] == []
+    assert 0 < entry["paged_ram_bytes"] < budget["peak_ram_bytes"] <= budget["ram_bytes"]
+
+
+def test_a_vae_pages_rather_than_tiles(sim):
+    def run(policy):
+        return coded(sim, "taesd4", policy, on_demand=bool(policy), shape="1 4 12 16")
+
+    want, peak = on_empty_device(sim, 1 << 31, lambda: run(None))
+    tilings = sim.log().count("retrying with tiled")
+    assert on_empty_device(sim, peak // 2, lambda: run(AUTO), estimate=MB)[0] == want
+    assert our_entry(sim)["paged_bytes"] > 0 and sim.log().count("retrying with tiled") == tilings
+
+
+def test_the_node_says_so_when_the_host_tiles_anyway(sim):
+    graph = Graph()
+    vae = workflows.vae(graph, "taesd4", AUTO, on_demand=True)
+    vae = graph.add("ProbeScenario", name="run_out_even_when_paged", nonce=next(NONCES), value=vae)
+    latent = output(workflows.inputs(graph, "1 4 4 4"), 2)
+    sim.digests(graph, graph.add("VAEDecode", vae=vae, samples=latent))
+    assert "ComfyUI worked in tiles" in texts(sim)["2"]
+
+
+def test_memory_plan_foresees_what_paging_moves(sim):
+    _, peak = on_stock(sim, "sd15")
+    graph = Graph()
+    given = workflows.inputs(graph, LATENTS["sd15"])
+    inputs = {"latent": output(given, 2), "conditioning": given}
+    plan = graph.add("MemoryModePlan", model=model_of(graph, "sd15", AUTO), **inputs)
+    text, _ = on_empty_device(sim, peak // 2, lambda: sim.run(graph)[plan[0]]["text"][0])
+    sizes = re.search(r"sends at least (.*) there and (.*) back\. That takes", text).groups()
+    sampled(sim, "sd15", AUTO)
+    foreseen = sum(parse_budget(size, "").nbytes for size in sizes)
+    assert foreseen <= our_entry(sim)["paged_bytes"] < 1.5 * foreseen  # a first step guesses
+
+
+@pytest.mark.parametrize("stand_in", ["cudaMallocAsync", thorough("native")], indirect=True)
+def test_720p_wan_samples_on_a_4_gb_card_where_stock_runs_out(stand_in):
+    stand_in.call("machine", capacity=4 * GB, skips_downloads=True)
+    video = {"family": "wan14_short", "kind": "fp8", "shape": "1 16 21 90 160"}
+    with pytest.raises(PromptError, match="out of memory"):
+        sample_published(stand_in, **video)
+    run = sample_published(stand_in, policy=AUTO, **video)
+    compute_seconds = 3 * 163e12 / 50e12  # of three blocks
+    assert run.steps[-1].uploaded / 12e9 < compute_seconds / 3
+    assert run.figures["uploaded_pageable"] < run.figures["uploaded"] / 10
+    assert stand_in.entry("wan14_short")["inexact_operations"] == []
+
+
+@pytest.mark.thorough
+def test_where_allocations_spill_instead_of_failing_a_step_pages_all_the_same(stand_in):
+    stand_in.call("machine", capacity=4 * GB, skips_downloads=True, spill=True)
+    run = sample_published(stand_in, "wan14_short", "fp8", AUTO, shape="1 16 21 90 160")
+    assert stand_in.entry("wan14_short")["paged_bytes"] and run.figures["peak"] <= 4 * GB
