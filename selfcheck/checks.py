@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from ..backend.planning.policy import Mode
-from . import facts, promises, transfers
+from . import facts, paging, promises, transfers
 from .results import Checks, Result
 from .subject import Subject
 
@@ -28,6 +28,7 @@ def checks_of(subject: Subject) -> Checks:
         "pinning": transfers.pinning,
         "link": transfers.link,
         "overlap": transfers.overlap,
+        "paging": paging.paging,
         "disk": transfers.disk,
     }
     return {name: functools.partial(check, subject) for name, check in checks.items()}

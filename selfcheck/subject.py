@@ -20,7 +20,7 @@ from ..backend.hardware import ram
 from ..backend.hardware.device import Device
 from ..demo.measure import denoise, digest, load
 from ..demo.peaks import Peaks
-from ..demo.transformer import HEAD_CHANNELS, Shape, skeleton, write_checkpoint
+from ..demo.transformer import HEAD_CHANNELS, Shape, Transformer, skeleton, write_checkpoint
 
 _DEPTH = 10
 _TOKENS = 16  # few, so that a slow CPU is done in time and activations hide little
@@ -88,7 +88,7 @@ class Subject:
         finally:
             handle.offload("release")
 
-    def plain(self, dtype: torch.dtype = torch.float32) -> torch.nn.Module:
+    def plain(self, dtype: torch.dtype = torch.float32) -> Transformer:
         model = skeleton(self.shape).to(dtype)
         load(model, self.path, self.device, None)
         return model

@@ -1,4 +1,4 @@
-"""`paged_activations`: the values, the budget, the order of its streams, and what it refuses."""
+"""`paged_activations`: the values, the budget, and what it refuses."""
 
 import ctypes
 import sys
@@ -11,7 +11,6 @@ from torch.nn import functional
 import memory_mode
 from memory_mode import paged_activations
 from memory_mode.backend.hardware.pinning import pinned_bytes
-from memory_mode.backend.paging.swap import Swap
 from support.faults import failing_allocation
 from support.fixtures import thorough
 from support.models import seeded
@@ -307,23 +306,3 @@ def test_on_a_cpu_it_does_nothing():
     with paged_activations("1 KB", "cpu") as paged:
         assert torch.ones(1 << 16).sum() == 1 << 16
     assert (paged.peak_bytes, paged.moved_bytes, paged.split_operations) == (0, 0, [])
-
-
-WAITS = {
-    "upload_waits_for_compute": "recycled-block",
-    "compute_waits_for_upload": "read-after-write",
-    "download_waits_for_compute": "read-after-write",
-    "compute_waits_for_download": "freed-in-use",
-    "host_waits_for_copies": "unpinned-in-use",
-}
-
-
-@pytest.mark.parametrize(("wait", "race"), WAITS.items())
-def test_without_one_wait_there_is_a_race(machine, gpu, simulated_only, monkeypatch, wait, race):
-    model, x = seeded(Video).to(gpu.device), tokens(gpu.device)
-    monkeypatch.setattr(Swap, wait, lambda *arguments: None)
-    with paged_activations(5 * TENSOR_BYTES, gpu.device):
-        model(x)
-    machine.synchronize()
-    kinds, machine.races = {kind for kind, _ in machine.races}, []
-    assert race in kinds

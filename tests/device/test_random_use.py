@@ -169,6 +169,19 @@ class LibraryUse(Walk):
             self.say(arguments, torch.is_grad_enabled(), torch.is_inference_mode_enabled())
             self.call(subject, **arguments)
 
+    @action(2)
+    def page_activations(self):
+        subject = self.subjects[self.pick(0, 1, 3)]
+        self.say(subject.name)
+        subject.handle.load()
+        budget = self.random.randint(4, 6) * inputs("cpu").nbytes
+        with memory_mode.paged_activations(budget, self.gpu.device) as paged:
+            waiting = [inputs(self.gpu.device) + index for index in range(8)]
+            got = subject.module(waiting[0]).cpu()
+        assert paged.moved_bytes and torch.equal(waiting[7].cpu(), inputs("cpu") + 7)
+        is_exact = not paged.inexact_operations
+        assert torch.allclose(got, subject.expected(), rtol=0, atol=0 if is_exact else 1e-4)
+
     @action(3)
     def change_policy(self):
         subject = self.subject()

@@ -38,7 +38,7 @@ def test_on_a_sound_device_every_check_passes(checks):
         del checks[f"output: {mode}"]
     results = {name: check() for name, check in checks.items()}
     assert results.pop("disk").verdict in (Verdict.OK, Verdict.NOT_APPLICABLE)
-    assert [r.verdict for r in results.values()] == 5 * [Verdict.FACT] + 8 * [Verdict.OK]
+    assert [r.verdict for r in results.values()] == 5 * [Verdict.FACT] + 9 * [Verdict.OK]
     assert results["link"].detail.startswith("19.1 MB/s")
 
 
@@ -50,23 +50,23 @@ def test_a_device_with_no_streams_and_no_peak_counter_is_sampled(
     monkeypatch.delattr(torch.sim, "reset_peak_memory_stats")
     monkeypatch.delattr(torch.sim, "max_memory_allocated")
     checks = checks_on(like_mps, tmp_path)
-    for name in ("pinning", "link", "overlap"):
+    for name in ("pinning", "link", "overlap", "paging"):
         assert checks[name]().verdict is Verdict.NOT_APPLICABLE
     allocate = Device.allocate
     monkeypatch.setattr(Device, "allocate", lambda self, n: allocate(self, 4 * n)[:n])
     assert checks["vram_budget"]().verdict is Verdict.FAILED
 
 
-def test_one_wrong_bit_in_each_copy_is_found(checks, monkeypatch):
+def test_one_wrong_byte_in_each_copy_is_found(checks, monkeypatch):
     @torch.inference_mode()
     def copy(self, targets, sources):
         for target, source in zip(targets, sources, strict=True):
             wrong = source.clone()
-            wrong.view(torch.uint8)[1] ^= 1
+            wrong.view(torch.uint8)[1] += 1  # a flip would be undone by the copy back
             target.copy_(wrong)
 
     monkeypatch.setattr(CopyStream, "copy", copy)
-    for name in ("output: resident", "output: layer", "link", "overlap"):
+    for name in ("output: resident", "output: layer", "link", "overlap", "paging"):
         assert checks[name]().verdict is Verdict.FAILED, name
 
 

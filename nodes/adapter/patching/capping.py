@@ -11,10 +11,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ....backend.errors import BudgetError
+from ....backend.hardware import ram
 from ....backend.manager.manager import MANAGER
 from ....backend.monitor.budget import RAM, VRAM, BudgetAccount
 from ....backend.paging.swap import RamFullError
-from ....backend.hardware import ram
 from ....backend.runtime.guard import ActivationsError
 from ....backend.runtime.interception import Around
 from ....backend.runtime.serving import ManagedModel

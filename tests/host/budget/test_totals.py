@@ -121,7 +121,11 @@ def test_a_memory_mode_node_caps_its_model_inside_the_total(sim):
 
 @pytest.mark.parametrize(
     ("budget", "shape"),
-    [(("100 KB", "auto"), "1 16 8 8"), (("auto", "10 KB"), "1 16 8 8"), (("2 MB",), "1 16 32 32")],
+    [
+        (("100 KB", "auto"), "1 16 8 8"),
+        (("auto", "10 KB"), "1 16 8 8"),
+        (("1.2 MB",), "1 16 32 32"),
+    ],
     ids=["weights", "ram", "activations"],
 )
 def test_a_budget_that_is_too_small_is_refused_with_one_that_works(sim, budget, shape):
