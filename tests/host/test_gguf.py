@@ -98,6 +98,47 @@ def test_a_text_encoder_streams_from_its_file(server):
     assert got == [encoded(server, s) for s in (None, 1.0)] and got[0] != got[1]
 
 
+def under_budget(server, build, **budgets):
+    graph = Graph()
+    if budgets:
+        graph.add("MemoryModeBudget", **budgets)
+    return server.digests(graph, build(graph))
+
+
+def two_models(graph):
+    deep, small = (
+        graph.add("UnetLoaderGGUF", unet_name=f"{n}.gguf") for n in ("flux_deep", "flux")
+    )
+    first = sample(graph, lora(graph, deep, "flux"), cfg=1.0)
+    second = sample(graph, small, cfg=1.0)
+    graph.nodes[second[0]]["inputs"]["latent_image"] = first
+    return second
+
+
+@on("sim")
+def test_a_memory_budget_reaches_gguf_models(server):
+    got = under_budget(server, two_models, vram_budget="6 MB", ram_budget="3 MB")
+    budget, entry = server.stats()["budget"], server.entry("flux_deep.gguf")
+    assert budget["peak_vram_bytes"] <= 6 * MB and budget["peak_ram_bytes"] <= 3 * MB
+    assert entry["disk_read_bytes"] > entry["total_bytes"] > 100 * entry["host_copy_bytes"]
+    assert got == under_budget(server, two_models)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["t5_base.gguf", "t5_base.safetensors"])
+@on("sim")
+def test_a_memory_budget_reaches_all_that_the_gguf_encoder_loader_lists(server, name):
+    def encode(graph):
+        clip = graph.add("CLIPLoaderGGUF", clip_name=name, type="stable_audio")
+        return graph.add("CLIPTextEncode", clip=clip, text="a red fox")
+
+    got = under_budget(server, encode, vram_budget="256 MB", ram_budget="48 MB")
+    assert server.stats()["budget"]["peak_ram_bytes"] <= 48 * MB
+    assert server.entry(name)["host_copy_bytes"] < MB
+    server.unload()
+    assert got == under_budget(server, encode)
+
+
 @not_on_windows
 @on("cpu")
 def test_a_file_that_took_the_models_name_is_not_read(server, host):
