@@ -115,10 +115,9 @@ def _notes(request: FreeRequest) -> tuple[str, ...]:
         for _, entry in chosen
     }
     if held := [f"{format_size(nbytes)} of {name}" for name, nbytes in copies.items() if nbytes]:
-        notes.append(
-            f"Stock loaders still hold {listed(held)} in ComfyUI's node cache. "
-            'The "(on demand)" loaders keep no such copy.'
-        )
+        notes.append(f"Stock loaders still hold {listed(held)} in ComfyUI's node cache.")
+        if any(".gguf" not in name.lower() for name, nbytes in copies.items() if nbytes):
+            notes.append('The "(on demand)" loaders keep no such copy of a safetensors file.')
     return tuple(notes)
 
 

@@ -82,7 +82,7 @@ def test_the_budgets_hold_and_release_leaves_nothing(server, strength):
     decision = server.log().rpartition("flux_deep.gguf runs")[2].splitlines()[0]
     assert "outside the budget" in decision and "on demand" not in decision  # it lists no GGUF
     status, answer = server.request("/memory_mode/free", {"model": entry["id"], "to": "release"})
-    assert status == 200, answer
+    assert status == 200 and "on demand" not in answer["text"], answer
     entry = server.entry("flux_deep.gguf")
     assert entry["held_ram_bytes"] == entry["held_device_bytes"] == 0
     assert got == sampled(server, "flux_deep", strength, **policy)
