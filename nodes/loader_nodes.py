@@ -20,10 +20,11 @@ from .adapter.patching.attachment import LoaderOutput
 from .policy_nodes import CATEGORY
 
 _TOOLTIPS = {
-    "weight_dtype": "The dtype that the model holds its weights in, as in the stock loader.",
-    "type": "The model family that the text encoder serves.",
+    "weight_dtype": "This sets the weights' precision, as it does in ComfyUI's own loader.",
+    "type": "Choose the family of models that the text encoder is for.",
     "device": "cpu keeps the text encoder off the GPU.",
 }
+_OUTPUT_TOOLTIP = "It runs in mode auto, unless a Memory Mode node follows."
 _SOCKETS = {"MODEL": io.Model, "CLIP": io.Clip, "VAE": io.Vae}
 
 
@@ -44,7 +45,7 @@ class _Loader(io.ComfyNode):
                 options=list(options),
                 optional=group == "optional",
                 advanced=extras[0].get("advanced") if extras else None,
-                tooltip=_TOOLTIPS.get(name, "The file. Only its header is read here."),
+                tooltip=_TOOLTIPS.get(name, "Choose the file. Its weights are not read yet."),
             )
             for group, entries in twin.INPUT_TYPES().items()
             for name, (options, *extras) in entries.items()
@@ -53,10 +54,10 @@ class _Loader(io.ComfyNode):
             node_id=cls.node_id,
             display_name=loaders.title_of(cls.stock_id),
             category=CATEGORY,
-            description="As the stock loader, but weights stay in the file until they are needed, "
-            "so no full copy is held in RAM. Add a Memory Mode node to set a budget.",
+            description="Works like ComfyUI's own loader, but leaves the weights in the file until "
+            "they are needed, so that it keeps no copy in RAM.",
             inputs=inputs,
-            outputs=[_SOCKETS[kind].Output(tooltip="In auto mode.") for kind in twin.RETURN_TYPES],
+            outputs=[_SOCKETS[kind].Output(tooltip=_OUTPUT_TOOLTIP) for kind in twin.RETURN_TYPES],
         )
 
     @classmethod

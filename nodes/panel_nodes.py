@@ -34,7 +34,7 @@ class MemoryModeFree(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         anything = io.MatchType.Template("value")
-        only = "Free this {}. With no model, clip or vae connected, every model is freed."
+        only = "This {} is freed. With no model, clip or vae connected, every model is."
         return io.Schema(
             node_id=NODE_CLASS,
             display_name="Free Memory",
@@ -42,20 +42,24 @@ class MemoryModeFree(io.ComfyNode):
             description="Frees models at this point of the workflow, and passes its value on.",
             search_aliases=["unload models", "clean vram", "purge", "offload"],
             inputs=[
-                io.MatchType.Input("value", anything, tooltip="Memory is freed once it is ready."),
+                io.MatchType.Input(
+                    "value", anything, tooltip="Memory is freed when this is ready."
+                ),
                 io.Combo.Input(
                     "to",
                     options=list(DESTINATIONS),
                     default="ram",
                     optional=True,
-                    tooltip="ram: leave the GPU and wait in RAM. "
-                    "release: leave RAM too, and come back from the file.",
+                    tooltip="ram moves the models from the GPU to RAM. release frees their RAM "
+                    "too, so that they are read from their files when they are next used.",
                 ),
                 io.Model.Input("model", optional=True, tooltip=only.format("diffusion model")),
                 io.Clip.Input("clip", optional=True, tooltip=only.format("text encoder")),
-                io.Vae.Input("vae", optional=True, tooltip=only.format("autoencoder")),
+                io.Vae.Input("vae", optional=True, tooltip=only.format("VAE")),
             ],
-            outputs=[io.MatchType.Output(anything, display_name="value", tooltip="Unchanged.")],
+            outputs=[
+                io.MatchType.Output(anything, display_name="value", tooltip="It is not changed.")
+            ],
             hidden=[io.Hidden.unique_id],
             is_output_node=True,  # so that it acts with its output unconnected
         )
@@ -80,7 +84,7 @@ class MemoryModeReport(io.ComfyNode):
             description="Says where this run's memory and time went, and what to change.",
             search_aliases=["vram usage", "profile", "bottleneck", "leak"],
             inputs=[io.AnyType.Input("value", tooltip="The report covers the run up to here.")],
-            outputs=[io.String.Output(display_name="report", tooltip="The report as text.")],
+            outputs=[io.String.Output(display_name="report", tooltip="This is the report's text.")],
             is_output_node=True,
         )
 

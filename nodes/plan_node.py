@@ -20,18 +20,18 @@ class MemoryModePlan(io.ComfyNode):
             node_id="MemoryModePlan",
             display_name="Memory Plan",
             category=CATEGORY,
-            description="Says what each mode would hold where, its peak, and what its transfers "
-            "cost each step. It loads nothing.",
+            description="Predicts, for each mode, how much VRAM and RAM a model would take and "
+            "whether it would fit. It loads nothing.",
             inputs=[
                 io.Model.Input("model", tooltip="After a Memory Mode node, its budgets are used."),
-                io.Latent.Input("latent", tooltip="The latent that will be sampled."),
+                io.Latent.Input("latent", tooltip="Connect the latent that will be sampled."),
                 io.Conditioning.Input(
                     "conditioning",
                     optional=True,
-                    tooltip="For the real prompt length. Without it a usual one is assumed.",
+                    tooltip="It gives the prompt's length. Without it, a usual length is assumed.",
                 ),
             ],
-            outputs=[io.String.Output(tooltip="The plan, as a table.")],
+            outputs=[io.String.Output(tooltip="This is the plan's text.")],
             is_output_node=True,
         )
 

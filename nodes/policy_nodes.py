@@ -15,11 +15,12 @@ from .adapter.patching.place import Place
 CATEGORY = "memory"
 
 _MODE_TOOLTIP = (
-    "auto: the fastest that fits. resident: all weights stay on the GPU. "
-    "swap: all on the GPU while it runs, one such model at a time. "
-    "stream: as many as vram_budget holds; the rest arrive just ahead of use. "
-    "layer: only the running layer and the next. "
-    "disk: as stream, but the rest wait in the checkpoint file instead of RAM."
+    "auto keeps the whole model on the GPU if it fits, and streams it if it does not. "
+    "resident keeps the whole model on the GPU. "
+    "swap does too, but only one swap model is there at a time. "
+    "stream keeps as much as vram_budget allows, and sends the rest from RAM at each step. "
+    "layer keeps only the running layer and the next. "
+    "disk is like stream, but reads the rest from the model's file."
 )
 
 
@@ -40,40 +41,40 @@ def _policy_inputs() -> list[Any]:
             "vram_budget",
             default="auto",
             optional=True,
-            tooltip="The most GPU memory for this model's weights, buffers included: 6 GB, "
-            "512 MB, 50%, or auto for what is free. Activations come on top.",
+            tooltip="The most GPU memory that this model's weights may take. Type a size such as "
+            "6 GB or 50%, or auto for what is free. Sampling needs working memory on top of this.",
         ),
         io.String.Input(
             "ram_budget",
             default="auto",
             optional=True,
-            tooltip="The most RAM for this model's weights, buffers included: 8 GB, 25%, or auto "
-            "for what is free. On a CPU this is the only budget that binds.",
+            tooltip="The most RAM that this model's weights may take. Type a size such as 8 GB or "
+            "25%, or auto for what is free. Without a GPU, only this budget has an effect.",
         ),
         _choice(
             "storage",
             Storage,
-            "The form in which large weights wait and travel. fp8 and int8 halve 16-bit weights "
-            "and change the image slightly; int8 is the closer.",
+            "native leaves the weights as they are. fp8 and int8 halve the size of 16-bit weights "
+            "and change the image slightly. int8 changes it less.",
         ),
         io.Boolean.Input(
             "fp8_matmul",
             default=False,
             optional=True,
             advanced=True,
-            tooltip="Multiply in fp8 where the GPU can. Faster, and changes the image.",
+            tooltip="Multiplies in fp8 on a GPU that can. This is faster, and changes the image.",
         ),
         _choice(
             "lora",
             LoraMode,
-            "merged gives stock's image. runtime adds LoRAs to each layer's output instead: no "
-            "merged copies and quick changes, with differences of rounding.",
+            "merged adds LoRAs to the weights, and gives the same image as ComfyUI does. runtime "
+            "applies them at each step, so that changing one is quick, but rounding differs.",
         ),
         _choice(
             "after_use",
             AfterUse,
-            "keep: hold it across prompts and workflows. ram: leave the GPU when the node that "
-            "used it ends. release: leave RAM too. auto: as ComfyUI decides.",
+            "auto lets ComfyUI decide when the model leaves. keep holds it in memory between "
+            "workflows. ram moves it off the GPU after each use. release frees its RAM too.",
         ),
     ]
 
@@ -97,10 +98,10 @@ class _PolicyNode(io.ComfyNode):
             description=f"Runs {cls.subject} inside a memory budget, with the same output.",
             search_aliases=["offload", "low vram", "block swap", "budget"],
             inputs=[
-                cls.socket.Input(cls.socket_name, tooltip=f"{cls.subject.capitalize()}."),
+                cls.socket.Input(cls.socket_name, tooltip=f"Connect {cls.subject} here."),
                 *_policy_inputs(),
             ],
-            outputs=[cls.socket.Output(tooltip="The same, under this policy.")],
+            outputs=[cls.socket.Output(tooltip="This is the same model, with these options.")],
             hidden=[io.Hidden.unique_id, io.Hidden.prompt],
         )
 
@@ -134,7 +135,7 @@ class MemoryModeCLIP(_PolicyNode):
 class MemoryModeVAE(_PolicyNode):
     """Puts an autoencoder under a policy."""
 
-    node_id, title, subject = "MemoryModeVAE", "Memory Mode (VAE)", "an autoencoder"
+    node_id, title, subject = "MemoryModeVAE", "Memory Mode (VAE)", "a VAE"
     socket, socket_name = io.Vae, "vae"
     apply = staticmethod(apply_to_vae)
 

@@ -119,21 +119,21 @@ class MemoryModeScope(io.ComfyNode):
                     "value",
                     template=template,
                     lazy=True,
-                    tooltip="Any output. Every node that leads to it runs inside the scope.",
+                    tooltip="Connect any output. Every node that leads to it runs in the scope.",
                 ),
                 io.String.Input(
                     "free_first",
                     default=DEFAULT_FREE_FIRST,
                     optional=True,
-                    tooltip="How much GPU memory to free before each of those nodes, such as 3 GB.",
+                    tooltip="This much GPU memory is freed before each of those nodes runs.",
                 ),
                 io.Combo.Input(
                     "cast_ops",
                     options=["off", "native"],
                     default="off",
                     optional=True,
-                    tooltip="native: their layers skip random initialisation, and fetch weights "
-                    "to the input's device and dtype at each call.",
+                    tooltip="With native, the layers that those nodes build are not filled with "
+                    "random numbers first, and fetch their weights to the GPU for each call.",
                 ),
             ],
             outputs=[
@@ -141,7 +141,7 @@ class MemoryModeScope(io.ComfyNode):
                     template=template,
                     display_name="value",
                     is_output_list=True,
-                    tooltip="The same.",
+                    tooltip="It is not changed.",
                 )
             ],
             hidden=[io.Hidden.unique_id],

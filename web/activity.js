@@ -56,8 +56,8 @@ function memoryCell(run, all, memory) {
   const left = leftBehind(run)[memory];
   const grows = keepsGrowing(run, all, memory);
   const hint = grows
-    ? `It left memory behind in each of its last ${SUSPICIOUS_RUNS} runs: cached results, or a leak`
-    : "Left behind, besides weights";
+    ? `It left memory behind in each of its last ${SUSPICIOUS_RUNS} runs. That is either its cached results or a leak.`
+    : "The node left this much behind, besides weights.";
   return html(
     "td",
     {},
@@ -93,7 +93,7 @@ export function nodeRuns({ nodes }) {
     html(
       "p",
       { class: "mm-muted" },
-      "Each node's peak, and under it what it left besides weights.",
+      "Each figure is the node's peak. Under it is what the node left behind, besides weights.",
     ),
   ];
 }

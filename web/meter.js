@@ -61,7 +61,7 @@ export class TopBarMeter {
     const lines = meters.map(
       (m) => `${nameOf(m)}: ${size(m.used_bytes)} of ${size(m.total_bytes)}`,
     );
-    this.element.title = [...lines, "Click to see where it went"].join("\n");
+    this.element.title = [...lines, "Click to see where it went."].join("\n");
     this.element.classList.remove("mm-offline");
     this.element.hidden = !this.#isWanted;
   }

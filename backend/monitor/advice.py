@@ -9,7 +9,7 @@ from ..manager.events import Event
 from .accounts import NodeRun
 from .gains import Pace, larger_budgets, leaner_loaders, spared_loads
 from .run import ModelUse
-from .wording import format_seconds, listed
+from .wording import format_seconds, listed, with_cause
 
 _WORTH_CHANGING = 0.05  # of the prompt's time
 _WAITING_MATTERS_FROM = 0.1
@@ -66,10 +66,8 @@ def _bottlenecks(
     waited, loading = slowest.waited if slowest else 0, sum(e.seconds or 0 for e in loads)
     if loading >= max(_LOADING_MATTERS_FROM * seconds, waited):
         longest = max(loads, key=lambda event: event.seconds or 0)
-        yield (
-            f"Loading weights took {share(loading)}. The longest load was that of "
-            f"{longest.label.title}: {longest.cause}."
-        )
+        which = with_cause(f"The longest load brought in {longest.label.title}", longest.cause)
+        yield f"Loading weights took {share(loading)}. {which}"
     if slowest is not None and waited >= _WAITING_MATTERS_FROM * seconds:
         what = "to be read from its file" if slowest.is_held_by_disk else "to reach the GPU"
         yield f"{slowest.use.label.title} waited for its weights {what} for about {share(waited)}."

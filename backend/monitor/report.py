@@ -9,7 +9,7 @@ from ..planning.sizes import MB, format_size
 from .accounts import Node, NodeRun
 from .advice import advise
 from .run import ModelUse, Run
-from .wording import event_sentence, format_change, format_seconds, outcome
+from .wording import event_sentence, format_change, format_seconds, listed, outcome
 
 _MOST_LINES = 20  # in each part
 _NOTICEABLE_BYTES = MB
@@ -35,13 +35,12 @@ def _part(title: str, lines: list[str]) -> str:
 
 def _model_line(use: ModelUse) -> str:
     deeds = (
-        use.disk_read_bytes and f"read {format_size(use.disk_read_bytes)}",
-        use.transferred_bytes and f"sent {format_size(use.transferred_bytes)} to the device",
-        use.wait_seconds and f"waited {format_seconds(use.wait_seconds)}",
+        use.disk_read_bytes and f"read {format_size(use.disk_read_bytes)} from its file",
+        use.transferred_bytes and f"sent {format_size(use.transferred_bytes)} to the GPU",
+        use.wait_seconds and f"waited {format_seconds(use.wait_seconds)} for weights",
     )
-    done = ", ".join(deed for deed in deeds if deed)
-    line = outcome(use)
-    return f"{line} It {done}." if done else line
+    done, line = [deed for deed in deeds if deed], outcome(use)
+    return f"{line} It {listed(done)}." if done else line
 
 
 def _left_behind(node: NodeRun) -> list[str]:
@@ -54,9 +53,9 @@ def _left_behind(node: NodeRun) -> list[str]:
 
 
 def _node_line(node: NodeRun) -> str:
-    peaks = [f"{format_size(node.peak_ram_bytes)} in RAM"]
+    peaks = [f"{format_size(node.peak_ram_bytes)} of RAM"]
     if node.peak_device_bytes is not None:
-        peaks.insert(0, f"{format_size(node.peak_device_bytes)} on the device")
-    line = f"{node.node}: {format_seconds(node.seconds)}, peak {' and '.join(peaks)}"
+        peaks.insert(0, f"{format_size(node.peak_device_bytes)} of VRAM")
+    line = f"{node.node}: It took {format_seconds(node.seconds)}, and peaked at {listed(peaks)}."
     left = _left_behind(node)
-    return f"{line}; left {' and '.join(left)} besides weights." if left else f"{line}."
+    return f"{line} Besides weights, it left {listed(left)}." if left else line

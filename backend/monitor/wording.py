@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
-from ..manager.events import Event
+from ..manager.events import Cause, Event
 from ..planning.sizes import format_size
 from .accounts import Node
 from .gauge import ram_of
@@ -13,7 +14,7 @@ from .run import ModelUse
 _DEEDS = {
     "load": "Loaded {size} of {name}",
     "reread": "Read {size} of {name} from its file again",
-    "evict": "Moved {size} of {name} off the device",
+    "evict": "Moved {size} of {name} off the GPU",
     "release": "Released {size} of {name}",
 }
 
@@ -33,7 +34,13 @@ def event_sentence(event: Event, node: Node | None) -> str:
         text += f" in {format_seconds(event.seconds)}"
     if node is not None and str(node) not in event.cause.subject:
         text += f", during {node}"
-    return f"{text}: {event.cause}."
+    return with_cause(text, event.cause)
+
+
+def with_cause(text: str, cause: Cause) -> str:
+    if cause.is_return:
+        return f"{text}. It had left because {replace(cause, is_return=False)}."
+    return f"{text}, because {cause}."
 
 
 def listed(items: Iterable[str]) -> str:

@@ -327,7 +327,7 @@ class _Planner:
         else:
             reason = f"{size} {'fits' if self.whole <= room else 'does not fit'} in {budget}"
         if self.topology is Topology.CPU and self.limits.vram.explicit:
-            reason += "; on a CPU only ram_budget binds"
+            reason += "; on a CPU only ram_budget has an effect"
         if self.whole > room and self._leaves_ram_alone():
             reason += "; the disk is faster than the link, so the rest waits in the file"
         return reason

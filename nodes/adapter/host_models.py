@@ -18,7 +18,7 @@ from ...backend.monitor.application import HostedModel
 from ...backend.runtime.report import model_entry
 from .patching.attachment import attachment_of, name_of, source_paths
 
-HOST_REASON = "Dynamic VRAM manages it; give a budget or another mode to take over"
+HOST_REASON = "Dynamic VRAM manages it, until you give it a budget or another mode"
 
 
 def loaded_models() -> list[Any]:

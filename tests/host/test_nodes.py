@@ -68,7 +68,7 @@ def test_the_node_names_the_loader_that_avoids_a_host_copy(cpu):
     model = model_chain(graph, "flux", {"mode": "disk", "vram_budget": "1 GB"})
     graph.add("ProbeDigest", value=sample(graph, model))
     (note,) = cpu.run(graph)[model[0]]["text"]
-    assert "Load Diffusion Model (on demand)" in note and "only ram_budget binds" in note
+    assert "Load Diffusion Model (on demand)" in note and "ram_budget has an effect" in note
     entry = cpu.entry("flux")
     assert entry["host_copy_bytes"] == entry["total_bytes"]
     assert entry["disk_read_bytes"] > 0

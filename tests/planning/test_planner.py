@@ -112,7 +112,7 @@ def test_disk_uses_ram_only_when_given_some():
 
 def test_on_a_cpu_the_reason_says_which_budget_binds():
     plan = make_plan(uniform(50), Mode.AUTO, limits(1, topology=Topology.CPU))
-    assert plan.mode is Mode.RESIDENT and "only ram_budget binds" in plan.reason
+    assert plan.mode is Mode.RESIDENT and "only ram_budget has an effect" in plan.reason
 
 
 def with_lora(units, work):

@@ -196,7 +196,7 @@ def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> App
         twin = clone_as(patcher, attachment.dynamic_class)
         twin.attachments[KEY] = replace(attachment, lineage=Lineage())
         log.info("Memory Mode: %s runs as host (%s).", attachment.label.name, HOST_REASON)
-        return Applied(twin, f"host: {HOST_REASON}.")
+        return Applied(twin, f"{HOST_REASON}.")
 
     if patcher.is_dynamic():
         # Sharing the module costs no RAM, and keeps other packs' patches pointing at it.
@@ -230,8 +230,9 @@ def take(patcher: Any, attachment: Attachment) -> str:
     patcher.planned = patcher.patches_uuid, session.preview(patcher, attachment).peak_bytes
 
     stats = session.model.stats()
-    notes = [f"{attachment.policy.mode.value}: {format_size(patcher.stock_size())} of weights."]
+    size, mode = format_size(patcher.stock_size()), attachment.policy.mode.value
+    notes = [f"This model has {size} of weights, and will run in mode {mode}."]
     if session.model.device.is_cpu:
-        notes.append("On a CPU only ram_budget binds.")
+        notes.append("On a CPU only ram_budget has an effect.")
     notes.append(host_copy_note(stats["host_copy_bytes"], attachment.label))
     return " ".join(filter(None, notes))
