@@ -154,8 +154,8 @@ function modeSentence({ owner, mode, effective_mode, reason }) {
     return "A memory scope took it off the GPU. It returns when it is next used.";
   }
   if (!effective_mode) return `Its mode is ${mode}, and it has not run yet.`;
-  const asked = mode === effective_mode ? "It" : `Its mode is ${mode}, and it`;
-  return `${asked} is planned to run as ${effective_mode}, because ${reason}.`;
+  if (mode === effective_mode) return `Its mode is ${mode}: ${reason}.`;
+  return `Its mode is ${mode}. It is planned to run as ${effective_mode}, because ${reason}.`;
 }
 
 /** @param {ModelEntry} model */

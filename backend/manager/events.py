@@ -162,7 +162,7 @@ class Recorder:
         meter, started = self._meter, time.perf_counter()
         on_device, in_ram, read = meter.device_bytes, meter.ram_bytes, meter.disk_read_bytes
         yield
-        self._holding.label, self._holding.nbytes = label, meter.device_bytes or meter.ram_bytes
+        self._holding.label, self._holding.nbytes = label, max(meter.device_bytes, meter.ram_bytes)
         on_device, in_ram = meter.device_bytes - on_device, meter.ram_bytes - in_ram
         change = on_device or in_ram
         if change < 0:

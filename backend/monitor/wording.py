@@ -13,7 +13,7 @@ from .run import ModelUse
 
 _DEEDS = {
     "load": "Loaded {size} of {name}",
-    "reread": "Read {size} of {name} from its file again",
+    "reread": "Loaded {size} of {name} from its file again",
     "evict": "Moved {size} of {name} off the GPU",
     "release": "Released {size} of {name}",
 }
@@ -56,7 +56,8 @@ def outcome(use: ModelUse) -> str:
     if use.decision is None:
         text = f"{entry['reason']}. After it had run, it held {held}"
     else:
-        text = f"Ran as {entry['effective_mode']}, because {entry['reason']}. It held {held}"
+        why = f", because {entry['reason']}" if entry["mode"] == "auto" else f" ({entry['reason']})"
+        text = f"Ran as {entry['effective_mode']}{why}. It held {held}"
     if entry["disk_bytes"] and not copy:
         text += f", and {format_size(entry['disk_bytes'])} waited in its file"
     if copy:

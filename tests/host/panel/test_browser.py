@@ -43,6 +43,12 @@ def test_an_example_runs_and_the_panel_shows_and_frees_what_the_endpoint_reports
         expect(card.locator('[data-row="VRAM"] td')).to_have_text(list(map(format_size, figures)))
         expect(card.locator('[data-row="Mode"]')).to_contain_text(model["effective_mode"])
         expect(card.locator(".mm-blocks > span")).to_have_count(len(model["blocks"]))
+    # It waits in the file's 16 bits and computes in 32, so its weights are given as shares.
+    waiting = sim.entry("sd15", "model")
+    card = panel.locator(f'[data-model="{waiting["id"]}"]')
+    assert waiting["held_ram_bytes"] < 0.6 * waiting["ram_bytes"]
+    expect(card.locator('[data-tier="ram"]')).to_have_text("RAM 100%")
+    expect(card.locator('[data-row="RAM"]')).to_contain_text(format_size(waiting["held_ram_bytes"]))
     vae, used = sim.entry("sd15", "vae"), sim.call("machine")["used"]
     expect(device.locator(f'[data-part="{vae["id"]}"]')).to_contain_text(
         format_size(vae["held_device_bytes"])

@@ -3,9 +3,9 @@
 import pytest
 from playwright.sync_api import expect
 
-from support.server import Graph, PromptError
+from support.server import Graph, PromptError, output
 from support.watching import until
-from support.workflows import model_chain, sample
+from support.workflows import inputs, model_chain, sample
 
 VUE, CANVAS = pytest.param(True, id="vue"), pytest.param(False, id="canvas")
 LOADER, POLICY = 1, 2
@@ -134,3 +134,15 @@ def test_a_loader_does_not_grow_over_the_node_below(frontend, is_vue):
     assert shows(frontend, LOADER, "Ran as").bounding_box() == pytest.approx(top, abs=1)
     bottom = "(node) => node.pos[1] + node.size[1] + LiteGraph.NODE_TITLE_HEIGHT"
     assert frontend.node(LOADER, bottom) <= 200
+
+
+@pytest.mark.parametrize("is_vue", [CANVAS, slow(VUE)])
+def test_memory_plan_cuts_off_no_line(frontend, is_vue):
+    frontend.set("Comfy.VueNodes.Enabled", is_vue)
+    graph = Graph()
+    model = model_chain(graph, "flux", {"mode": "stream", "vram_budget": "4 MB"})
+    plan, _ = graph.add("MemoryModePlan", model=model, latent=output(inputs(graph, "1 16 8 8"), 2))
+    frontend.build(graph)
+    frontend.run()
+    box = shows(frontend, plan, "The smallest budget that works is")
+    assert box.evaluate("(box) => box.scrollWidth <= box.clientWidth")
