@@ -149,7 +149,7 @@ class Device:
         before, limit = self._allowed_share(), self.module.set_per_process_memory_fraction
         if (self.reserved_bytes() or 0) > nbytes:
             self.empty_cache()
-        limit(min(nbytes / self.total_bytes(), float(before)), self.target)
+        limit(min(nbytes / self._drivers_figures()[1], float(before)), self.target)
         try:
             yield
         finally:

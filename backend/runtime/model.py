@@ -168,7 +168,7 @@ class Model:
 
     @property
     def least_device_bytes(self) -> int:
-        return smallest_device_bytes(self.inventory.sizes, merges_first=False)
+        return smallest_device_bytes(self.inventory.sizes, merges_first=True)
 
     @property
     def least_ram_bytes(self) -> int:

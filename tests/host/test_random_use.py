@@ -8,12 +8,13 @@ from memory_mode.backend.planning.sizes import KB, MB
 from support.server import Graph, PromptError
 from support.walk import Walk, action, wander
 from support.watching import free
-from support.workflows import MODES, NONCES, model_chain, sample, sampled, scenario
+from support.workflows import MODES, NONCES, budgeted, model_chain, sample, sampled, scenario
 
 MODELS = ("flux", "flux_fp8", "wan")
 STRENGTHS = (None, 0.5, 1.0)
 ONE_CALL = {"steps": 1, "cfg": 1.0}
 ROOMY = 1 << 30
+BUDGETS_KB = (12_500, 16_000), (12_000, 24_000)
 ROUNDING = 96 * KB  # the host counts its own weights without the allocator's rounding
 
 
@@ -21,7 +22,7 @@ class HostUse(Walk):
     def __init__(self, seed, tally, server, references, activations):
         super().__init__(seed, tally)
         self.server, self.references, self.capacity = server, references, ROOMY
-        self.activations = activations
+        self.activations, self.budget = activations, ()
         self.story.append("start")
         self.branch = self.new_branch()
         self.story.clear()
@@ -45,8 +46,8 @@ class HostUse(Walk):
 
     def queue(self, *branches, fault=None):
         """Samples the branches in turn. Branches of one loader share its module."""
-        self.say(*branches, fault or "")
-        graph, latents = Graph(), []
+        self.say(*branches, fault or "", self.budget)
+        graph, latents = budgeted(*self.budget) if self.budget else Graph(), []
         for branch in branches:
             model = model_chain(graph, **branch)
             if fault:
@@ -64,7 +65,7 @@ class HostUse(Walk):
         finally:
             self.check_peak(before, branches)
         for branch, digest in zip(branches, digests, strict=True):
-            if branch["policy"] or branch["on_demand"] or self.capacity == ROOMY:
+            if branch["policy"] or branch["on_demand"] or self.budget or self.capacity == ROOMY:
                 strength = branch["before"] or branch["after"]
                 assert digest == self.references[branch["name"], strength], branch
                 self.tally["compared"] += 1
@@ -72,6 +73,13 @@ class HostUse(Walk):
     def check_peak(self, before, branches):
         figures = self.server.call("machine")
         assert figures["races"] == []
+        if self.budget:
+            total = self.server.stats()["budget"]
+            assert total["left_to_host"] == []
+            assert total["peak_vram_bytes"] == figures["peak"]
+            assert self.budget[0] == "auto" or figures["peak"] <= total["vram_bytes"]
+            is_named = any(excess["memory"] == "ram" for excess in total["beyond"])
+            assert is_named or total["peak_ram_bytes"] <= total["ram_bytes"]
         budgets = [(branch["policy"] or {}).get("vram_budget", "auto") for branch in branches]
         if "auto" not in budgets:
             allowed = sum(int(budget.removesuffix(" KB")) * KB for budget in budgets)
@@ -98,6 +106,14 @@ class HostUse(Walk):
     @action(4)
     def change_policy(self):
         self.branch["policy"] = self.new_policy()
+        self.queue(self.branch)
+
+    @action(4)
+    def change_budget(self):
+        """Each is enough for a `resident` model, and not for two."""
+        vram, ram = (self.pick("auto", f"{self.random.randint(*r)} KB") for r in BUDGETS_KB)
+        self.budget = self.pick((), (vram, ram), (vram, ram))
+        self.branch["policy"] = self.pick(None, self.branch["policy"])
         self.queue(self.branch)
 
     @action(3)

@@ -1,7 +1,8 @@
 """What the tests of the Memory Budget share."""
 
 from .server import Graph, output
-from .workflows import budgeted, inputs, lora, sample, unet, vae
+from .watching import results
+from .workflows import budgeted, inputs, lora, sample, sample_part, unet, vae
 
 
 def account(server):
@@ -10,8 +11,7 @@ def account(server):
 
 def shown(server, node_id="1"):
     """The result on a node of the last prompt. `budgeted` makes the budget node 1."""
-    results = server.get("/memory_mode/results")
-    return next(result for result in results if result["node_id"] == node_id)
+    return results(server)[node_id]
 
 
 def run(server, build, *budget):
@@ -37,26 +37,12 @@ def every_kind(graph):
     return [latent, graph.add("ImageUpscaleWithModel", upscale_model=upscaler, image=image)]
 
 
-def two_experts(graph, names=("flux_deep", "flux_deep_other"), shape="1 16 8 8", strength=0.0):
+def two_experts(graph, strength=0.0):
     """One model finishes what the other began, as in Wan 2.2."""
-    given = inputs(graph, shape)
+    given = inputs(graph, "1 16 8 8")
     latent = output(given, 2)
-    for start, name in enumerate(names):
+    for index, name in enumerate(("flux_deep", "flux_deep_other")):
         model = unet(graph, name)
-        latent = graph.add(
-            "KSamplerAdvanced",
-            model=lora(graph, model, names[0], strength) if strength else model,
-            positive=given,
-            negative=output(given, 1),
-            latent_image=latent,
-            add_noise="disable" if start else "enable",
-            return_with_leftover_noise="disable" if start else "enable",
-            noise_seed=1,
-            steps=4,
-            start_at_step=2 * start,
-            end_at_step=2 * start + 2,
-            cfg=1.0,
-            sampler_name="euler",
-            scheduler="simple",
-        )
+        model = lora(graph, model, "flux_deep", strength) if strength else model
+        latent = sample_part(graph, model, given, output(given, 1), latent, index, steps=2)
     return [latent]

@@ -48,6 +48,26 @@ def sample(graph, model, name="flux", cfg=2.0, steps=2, shape=None, positive=Non
     )
 
 
+def sample_part(graph, model, positive, negative, latent, index, steps):
+    """The first or the second half of a sampling. It adds no noise, so its seed is a nonce."""
+    return graph.add(
+        "KSamplerAdvanced",
+        model=model,
+        positive=positive,
+        negative=negative,
+        latent_image=latent,
+        add_noise="disable",
+        return_with_leftover_noise="disable" if index else "enable",
+        noise_seed=next(NONCES),
+        steps=2 * steps,
+        start_at_step=index * steps,
+        end_at_step=(index + 1) * steps,
+        cfg=1.0,
+        sampler_name="euler",
+        scheduler="simple",
+    )
+
+
 def model_chain(graph, name, policy=None, on_demand=False, before=None, after=None, **loader):
     """A loader, a LoRA of strength `before`, our node, and a LoRA of strength `after`."""
     model = unet(graph, name, on_demand, **loader)

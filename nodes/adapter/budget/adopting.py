@@ -5,6 +5,7 @@ The node cache holds these very objects, so a budget can come and go without rer
 
 from __future__ import annotations
 
+import logging
 import uuid
 import weakref
 from dataclasses import replace
@@ -13,7 +14,6 @@ from typing import Any
 import comfy.model_patcher
 import torch
 
-from ....backend.errors import MemoryModeError
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from .. import private
 from ..host_models import free_from, loaded_models
@@ -21,6 +21,8 @@ from ..patching.apply import attachment_by_object, clone_as, take
 from ..patching.attachment import KEY, Adoption, Attachment, Lineage, attachment_of
 from ..patching.patcher import CPU, ManagedPatcher, make_managed
 from ..patching.session import session_of
+
+log = logging.getLogger("memory_mode")
 
 _LOADING_METHODS = ("load", "partially_load", "partially_unload", "patch_model")
 
@@ -64,9 +66,10 @@ def adopt(patcher: Any, owner: Any) -> str | None:
         _make_ours(member, attachment)
     try:
         take(patcher, attachment)
-    except MemoryModeError as error:
+    except Exception as error:  # any pack may have built it, and stock may yet run it
+        log.debug("Memory Mode could not take %s.", attachment.label.name, exc_info=True)
         give_back(patcher)
-        return str(error).rstrip(".")
+        return f"Memory Mode cannot follow its weights ({str(error).rstrip('.')})"
     return None
 
 

@@ -19,6 +19,7 @@ from comfy_execution.graph import ExecutionList
 
 from ....backend.api.scope import automatic_memory_management
 from ....backend.errors import MemoryModeError
+from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.monitor.application import hosted_models
@@ -86,6 +87,8 @@ class Enforcer(Listener):
             enter(wrapped(torch.nn.Module, "cuda", sharing.move))
         if account.vram is not None and account.vram.limit is not None:
             enter(account.device.capped(account.vram.limit))
+            reserve = _reserve_inside(account.device, account.vram.limit)
+            enter(wrapped(management, "extra_reserved_memory", lambda original: reserve))
             enter(wrapped(management, "get_free_memory", _within_budget))
         if self._has_failed:  # the host keeps an error, and with it a call's tensors, in a cycle
             gc.collect()
@@ -147,6 +150,13 @@ def _come_down_to(account: BudgetAccount) -> None:
                 holder.evict(excess)
         device.empty_cache()
     MANAGER.free_ram(0, None)
+
+
+def _reserve_inside(device: Device, cap: int) -> int:
+    """What the budget leaves of the card serves as the host's reserve, but for a small margin."""
+    reserve = int(comfy.model_management.extra_reserved_memory())
+    outside = device.uncapped_free_bytes() + (device.allocated_bytes() or 0) - cap
+    return max(reserve - max(outside, 0), min(reserve, cap // 16))
 
 
 def _within_budget(original: Callable[..., Any], dev: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -95,6 +95,8 @@ class CapGuard:
         module = self._model.module
         assert module is not None
         kwargs = {name: value for name, value in kwargs.items() if name != "transformer_options"}
+        if not any(map(torch.is_tensor, (*args, *kwargs.values()))):
+            return None  # a text encoder makes its own tensors, and on the real device
         if self._method == "apply_model" and len(args) == 2:
             return traced_bytes(module, args[0], args[1], kwargs)
 

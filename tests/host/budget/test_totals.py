@@ -6,7 +6,7 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support.budgets import account, deep_flux, every_kind, run, shown
-from support.server import Graph, PromptError, output
+from support.server import Graph, PromptError, Server, output, tiny_models
 from support.watching import settings
 from support.workflows import NONCES, budgeted, inputs, model_chain, sample, scenario, unet, vae
 
@@ -196,3 +196,42 @@ def test_a_vae_tiles_as_on_a_card_of_that_size(sim):
     sim.unload()
     _, peak = measured(sim, build, f"{unbounded * 3 // 4} B")
     assert peak <= unbounded * 3 // 4
+
+
+@pytest.mark.parametrize("keeper", ["module", "dict", "stock patcher", "own patcher"])
+def test_another_packs_loader_works_whatever_it_keeps(sim, keeper):
+    def build(graph):
+        loaded = graph.add("ProbeOwnLoader", file="flux.safetensors", keeper=keeper)
+        return [graph.add("ProbeOwnUser", value=loaded, nonce=next(NONCES))]
+
+    got, figures = run(sim, build, "20 MB", "20 MB"), account(sim)
+    left = [entry["reason"] for entry in figures["left_to_host"]]
+    assert left == ["its pack loads it in a way of its own (OwnPatcher)"] * (
+        keeper == "own patcher"
+    )
+    if keeper == "stock patcher":
+        assert sim.entry("flux")["disk_read_bytes"] and not sim.entry("flux")["host_copy_bytes"]
+    sim.unload()
+    assert run(sim, build) == got
+
+
+def test_nothing_of_the_hosts_stays_wrapped_after_an_error(sim):
+    assert "get_free_memory" in scenario(sim, "wrapped_functions", budgeted("20 MB"))
+    graph = budgeted("20 MB")
+    with pytest.raises(PromptError):
+        sim.digests(graph, graph.add("ProbeOwnLoader", file="sd15.safetensors", keeper="dict"))
+    sim.unload()
+    assert scenario(sim, "wrapped_functions") == []
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("flags", [["--cache-none"], ["--cache-classic"], ["--cache-lru", "5"]])
+def test_every_cache_mode(sim, host, tmp_path, flags):
+    want = run(sim, every_kind)
+    server = Server(host, tmp_path, tiny_models(host), "sim", flags)
+    try:
+        for _ in range(2):
+            got, peak = measured(server, every_kind, "48 MB", "64 MB")
+            assert got == want and peak <= 48 * MB and account(server)["peak_ram_bytes"] <= 64 * MB
+    finally:
+        server.stop()

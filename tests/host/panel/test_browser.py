@@ -78,7 +78,7 @@ def test_an_example_runs_and_the_panel_shows_and_frees_what_the_endpoint_reports
 
 def test_every_example_is_a_template_with_a_thumbnail_and_is_valid(frontend, sim):
     names = sim.get("/api/workflow_templates")["Memory-Mode.main"]
-    assert sorted(names) == ["Low RAM", "Low VRAM", "Scope around another pack"]
+    assert sorted(names) == ["Low RAM", "Low VRAM", "One budget", "Scope around another pack"]
     for name in names:
         path = urllib.parse.quote(f"/api/workflow_templates/Memory-Mode.main/{name}.jpg")
         assert sim.get(path).startswith(b"\xff\xd8")
@@ -87,6 +87,8 @@ def test_every_example_is_a_template_with_a_thumbnail_and_is_valid(frontend, sim
     frontend.page.evaluate("app.refreshComboInNodes()")
     frontend.load(example("Scope around another pack"))
     assert "Bottleneck" in json.dumps(frontend.run())
+    frontend.load(example("One budget"))
+    assert frontend.prompt()["1"]["inputs"] == {"vram_budget": "3 GB", "ram_budget": "auto"}
     frontend.load(example("Low RAM"))
     frontend.set_widgets("EmptyLatentImage", width=32, height=32)
     frontend.set_widgets("KSampler", steps=1)

@@ -45,6 +45,8 @@ class Probe:
 def tensors_in(value):
     if torch.is_tensor(value):
         return [value]
+    if hasattr(value, "get_components"):  # a video
+        return [value.get_components().images]
     items = value.values() if isinstance(value, dict) else value
     is_container = isinstance(value, dict | list | tuple)
     return [tensor for item in items for tensor in tensors_in(item)] if is_container else []
@@ -164,8 +166,8 @@ class ProbeScenario(Probe):
         return {"ui": {"result": [result]}, "result": (value,)}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), leaky.ProbeLeak)}
-NODE_CLASS_MAPPINGS["ProbeNarrowModel"] = narrow.ProbeNarrowModel
+OTHERS = leaky.ProbeLeak, leaky.ProbeOwnLoader, leaky.ProbeOwnUser, narrow.ProbeNarrowModel
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), *OTHERS)}
 if DEVICE == "stand-in":
     importlib.import_module("support.stand_in.host").avoid_the_driver()
     NODE_CLASS_MAPPINGS |= on_stand_in.NODES

@@ -9,6 +9,7 @@ from unittest import mock
 
 import comfy.model_management
 import comfy.model_patcher
+import comfy.utils
 import execution
 import psutil
 import torch
@@ -223,3 +224,12 @@ def toggle_novram(machine):
 
 def use_much_vram(machine):
     return len(torch.empty(32 << 20, dtype=torch.uint8, device="sim"))
+
+
+def wrapped_functions(machine):
+    """Those of the host's and torch's that are ours just now."""
+    management = comfy.model_management
+    owners = management, management.LoadedModel, comfy.utils, comfy.model_patcher.ModelPatcher
+    members = (item for owner in (*owners, torch.nn.Module) for item in vars(owner).items())
+    codes = ((name, getattr(member, "__code__", None)) for name, member in members)
+    return sorted(name for name, code in codes if code and "Memory-Mode" in code.co_filename)

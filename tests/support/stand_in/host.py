@@ -1,16 +1,20 @@
 """Keeps a ComfyUI on the stand-in away from kernels that reach past it, to the driver."""
 
+import contextlib
 import functools
 
 import comfy.ops
 import comfy_kitchen
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import machine
 
 
-def _attention(*args, **kwargs):
-    return torch.nn.functional.scaled_dot_product_attention(*args, **kwargs)
+def _attention(query, *args, **kwargs):
+    is_fused = query.dtype is not torch.float32  # the fused fp32 kernel does not launch here
+    with contextlib.nullcontext() if is_fused else sdpa_kernel(SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(query, *args, **kwargs)
 
 
 def avoid_the_driver():

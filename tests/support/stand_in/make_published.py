@@ -18,6 +18,7 @@ import comfy.ops  # noqa: E402
 from comfy.ldm.flux.model import Flux  # noqa: E402
 from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel  # noqa: E402
 from comfy.ldm.wan.model import WanModel  # noqa: E402
+from comfy.text_encoders.t5 import T5  # noqa: E402
 
 ON_META = {"device": "meta", "operations": comfy.ops.disable_weight_init}
 ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I8": 1, "U8": 1}
@@ -52,6 +53,8 @@ MODELS = {
     "qwen": lambda: QwenImageTransformer2DModel(num_layers=20, **ON_META),
     "wan14": lambda: wan(20),
     "flux2_short": lambda: flux2(6144, 15360, 1, 1),
+    "wan14_high": lambda: wan(10),
+    "wan14_low": lambda: wan(10),
     "flux2_full": lambda: flux2(6144, 15360, 8, 48),
     "wan14_short": lambda: wan(3),
     "flux1_short": lambda: flux(2, 3),
@@ -107,3 +110,6 @@ if __name__ == "__main__":
         for kind, formats in QUANTISED.items():
             write("diffusion_models", f"{family}_{kind}", quantised(plain, matrices, *formats))
         write("loras", family, lora(matrices))
+    config = json.loads((HOST / "comfy/text_encoders/t5_config_xxl.json").read_text())
+    encoder = T5(config, None, **ON_META).state_dict()
+    write("text_encoders", "t5xxl_fp8", {key: ("F8_E4M3", t.shape) for key, t in encoder.items()})
