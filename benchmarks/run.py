@@ -12,7 +12,7 @@ from harness.installing import describe_machine, install_peers
 from harness.report import Report
 
 SECTIONS = ("cpu", "cold_file", "paced", "device", "nodes", "lora", "layers", "host_time")
-SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full")
+SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full", "look_ahead")
 SECTIONS_WITH_PEERS = {"cpu", "device"}
 SCRIPTS = ("storage", "watching")  # run only when named
 

@@ -41,6 +41,8 @@ class BenchmarkTimer:
 
 
 NODE_CLASS_MAPPINGS = {"BenchmarkTimer": BenchmarkTimer}
+if DEVICE == "stand-in":
+    NODE_CLASS_MAPPINGS |= importlib.import_module(".real_time", __name__).NODES
 
 
 @PromptServer.instance.routes.post("/probe/steps")
