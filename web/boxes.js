@@ -4,7 +4,7 @@ import { app } from "../../scripts/app.js";
 import { html } from "./dom.js";
 
 /** @type {Record<string, number>} */
-const WIDTHS_FOR_LONG_TEXT = { MemoryModeReport: 420, MemoryModePlan: 640 };
+const WIDTHS_FOR_LONG_TEXT = { MemoryModeBudget: 380, MemoryModeReport: 420, MemoryModePlan: 640 };
 const HEIGHT = { least: 44, usual: 104, long: 220 };
 const REMOUNT_MS = 300;
 const MARGINS = 20; // that the canvas leaves around the element

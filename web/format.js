@@ -17,7 +17,7 @@ export function change(bytes) {
 
 /** @param {number} seconds */
 export function duration(seconds) {
-  if (seconds < 0.9995) return `${Math.max(Math.round(seconds * 1000), 1)} ms`;
+  if (seconds <= 0.999) return `${Math.ceil(seconds * 1000)} ms`;
   return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;
 }
 

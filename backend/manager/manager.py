@@ -120,12 +120,13 @@ class MemoryManager:
         """The policy's budgets in bytes. `auto` stands for `room`, and for the spare RAM."""
         room = max(room, 0)
         reserved = min(self.reserve(device) * policy.vram_budget.is_auto, room)
+        vram_budget = policy.vram_budget.resolve(device.total_bytes())
+        ram_budget = policy.ram_budget.resolve(ram.total_bytes())
+        has_ram_total = self.totals is not None and self.totals.ram_bytes is not None
         return Limits(
             device.topology,
-            Limit(policy.vram_budget.resolve(device.total_bytes()), room - reserved, reserved),
-            Limit(
-                policy.ram_budget.resolve(ram.total_bytes()), max(self.spare_ram() + held_ram, 0)
-            ),
+            Limit(vram_budget, room - reserved, reserved, is_capped=device.cap is not None),
+            Limit(ram_budget, max(self.spare_ram() + held_ram, 0), is_capped=has_ram_total),
             has_spare_core=device.has_spare_core,
             keeps_ram_copy=policy.after_use in (AfterUse.KEEP, AfterUse.RAM),
         )

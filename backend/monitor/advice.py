@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from ..manager.events import Event
 from .accounts import NodeRun
-from .gains import Pace, larger_budgets, leaner_loaders, spared_loads
+from .budget_advice import larger_budgets, without_paging
+from .loading_advice import leaner_loaders, spared_loads
+from .pace import Pace
 from .run import ModelUse
 from .wording import format_seconds, listed, with_cause
 
@@ -35,33 +37,32 @@ def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequenc
     paces = list(filter(None, (Pace.of(use, loads) for use in models if not use.paged_bytes)))
     changes = [*spared_loads(loads, models, nodes)]
     changes += [change for pace in paces for change in larger_budgets(pace)]
-    paged = max(models, key=lambda use: use.paged_wait_seconds, default=None)
-    if paged is not None and paged.paged_wait_seconds >= _WAITING_MATTERS_FROM * seconds:
-        return _on_paging(paged, seconds)
+    changes += [change for use in models for change in without_paging(use)]
     best = max(changes, key=lambda change: change.seconds, default=None)
     if best is not None and best.seconds >= _WORTH_CHANGING * seconds:
-        suggestion = best.text
+        suggestion = str(best)
     else:
         suggestion = next(leaner_loaders(models), None) or _nothing(models)
-    return Advice(next(_bottlenecks(nodes, paces, loads, seconds)), suggestion)
-
-
-def _on_paging(use: ModelUse, seconds: float) -> Advice:
-    waited = use.paged_wait_seconds
-    return Advice(
-        f"{use.label.title} waited for its paged activations for {format_seconds(waited)}, which "
-        f"is {min(waited / seconds, 1):.0%} of the run.",
-        "Leave it more VRAM, by closing other programs or raising the Memory Budget, or use a "
-        "smaller resolution or fewer frames.",
-    )
+    return Advice(next(_bottlenecks(nodes, models, paces, loads)), suggestion)
 
 
 def _bottlenecks(
-    nodes: Sequence[NodeRun], paces: Sequence[Pace], loads: Sequence[Event], seconds: float
+    nodes: Sequence[NodeRun],
+    models: Sequence[ModelUse],
+    paces: Sequence[Pace],
+    loads: Sequence[Event],
 ) -> Iterator[str]:
+    seconds = sum(node.seconds for node in nodes)
+
     def share(part: float) -> str:
         return f"{format_seconds(part)}, which is {min(part / seconds, 1):.0%} of the run"
 
+    for use in sorted(models, key=lambda use: -use.paged_wait_seconds):
+        if use.paged_wait_seconds >= _WAITING_MATTERS_FROM * seconds:
+            yield (
+                f"The activations of {use.label.title} did not fit on the GPU, so it waited for "
+                f"them to move to RAM and back for {share(use.paged_wait_seconds)}."
+            )
     slowest = max(paces, key=lambda pace: pace.waited, default=None)
     waited, loading = slowest.waited if slowest else 0, sum(e.seconds or 0 for e in loads)
     if loading >= max(_LOADING_MATTERS_FROM * seconds, waited):

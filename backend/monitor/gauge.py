@@ -42,7 +42,7 @@ class Gauge:
         return Usage(on_device, self._process.memory_info().rss)
 
     def records(self) -> Usage:
-        """The highest use so far. Other packs read these counters too, so we never reset them."""
+        """The highest use so far. Other packs read these counters, so only a budget resets one."""
         if sys.platform == "win32":
             in_ram = self._process.memory_info().peak_wset
         else:

@@ -33,6 +33,7 @@ class Decision:
     plan: Plan
     sizes: Sequence[UnitSize]
     profile: Profile
+    unpaged_bytes: int  # the device's peak, had no activations been paged
 
 
 @dataclass(frozen=True)
@@ -118,4 +119,6 @@ def _use_of(holder: Holder, seconds: float) -> ModelUse | None:
     inventory, profile = holder.inventory, Profile()
     if len(plan.kept) < len(ran.sizes) == len(inventory.units):  # it streams, and is still here
         profile = profile_of(inventory.units, inventory.blocks, holder.schedule)
-    return ModelUse(label, device, entry, Decision(policy, plan, ran.sizes, profile), seconds)
+    return ModelUse(
+        label, device, entry, Decision(policy, plan, ran.sizes, profile, ran.unpaged_bytes), seconds
+    )

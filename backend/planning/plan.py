@@ -68,6 +68,7 @@ class Limit:
     budget: int | None  # what the user gave; None for `auto`
     free: int  # what is there for the taking
     reserved: int = field(default=0, compare=False)  # free besides, but kept for other programs
+    is_capped: bool = field(default=False, compare=False)  # `free` is within a Memory Budget
 
     @property
     def explicit(self) -> bool:

@@ -211,7 +211,8 @@ class _Planner:
             offers.append((name, needs))
         else:
             memory = "VRAM" if name == "vram_budget" else "RAM"
-            text = f"Mode '{mode}' needs {needs} of {memory}, and only {has} is free."
+            text = f"Mode '{mode}' needs {needs} of {memory}, and only {has} is free"
+            text += " within the Memory Budget." if limit.is_capped else "."
         if limit.reserved:
             kept, is_enough = format_size(limit.reserved), limit.free + limit.reserved >= least
             text += f' The setting "VRAM for other programs" keeps {kept} more'
@@ -315,7 +316,7 @@ class _Planner:
         size = format_size(self.whole + (self.owned if self.topology is Topology.CPU else 0))
         budget = format_size(binding.usable)
         if binding.usable != binding.budget:
-            budget += " of free memory"
+            budget += " of the Memory Budget" if binding.is_capped else " of free memory"
         if binding.reserved:
             budget += f", with {format_size(binding.reserved)} more kept for other programs"
         if self.mode is Mode.LAYER:

@@ -194,7 +194,10 @@ class Model:
         meter, plan, sizes = self.meter, self.plan, self.inventory.sizes
         if plan is None:
             return None
-        return Placement(plan, sizes, self._tiers, meter.device_bytes, meter.ram_bytes)
+        need, unpaged = self.paging.need, 0
+        if need is not None and need.nbytes:  # an allocator also wastes some
+            unpaged = (self.device.allocated_bytes() or 0) + need.nbytes * 9 // 8
+        return Placement(plan, sizes, self._tiers, meter.device_bytes, meter.ram_bytes, unpaged)
 
     @locked
     def configure(self, policy: Policy, rules: Rules | None = None) -> None:

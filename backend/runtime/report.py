@@ -69,6 +69,7 @@ class Placement:
     tiers: Tiers
     held_device_bytes: int
     held_ram_bytes: int
+    unpaged_bytes: int  # the device's peak in the running call if nothing is paged; 0 if unknown
 
 
 def host_copy_bytes(units: Sequence[Unit]) -> int:

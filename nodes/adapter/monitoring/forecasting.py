@@ -110,7 +110,7 @@ class _Table:
                 return f"{name}This will not fit, as {listed(paging.too_large)} cannot be split."
             least = make_plan(sizes, Mode.STREAM, replace(limits, ram=Limit(None, 0)))
             ram_bytes = least.total_ram_bytes + paging.ram_bytes  # weights can wait in their file
-            limits = replace(limits, ram=Limit(None, limits.ram.usable))
+            limits = replace(limits, ram=replace(limits.ram, budget=None, free=limits.ram.usable))
             held = min(plan.total_ram_bytes + paging.ram_bytes, limits.ram.free)
             expected = replace(expected, ram_bytes=held + copy)
         if shortage := self._shortage(expected, ram_bytes, limits):
@@ -156,9 +156,10 @@ class _Table:
             free = MANAGER.room(self._device, self._idle, 0)
         if needs <= free:
             return None
+        is_capped = (limits.vram if memory == "VRAM" else limits.ram).is_capped
         return (
-            f"This will not fit. It needs {format_size(needs)} of {memory}, "
-            f"and {format_size(max(free, 0))} is free."
+            f"This will not fit. It needs {format_size(needs)} of {memory}, and "
+            f"{format_size(max(free, 0))} is free{' within the Memory Budget' * is_capped}."
         )
 
     def preface(self) -> list[str]:

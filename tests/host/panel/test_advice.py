@@ -7,7 +7,7 @@ import pytest
 from memory_mode.backend.planning.sizes import MB, parse_budget
 from support.server import Graph
 from support.watching import history, now, paced_disk
-from support.workflows import NONCES, model_chain, sample, sampled
+from support.workflows import NONCES, budgeted, model_chain, sample, sampled
 
 STEPS = 4
 STREAM = {"mode": "stream", "vram_budget": "4 MB"}
@@ -16,16 +16,28 @@ STREAM = {"mode": "stream", "vram_budget": "4 MB"}
 class Run:
     """One prompt's advice, and its seconds: on the device's clock, in its sampler and in loads."""
 
-    def __init__(self, server, policy, name="flux", steps=STEPS, free=False, on_demand=True):
-        graph, since = Graph(), now(server)
+    def __init__(
+        self,
+        server,
+        policy,
+        name="flux",
+        steps=STEPS,
+        free=False,
+        on_demand=True,
+        total=None,
+        shape=None,
+    ):
+        graph, since = budgeted(*total) if total else Graph(), now(server)
         model = model_chain(graph, name, policy, on_demand=on_demand)
-        value = sample(graph, model, "flux", steps=steps)
+        value = sample(graph, model, "flux", steps=steps, shape=shape)
         value = graph.add("MemoryModeFree", value=value, to="release") if free else value
         report = graph.add("MemoryModeReport", value=value)
         clock = server.call("machine")["elapsed"] if server.device == "sim" else 0
         (text,) = server.run(graph)[report[0]]["text"]
         self.bottleneck, self.suggestion = text.splitlines()[:2]
-        self.device_seconds = server.call("machine")["elapsed"] - clock if clock else None
+        self.device_seconds = (
+            server.call("machine")["elapsed"] - clock if server.device == "sim" else None
+        )
         happened = history(server, since)
         (sampler,) = (node for node in happened["nodes"] if node["class_type"] == "KSampler")
         self.seconds = sampler["end"] - sampler["start"]
@@ -34,7 +46,7 @@ class Run:
 
     @property
     def change(self):
-        name, value = re.search(r"Set (\w+) to (.+?) for ", self.suggestion).groups()
+        name, value = re.search(r"Set (\w+) to (.+?) (?:for|on) ", self.suggestion).groups()
         return {name: value}
 
     @property
@@ -83,6 +95,38 @@ def test_more_ram_ends_the_wait_for_a_slow_disk(cpu):
         assert list(before.change) == ["ram_budget"]
         after = steady(cpu, policy | before.change)
     assert before.seconds - after.seconds == pytest.approx(before.gain, rel=0.4)
+
+
+def test_a_larger_memory_budget_saves_what_was_predicted(sim):
+    sim.call("machine", link_rate=10 * MB)
+    before = steady(sim, None, total=("6 MB", "auto"), on_demand=False)
+    assert "on the Memory Budget node" in before.suggestion
+    after = steady(sim, None, total=(before.change["vram_budget"], "auto"), on_demand=False)
+    assert before.device_seconds - after.device_seconds == pytest.approx(before.gain, rel=0.15)
+
+
+def test_a_larger_ram_total_ends_the_wait_for_a_slow_disk(cpu):
+    cpu.unload()
+    with paced_disk(cpu, 8 * MB):
+        before = steady(cpu, None, total=("auto", "3 MB"), on_demand=False)
+        after = steady(cpu, None, total=("auto", before.change["ram_budget"]), on_demand=False)
+    assert before.seconds - after.seconds == pytest.approx(before.gain, rel=0.4)
+
+
+def test_a_budget_that_ends_the_paging_is_offered_only_if_the_device_has_it(sim):
+    def run(total):
+        return Run(sim, None, "wan", steps=1, total=(total, "auto"), shape="1 16 5 32 32")
+
+    sim.call("machine", link_rate=10 * MB)
+    before = run("12 MB")
+    assert "did not fit on the GPU" in before.bottleneck
+    paged = sim.entry("wan")["paged_bytes"]
+    after = run(before.change["vram_budget"])
+    assert sim.entry("wan")["paged_bytes"] == paged
+    assert before.device_seconds - after.device_seconds == pytest.approx(before.gain, rel=0.3)
+    sim.unload()
+    sim.call("machine", link_rate=10 * MB, capacity=12 * MB)
+    assert "Nothing to improve" in run("12 MB").suggestion
 
 
 def test_a_model_that_could_have_stayed_is_not_loaded_again(sim):

@@ -1,16 +1,18 @@
 """The panel's controls: the budgets, the other settings, and the buttons on the cards."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from memory_mode.backend.planning.sizes import GB, MB
+from memory_mode.backend.planning.sizes import GB, MB, format_size
 from support.server import Graph
 from support.watching import settings
-from support.workflows import sample, unet
+from support.workflows import sample, sampled, unet
 
 
 def enter(frontend, label, text):
-    field = frontend.panel.get_by_label(label).first
+    field = frontend.panel.get_by_label(re.compile(f"^{label}"))
     field.fill(text)
     field.press("Enter")
     return field.locator("xpath=../..")
@@ -101,3 +103,20 @@ def test_in_a_narrow_window_the_meter_leaves_room_for_run(frontend):
         expect(page.get_by_test_id("queue-button")).to_be_in_viewport(ratio=1)
     finally:
         page.set_viewport_size(usual)
+
+
+def test_a_budget_typed_in_the_panel_holds_and_its_peak_is_drawn(frontend, sim):
+    shown = frontend.panel.locator(".mm-budgets")
+    with settings(sim):
+        for label, text in (("VRAM budget", "6 MB"), ("RAM budget", "4 MB")):
+            expect(enter(frontend, label, text)).to_contain_text("Saved.")
+        sim.call("machine", capacity=GB)
+        sampled(sim, sampler={"steps": 1})
+        budget = sim.stats()["budget"]
+        assert 0 < sim.call("machine")["peak"] <= 6 * MB and budget["source"] == "setting"
+        for memory, limit in (("vram", "6 MB"), ("ram", "4 MB")):
+            peak = format_size(budget[f"peak_{memory}_bytes"])
+            bar = shown.locator(f'[data-budget="{memory}"]')
+            expect(bar).to_contain_text(f"peaked at {peak} of its {limit}")
+    sampled(sim, sampler={"steps": 1})
+    expect(shown).not_to_contain_text("peaked")

@@ -1,11 +1,11 @@
-"""The setting "VRAM for other programs" is named where it binds, and idle models yield to it."""
+"""What keeps memory from a model is named, and idle models yield the VRAM for other programs."""
 
 import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support.server import Graph, PromptError
 from support.watching import settings
-from support.workflows import model_chain, sample, sampled, unet
+from support.workflows import budgeted, model_chain, sample, sampled, unet
 
 
 def test_a_refusal_names_the_setting_that_took_the_room(sim):
@@ -29,3 +29,10 @@ def test_an_idle_model_leaves_before_the_running_one_streams(sim):
         sim.digests(graph, sample(graph, later, steps=1))
     assert sim.entry("flux_deep")["effective_mode"] == "resident"
     assert sim.call("machine")["used"] <= (120 - 45) * MB
+
+
+def test_a_refusal_names_the_memory_budget_that_took_the_room(sim):
+    graph = budgeted("12 MB")
+    model = model_chain(graph, "flux_deep", {"mode": "resident"}, on_demand=True)
+    with pytest.raises(PromptError, match="is free within the Memory Budget"):
+        sim.digests(graph, sample(graph, model, steps=1))

@@ -1,0 +1,102 @@
+"""Changes that would give a model more memory. Only memory that was free is offered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from ..errors import BudgetError
+from ..hardware import ram
+from ..manager.manager import MANAGER
+from ..planning.plan import Limit, Plan
+from ..planning.policy import Mode
+from .budget import RAM, VRAM, BudgetAccount, Total
+from .changes import Change, at_least, named
+from .pace import Pace
+from .run import ModelUse
+
+_NEARLY_ALL = 0.98  # of the gain; the smallest budget that brings this much is offered
+_HALVINGS = 6
+
+
+def larger_budgets(pace: Pace) -> Iterator[Change]:
+    use, mode, limits = pace.use, pace.ran.policy.mode, pace.ran.plan.limits
+    if mode is Mode.LAYER:
+        plan, memory = pace.plan(Mode.AUTO, limits), "RAM" if use.device.is_cpu else "VRAM"
+        takes = f"which then takes {at_least(plan.device_bytes)} of {memory}"
+        yield Change(f"Set mode to auto for {named(use)}, {takes}.", pace.gain(plan))
+    elif not use.device.is_cpu:
+        yield from _raised(pace, VRAM, limits.vram)
+    yield from _raised(pace, RAM, limits.ram)
+
+
+def _raised(pace: Pace, name: str, limit: Limit) -> Iterator[Change]:
+    """The model's own budget if it has one, and otherwise the Memory Budget."""
+    use, is_disk = pace.use, name == RAM and pace.ran.policy.mode is Mode.DISK
+    if limit.explicit or is_disk:
+        most = limit.free - MANAGER.reserve(use.device) * (name == VRAM)
+        for nbytes, gain in _enough(pace, name, most, lambda n: Limit(n, limit.free)):
+            yield Change(f"Set {name} to {at_least(nbytes)} for {named(use)}.", gain)
+    elif total := _total(name):
+        most = limit.free + _free_beyond_total(use, name)
+        for nbytes, gain in _enough(pace, name, most, lambda n: Limit(None, n)):
+            yield Change(_set_total(name, total, total.nbytes + nbytes - limit.free), gain)
+
+
+def _enough(
+    pace: Pace, name: str, most: int, limit_of: Callable[[int], Limit]
+) -> Iterator[tuple[int, float]]:
+    """The least memory that brings nearly all the gain that `most` would, and that gain."""
+    now = pace.ran.plan
+
+    def needs(plan: Plan) -> int:
+        return plan.peak_bytes if name == VRAM else plan.total_ram_bytes
+
+    def plan_for(nbytes: int) -> Plan:
+        limit = limit_of(nbytes)
+        limits = replace(now.limits, vram=limit) if name == VRAM else replace(now.limits, ram=limit)
+        return pace.plan(pace.ran.policy.mode, limits)
+
+    try:
+        best = plan_for(most)
+        low, high, gain = needs(now), min(needs(best), most), pace.gain(best)
+        if gain > 0 and high > low:
+            for _ in range(_HALVINGS):
+                middle = (low + high) // 2
+                is_enough = pace.gain(plan_for(middle)) >= _NEARLY_ALL * gain
+                low, high = (low, middle) if is_enough else (middle, high)
+            yield high, pace.gain(plan_for(high))
+    except BudgetError:  # less is free than the model took
+        return
+
+
+def without_paging(use: ModelUse) -> Iterator[Change]:
+    """Only a Memory Budget can have kept the activations from memory that the device has."""
+    total, device = _total(VRAM), use.device
+    if total is None or use.decision is None or not use.paged_bytes:
+        return
+    needed = MANAGER.headroom(device, use.decision.unpaged_bytes)
+    if total.nbytes < needed <= total.nbytes + _free_beyond_total(use, VRAM):
+        deed = f"{_set_total(VRAM, total, needed)} The activations of {use.label.title} then fit."
+        yield Change(deed, use.paged_wait_seconds)
+
+
+def _total(name: str) -> Total | None:
+    """The running prompt's Memory Budget for that memory, if it is a size."""
+    account = BudgetAccount.latest
+    total = None if account is None else account.vram if name == VRAM else account.ram
+    return None if total is None or total.is_auto else total
+
+
+def _free_beyond_total(use: ModelUse, name: str) -> int:
+    if name == RAM:
+        return ram.spare_bytes() - MANAGER.spare_ram()
+    beyond = use.device.uncapped_free_bytes() - use.device.free_bytes()
+    return max(beyond - MANAGER.reserved_device_bytes, 0)
+
+
+def _set_total(name: str, total: Total, nbytes: int) -> str:
+    if total.node_id is not None:
+        return f"Set {name} to {at_least(nbytes)} on the Memory Budget node."
+    label = "VRAM budget" if name == VRAM else "RAM budget"
+    return f"Set the {label} to {at_least(nbytes)} in the Memory panel."
