@@ -311,8 +311,7 @@ class Model:
             if self.state is State.LOADED and plan is self.plan:
                 self._settle()
                 return
-            with because(Why.LIMITS_CHANGED):
-                self._adopt(plan, progress)
+            self._adopt(plan, progress)
             MANAGER.announce(self)
             line = decision_line(self.stats(), self.label)
             log.log(logging.DEBUG if line == self._last_logged else logging.INFO, "%s", line)
@@ -359,7 +358,8 @@ class Model:
 
     def _adopt(self, plan: Plan, progress: Progress | None = None) -> None:
         is_new_policy, self.wanted_plan, self._limits = self.plan is None, plan, plan.limits
-        self._trim_for(plan, State.UNLOADED)
+        with because(Why.LIMITS_CHANGED):
+            self._trim_for(plan, State.UNLOADED)
         if is_new_policy:
             self.meter.reset_peaks()
         self.meter.reset_outdated_peaks(plan.limits)

@@ -14,11 +14,13 @@ from ..manager.manager import MANAGER
 from ..manager.totals import Totals
 from ..planning.plan import Plan, Topology
 from ..planning.policy import Mode
+from ..planning.sizes import MB
 from ..weights.units import Unit
 from .model import Model, State
 
 log = logging.getLogger("memory_mode")
 
+_BATCH_BYTES = 128 * MB  # small enough that a load need not wait long for one to end
 _PAUSE_SECONDS = 0.001  # Python's locks are unfair, so a thread that waits needs a gap
 
 
@@ -53,6 +55,15 @@ class _Wish:
     @property
     def nbytes(self) -> int:
         return sum(map(self.bytes_of, self.slabs)) + self.plan.buffers.nbytes * bool(self.slabs)
+
+    def next_batch(self, room: int) -> list[Unit]:
+        """Takes the next slabs that fit."""
+        batch: list[Unit] = []
+        while self.slabs and self.bytes_of(batch) < _BATCH_BYTES:
+            if self.bytes_of([*batch, *self.slabs[0]]) > room:
+                break
+            batch += self.slabs.pop(0)
+        return batch
 
     @property
     def is_valid(self) -> bool:
@@ -93,7 +104,7 @@ class ReadAhead:
         return any(wish.model is model for wish in list(self._wishes))
 
     def stop(self) -> None:
-        """Waits for the slab that is being read."""
+        """Waits for the batch that is being read."""
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()
@@ -113,18 +124,16 @@ class ReadAhead:
 
     def _read(self, wish: _Wish) -> Iterator[int]:
         model, buffers = wish.model, wish.plan.buffers
-        for units in wish.slabs:
-            if self._stopped.wait(_PAUSE_SECONDS):
-                return
+        while wish.slabs and not self._stopped.wait(_PAUSE_SECONDS):
             with self._totals.moving:
                 if not model.lock.acquire(blocking=False):
                     return
                 try:
                     room = MANAGER.limits(model.policy, model.device, 0, model.ram_bytes).ram.usable
-                    nbytes = wish.bytes_of(units)
-                    if not wish.is_valid or model.ram_bytes + nbytes + buffers.nbytes > room:
+                    units = wish.next_batch(room - model.ram_bytes - buffers.nbytes)
+                    if not (units and wish.is_valid):
                         return
-                    model.park(units, buffers, by_block=True)
+                    model.park(units, buffers, by_block=bool(wish.plan.slot_bytes))
                 finally:
                     model.lock.release()
-            yield nbytes
+            yield wish.bytes_of(units)

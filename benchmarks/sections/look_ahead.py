@@ -1,11 +1,11 @@
-"""A Wan 2.2 graph under a Memory Budget: an encoder, two experts with LoRAs, and a VAE."""
+"""A Wan 2.2 graph under a Memory Budget: an encoder, two experts and a VAE."""
 
 import statistics
 import time
 from dataclasses import dataclass
 
 from harness import MB
-from harness.figures import figure
+from harness.figures import Figure, figure
 from harness.sampling import serving
 
 from support import workflows
@@ -29,14 +29,15 @@ class Prompt:
     bytes_read: int
 
 
-def wan_graph(ram_budget):
+def wan_graph(ram_budget, has_loras):
     graph = workflows.budgeted(VRAM_BUDGET, ram_budget) if ram_budget else Graph()
     clip = graph.add("CLIPLoader", clip_name="t5xxl_fp8.safetensors", type="mochi")
     text = graph.add("CLIPTextEncode", clip=clip, text="a red fox")
     sizes = {"width": 832, "height": 480, "length": 33, "batch_size": 1}
     latent = graph.add("EmptyHunyuanLatentVideo", **sizes)
     for index, name in enumerate(EXPERTS):
-        model = workflows.lora(graph, workflows.unet(graph, f"{name}_fp8"), name)
+        model = workflows.unet(graph, f"{name}_fp8")
+        model = workflows.lora(graph, model, name) if has_loras else model
         latent = workflows.sample_part(
             graph, graph.add("BenchmarkRealTime", model=model), text, text, latent, index, STEPS
         )
@@ -47,10 +48,10 @@ def wan_graph(ram_budget):
     return graph
 
 
-def prompt(server, ram_budget):
+def prompt(server, ram_budget, has_loras):
     server.call("real_time")
     started = time.perf_counter()
-    server.run(wan_graph(ram_budget))
+    server.run(wan_graph(ram_budget, has_loras))
     seconds, answer = time.perf_counter() - started, server.call("real_time")
     first, second = answer["steps"][:STEPS], answer["steps"][STEPS:]
     step, launching = (
@@ -61,10 +62,10 @@ def prompt(server, ram_budget):
     return Prompt(seconds, wait, step, launching, answer["bytes_read"])
 
 
-def cold(server, ram_budget, looks_ahead=True):
+def cold(server, ram_budget, has_loras, looks_ahead=True):
     server.unload()
     server.call("real_time", rate=DISK_RATE, looks_ahead=looks_ahead)
-    return prompt(server, ram_budget)
+    return prompt(server, ram_budget, has_loras)
 
 
 def row(name, runs):
@@ -81,43 +82,41 @@ def run(report, scratch, rounds):
         return
     with serving(host, scratch, "stand-in", models=tiny_models(host)) as server:
         server.call("machine", capacity=CARD, pin_allowance=16 * GB)
-        pairs = [[cold(server, "9 GB", ahead) for ahead in (True, False)] for _ in range(rounds)]
-        ahead, blind = zip(*pairs, strict=True)
-        expert = server.entry(EXPERTS[1])["total_bytes"]
-        tight = f"{expert * 3 // 2} B"
-        cold(server, tight)
-        again = [prompt(server, tight) for _ in range(rounds)]
-        least = least_bytes(server, expert)
-        budget = server.stats()["budget"]
-        stock, rss = server.rise(lambda: cold(server, None))
-        stock_again = prompt(server, None)
-    rows = {"room for both": ahead, "room for both, not looking ahead": blind}
-    rows |= {
-        "room for one and a half, again": again,
-        "stock": [stock],
-        "stock, again": [stock_again],
-    }
-    report.table(f"Two experts of {expert / MB:.0f} MB", [row(*item) for item in rows.items()])
-    report.note(
-        f"With room for one and a half, no schedule could read less than {least / MB:.0f} MB. "
-        f"The peaks were {budget['peak_vram_bytes'] / MB:.0f} MB of VRAM and "
-        f"{budget['peak_ram_bytes'] / MB:.0f} MB of RAM. Stock's RSS rose by {rss / MB:.0f} MB."
-    )
-    for case, field, limit in (
-        ("the wait", "wait", 0.2),
-        ("the first expert's step", "step", 1.03),
-    ):
+        rows = []
+        for label, has_loras in (("no LoRAs", False), ("LoRAs", True)):
+            rows += with_room_for_both(report, server, rounds, label, has_loras)
+        rows += with_room_for_one_and_a_half(report, server, rounds)
+        stock, rss = server.rise(lambda: cold(server, None, True))
+        rows += [row("stock, LoRAs", [stock]), row("the same again", [prompt(server, None, True)])]
+    report.table("Two experts", rows)
+    report.note(f"Stock has no budget, and its RSS rose by {rss / MB:.0f} MB.")
+
+
+def with_room_for_both(report, server, rounds, label, has_loras):
+    pairs = [[cold(server, "9 GB", has_loras, on) for on in (True, False)] for _ in range(rounds)]
+    ahead, blind = zip(*pairs, strict=True)
+    for case, field, limit in (("the wait", "wait", 0.2), ("a step before it", "step", 1.03)):
         share = figure(ahead, field) / figure(blind, field)
-        report.target(f"Looking ahead, {case}", share, "at most", limit, "x without")
-    read = figure(again, "bytes_read").median / least
-    report.target("One and a half experts, bytes read again", read, "at most", 1.1, "x the least")
+        report.target(f"Looking ahead, {label}, {case}", share, "at most", limit, "x without")
+    return [row(f"room for both, {label}", ahead), row("the same, not looking ahead", blind)]
 
 
-def least_bytes(server, expert):
-    """While one expert runs, the other can hold only what is left of RAM and of the device.
+def with_room_for_one_and_a_half(report, server, rounds):
+    """While one expert runs, the other can keep only the RAM that is left, and must read the rest.
 
-    So each of the two switches reads the rest. Buffers are taken to cost nothing.
+    The least takes buffers to cost nothing, and as many weights to stay on the device as did.
     """
-    ran = [entry for entry in server.stats()["models"] if EXPERTS[1] in entry["name"]]
-    on_device = max(entry["vram_budget_bytes"] for entry in ran)
-    return 2 * (2 * expert - server.stats()["budget"]["ram_bytes"] - on_device)
+    expert = server.entry(EXPERTS[1])["total_bytes"]
+    ram = expert * 3 // 2
+    cold(server, f"{ram} B", True)
+    again = [prompt(server, f"{ram} B", True) for _ in range(rounds)]
+    ran, peaks = server.entry(EXPERTS[1]), server.stats()["budget"]
+    least = 2 * (2 * expert - ram - ran["device_bytes"])
+    report.note(
+        f"An expert has {expert / MB:.0f} MB, of which {ran['device_bytes'] / MB:.0f} stay on the "
+        f"device. With {ram / MB:.0f} MB of RAM, a prompt must read {least / MB:.0f} MB. The peaks "
+        f"were {peaks['peak_vram_bytes'] / MB:.0f} MB and {peaks['peak_ram_bytes'] / MB:.0f} MB."
+    )
+    read = Figure(turn.bytes_read / least for turn in again)
+    report.target("One and a half experts, bytes read again", read, "at most", 1.1, "x the least")
+    return [row("room for one and a half, LoRAs, again", again)]

@@ -18,6 +18,7 @@ from ....backend.runtime.read_ahead import ReadAhead, reads_at_each_step
 from ....backend.runtime.serving import ManagedModel
 from ..host_models import loaded_models
 from ..monitoring.showing import refusing
+from ..patching.activations import StepTraces
 from ..patching.attachment import attachment_of, name_of, source_paths
 from ..patching.patcher import ManagedPatcher
 from ..patching.session import open_session, session_of
@@ -55,6 +56,7 @@ class Sharing:
         self.is_host_moving = False
         self._waiting: list[Any] = []  # asked for in one call of the host's, and not yet loaded
         self._upcoming: list[Need] = []
+        self._traces: dict[tuple[type, int], StepTraces] = {}
         self._reading: ReadAhead | None = None
 
     def take(self, patcher: Any, owner: Any = None) -> None:
@@ -123,6 +125,7 @@ class Sharing:
         try:
             self.is_host_moving = True
             if model is not None:
+                self._pass_on_headroom(patcher)
                 self._check_ram(patcher, model)
                 offered = self._share(patcher, offered)
             result = original(loaded, offered, **kwargs)
@@ -134,6 +137,13 @@ class Sharing:
         if model is not None and not self._waiting:
             self._read_ahead(model)
         return result
+
+    def _pass_on_headroom(self, patcher: Any) -> None:
+        """A second expert starts from what the first one's steps needed, and not from a guess."""
+        kind, session = (type(patcher.model), patcher.stock_size()), session_of(patcher.model)
+        assert session is not None
+        earlier = self._traces.setdefault(kind, session.traces)
+        session.traces.headroom = session.traces.headroom or earlier.headroom
 
     def _check_ram(self, patcher: Any, model: ManagedModel) -> None:
         total = self._totals.ram_bytes
