@@ -15,6 +15,7 @@ from ..hardware.device import Device
 from ..hardware.streams import Compute
 from ..manager.manager import MANAGER
 from ..planning.plan import Buffers, Group, Plan, Topology
+from ..planning.policy import Mode
 from ..planning.schedule import Schedule
 from ..transfer.loading import Allocate, carving, load_to_device, load_to_ram
 from ..transfer.manifest import Supply
@@ -194,7 +195,9 @@ class WeightStore:
         if plan.peak_bytes > plan.device_bytes and (to_keep or to_cache or to_merge):
             self.device.empty_cache()  # or later weights would split the merges' large segments
         self._keep([unit for unit in to_keep if unit in late], arrived)
-        self.cached = {unit: self.cached[unit] for unit in cached}  # others only served this load
+        # Copies that only served this load go. Under a Memory Budget they go when RAM is wanted.
+        if MANAGER.totals is None or plan.mode is Mode.DISK:
+            self.cached = {unit: self.cached[unit] for unit in cached}
         self._unpin(travelling, borrowed=True)
         if not streamed:
             self.transport.stop()

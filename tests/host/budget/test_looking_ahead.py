@@ -25,7 +25,7 @@ def test_the_next_model_is_read_once_while_the_first_samples(sim, strength):
     events = sim.get(f"/memory_mode/history?since={since}")["events"]
     (ahead,) = (event for event in events if event["cause_kind"] == "needed_next")
     assert "flux_deep_other" in ahead["model_name"] and ahead["bytes"] > FILE_BYTES
-    assert sim.entry("flux_deep_other")["disk_read_bytes"] < 1.25 * FILE_BYTES
+    assert sim.entry("flux_deep_other")["disk_read_bytes"] < 1.1 * FILE_BYTES
 
 
 def test_with_room_for_one_and_a_half_each_gives_up_only_what_the_other_needs(sim):
@@ -35,7 +35,7 @@ def test_with_room_for_one_and_a_half_each_gives_up_only_what_the_other_needs(si
         before = bytes_read(sim) if sim.stats()["models"] else 0
         assert run(sim, two_experts, "12 MB", "26 MB") == want
         assert account(sim)["peak_ram_bytes"] <= 26 * MB
-    assert bytes_read(sim) - before < 1.1 * FILE_BYTES  # of twice that
+    assert bytes_read(sim) - before < 1.3 * FILE_BYTES  # of twice that; buffers take 5 MB
 
 
 def test_a_model_with_no_consumer_left_leaves_before_one_that_has(sim):
