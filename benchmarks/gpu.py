@@ -1,4 +1,4 @@
-"""The `device` section on the GPU alone, beside the peers that are there. It installs nothing."""
+"""The `device` section beside the peers that are there, and paging, on the GPU alone."""
 
 import argparse
 import contextlib
@@ -11,7 +11,7 @@ from harness import CHECKOUT, MB, contenders
 from harness.contenders import OURS, RESIDENT
 from harness.installing import describe_machine
 from harness.report import Report
-from sections import device
+from sections import device, paging_gpu
 
 from memory_mode.demo.transformer import skeleton, write_checkpoint
 
@@ -73,6 +73,7 @@ def main():
     report = Report(CHECKOUT / "build")
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         run(report, Path(scratch).resolve(), arguments.rounds)
+    paging_gpu.run(report)
     report.print_targets()
     return 1 if report.has_wrong_output else 0
 

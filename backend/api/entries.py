@@ -11,8 +11,11 @@ from torch import nn
 from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 from ..hardware.device import Device
+from ..manager.events import Why, because
 from ..manager.manager import MANAGER
+from ..paging.mode import THREAD
 from ..planning.policy import Policy
+from ..runtime.dividing import give_up
 from ..runtime.edits import keeps_statistics
 from ..runtime.guard import MayRedo, guarded
 from ..runtime.interception import Interception, has_method
@@ -61,8 +64,15 @@ class _Entry:
             model.leave_after_use()
 
     def _take_back_room(self) -> None:
-        if self.model.plan is not self.model.wanted_plan:
-            self.model.load()
+        """Inside `paged_activations`, weights leave the room that its budget names."""
+        model, pager = self.model, THREAD.pager
+        wanted = pager.table.budget - pager.table.device_bytes if pager and pager.is_strict else 0
+        model.learned_headroom = max(model.learned_headroom, wanted)
+        if model.plan is not model.wanted_plan:
+            model.load()
+        if wanted and (missing := wanted - model.device.free_bytes()) > 0:
+            with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
+                give_up(model, missing)
 
 
 class _PartInterception(Interception):

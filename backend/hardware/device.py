@@ -17,6 +17,7 @@ from . import ram
 
 DeviceLike = torch.device | str | int
 
+_LARGEST_SPLIT_MB = 24  # torch takes nothing below 20
 _caps: dict[torch.device, int] = {}
 
 
@@ -154,6 +155,24 @@ class Device:
             yield
         finally:
             limit(float(before), self.target)
+
+    @contextlib.contextmanager
+    def keeping_blocks_whole(self) -> Iterator[None]:
+        """Torch's own CUDA allocator cannot give back a large block of which it has lent a part.
+
+        Paging frees and allocates large blocks of many sizes, and would soon find no room.
+        """
+        read = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
+        backend = getattr(self.module, "get_allocator_backend", str)
+        if read is None or backend() != "native" or "expandable_segments:True" in read():
+            yield
+            return
+        before, write = read(), torch._C._accelerator_setAllocatorSettings
+        write(f"{before},max_split_size_mb:{_LARGEST_SPLIT_MB}".lstrip(","))
+        try:
+            yield
+        finally:
+            write(before)
 
     def within_cap(self, free_bytes: int) -> int:
         cap = self.cap

@@ -198,7 +198,7 @@ def _reduction(operation: Operation) -> list[Axis]:
             x.shape[dim],
             {x.number: Along(dim)},
             [Along(dim - drops * sum(other < dim for other in reduced))] * len(operation.outputs),
-            is_exact=False,
+            is_exact=operation.traits.name in ("amax", "amin"),
         )
         for dim in x.geometry.order
         if dim not in reduced

@@ -117,6 +117,7 @@ def paging(
     THREAD.pager, inexact = pager, pager.inexact
     try:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(pager.device.keeping_blocks_whole())
             if "torch._dynamo" in sys.modules:  # compiled code would allocate and compute unseen
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             # As in inference mode, so that attention arrives whole under `no_grad` too.

@@ -35,7 +35,7 @@ class Pager:
 
     def __init__(self, swap: Swap, is_strict: bool) -> None:
         """A budget that is not strict is exceeded by an operation that cannot run within it."""
-        self.device, self._is_strict = swap.device, is_strict
+        self.device, self.is_strict = swap.device, is_strict
         self.swap, self.table = swap, PageTable(swap)
         self.peak_bytes = self.clock = 0
         self.unpaged_bytes = 0  # what the last call would have taken with nothing paged
@@ -119,7 +119,7 @@ class Pager:
         with self._moving():
             table.bury_dead()
             needed = sum(use.nbytes for use in uses)
-            if needed > table.room and self._is_strict:
+            if needed > table.room and self.is_strict:
                 raise self._does_not_fit(name, needed)
             try:
                 self._prepare(step, pages)
@@ -209,7 +209,7 @@ class Pager:
         is_flagged = any(t.is_conj() or t.is_neg() for t in tensors)  # its bytes are not its values
         may_split = not (is_in_kernel or is_flagged)
         cut = self._catalogue.cut(operation, pages, self.table.room) if may_split else None
-        if cut is None and self._is_strict:
+        if cut is None and self.is_strict:
             raise self._does_not_fit(f"'{operation.traits.name}'", whole_bytes(operation, pages))
         return cut
 

@@ -207,21 +207,25 @@ def traffic(steps: Sequence[Step], room: int) -> tuple[int, int, int]:
     return rehearsal.uploaded, rehearsal.downloaded, rehearsal.most_away
 
 
-def room_to_spare(steps: Sequence[Step], room: int, streamed_weight_bytes: int) -> int:
+def room_to_spare(steps: Sequence[Step], room: int, streamed_bytes: int, slot_bytes: int) -> int:
     """How much of the room moves fewer bytes if it holds weights, each byte of which saves one.
 
+    Until weights have a second slot no layer arrives ahead of its use, so theirs count double.
     Spare room also lets pages return early, so it is given up only for a gain worth having.
     """
     least = max(
         (step.work_bytes + sum(use.nbytes for use in step.uses if use.is_whole) for step in steps),
         default=room,
     )
-    most = min(room - least, streamed_weight_bytes)
+    most = min(room - least, streamed_bytes)
     if most <= 0:
         return 0
-    moved = {
-        spare: sum(traffic(steps, room - spare)[:2]) + streamed_weight_bytes - spare
-        for spare in (most * eighths // 8 for eighths in range(9))
-    }
-    best = min(moved, key=moved.__getitem__)
-    return best if moved[best] < moved[0] * 31 / 32 else 0
+
+    def cost(spare: int) -> int:
+        uploaded, downloaded, _ = traffic(steps, room - spare)
+        return uploaded + downloaded + (streamed_bytes - spare) * (1 + (spare < slot_bytes))
+
+    choices = min(slot_bytes, most), *(most * eighths // 8 for eighths in range(9))
+    costs = {spare: cost(spare) for spare in choices}
+    best = min(costs, key=costs.__getitem__)
+    return best if costs[best] < costs[0] * 31 / 32 else 0

@@ -68,9 +68,10 @@ def note_shortage(model: ManagedModel) -> None:
 
 def pagers_part(device: Device, policy: Policy, room: int) -> int:
     """Of the activations' room. What is left for other programs also takes up fragmentation."""
-    reserves = MANAGER.headroom(device, 0)
+    beyond_cap = device.uncapped_free_bytes() - device.free_bytes() if device.cap else 0
+    reserves = max(MANAGER.headroom(device, 0) - beyond_cap, 0)
     reserves += MANAGER.reserve(device) * policy.vram_budget.is_auto
-    return max(room - max(reserves, room // 64), room // 2)
+    return max(room - max(reserves, room // 32), room // 2)
 
 
 def ram_for(need: Need) -> int:
@@ -78,28 +79,33 @@ def ram_for(need: Need) -> int:
     return need.nbytes + need.nbytes // 8
 
 
-def divide_room(model: ManagedModel) -> None:
-    """For a call that pages. Weights can wait in their file, so pages come first in RAM too."""
+def divide_room(model: ManagedModel) -> int:
+    """For a call that pages. Weights can wait in their file, so pages come first in RAM too.
+
+    Returns the room that it divided.
+    """
     calls, need = model.paging, model.paging.need
     room = pagers_part(model.device, model.policy, most_room(model))
     assert need is not None and model.plan is not None
     calls.ram_reserve = UNLIMITED if need.wants_all_ram else max(calls.ram_reserve, ram_for(need))
-    extra = max(room - (need.room or room), 0)
+    extra = need.spare_bytes * need.is_divided(room)
     with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
         MANAGER.evict_ours(UNLIMITED, but=model)
-        wanted = extra >> max(room.bit_length() - 6, 0), calls.ram_reserve
+        wanted = extra, calls.ram_reserve
         if calls.division != (model.plan.limits, wanted):
             model.make_way(extra)
             calls.division = model.plan.limits, wanted
+    return room
 
 
 def run_paged(model: ManagedModel, call: Callable[[], T]) -> T:
     calls, need, device = model.paging, model.paging.need, model.device
-    divide_room(model)
+    room = divide_room(model)
     assert need is not None and model.plan is not None
     unclaimed = max(model.plan.device_bytes - model.held_bytes, 0)  # the room of its merges
     budget = max(pagers_part(device, model.policy, device.free_bytes()) - unclaimed, 1)
     if not calls.is_paging:
+        device.empty_cache()  # of blocks that earlier work has cut up
         log.info(
             "Memory Mode: the activations of %s do not fit in %s, so some wait in RAM.",
             model.label.name,
@@ -119,10 +125,12 @@ def run_paged(model: ManagedModel, call: Callable[[], T]) -> T:
         raise
     if need.wants_all_ram:  # now it is known how much it wants
         need.wants_all_ram, calls.ram_reserve = False, 0
-    if not need.is_measured:
-        streamed = sum(size.kept for size in model.inventory.sizes) - model.held_bytes
-        spare = room_to_spare(pager.table.history.since(first), budget, streamed)
-        need.room = budget - spare if spare else None
+    if not need.is_divided(room):
+        sizes = model.inventory.sizes
+        streamed = sum(size.kept for size in sizes) - model.held_bytes
+        slot = max((size.slot for size in sizes), default=0)
+        steps, need.spare_of = pager.table.history.since(first), room
+        need.spare_bytes = room_to_spare(steps, budget, streamed, slot)
     # An allocator can fail a little short of the total. Far short of it, the cause has passed.
     is_near = pager.unpaged_bytes > need.too_little * 3 // 4
     need.nbytes, need.is_measured = max(pager.unpaged_bytes, need.too_little * is_near), True

@@ -80,9 +80,11 @@ def _undo_spill(model: ManagedModel, capacity: int, cached_before: int) -> None:
     policy = model.policy
     may_choose = policy.vram_budget.is_auto and policy.mode not in (Mode.RESIDENT, Mode.SWAP)
     excess = MANAGER.overshoot(model.device, capacity, keeps_reserves=may_choose)
+    if excess <= 0:
+        return
     spare = evictable_bytes(model)
     spilled = MANAGER.overshoot(model.device, capacity, keeps_reserves=False)
-    if excess <= 0 or not (spare or spilled > 0):
+    if not spare and spilled <= 0:
         return
     model.device.empty_cache()
     cached = cached_before - model.device.idle_bytes()  # by earlier work, and so no excess
@@ -124,6 +126,8 @@ def _remedy_for(
 ) -> Callable[[], object] | None:
     """What to do before the call is run again. None if the error is to stand as it is."""
     need = pageable_need(model)
+    if need is None and isinstance(error, DoesNotFitError):  # in the caller's `paged_activations`
+        return None
     if need is not None and isinstance(error, RamFullError):
         was_last_try, need.wants_all_ram = need.wants_all_ram, True
         if not may_redo(error) or (was_last_try and not _may_try_unpaged(need)):

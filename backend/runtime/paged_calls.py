@@ -32,8 +32,12 @@ class Need:
     too_little: int = 0  # a room in which it has run out, or spilled into RAM
     has_run_out: bool = False
     is_unpageable: bool = False  # paging has failed, and running without it has not
-    room: int | None = None  # what paging is to have, if weights gain more from the rest
     wants_all_ram: bool = False
+    spare_bytes: int = 0  # what saves more transfers if it holds weights,
+    spare_of: int = 0  # out of this room
+
+    def is_divided(self, room: int) -> bool:
+        return abs(room - self.spare_of) <= room // 16
 
 
 class PagedCalls:

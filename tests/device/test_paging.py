@@ -66,10 +66,23 @@ def test_a_model_keeps_its_bits_and_its_budget(gpu, mode, tensors, split):
 def test_weights_stream_while_activations_page(gpu):
     model, x = seeded(Video), tokens(gpu.device)
     want = seeded(Video).to(gpu.device)(x).cpu()
-    memory_mode.manage(model, mode="layer", device=gpu.device)
+    handle = memory_mode.manage(model, mode="layer", device=gpu.device)
     with paged_activations(5 * TENSOR_BYTES, gpu.device) as paged:
         got = [model(x).cpu() for _ in range(3)]
     assert paged.moved_bytes and all(torch.equal(one, want) for one in got)
+    assert handle.stats()["paged_bytes"] == paged.moved_bytes
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_weights_leave_the_room_that_the_budget_names(machine, gpu, is_loaded):
+    model, x, budget = seeded(Video), tokens(gpu.device), 13 * TENSOR_BYTES // 2
+    machine.capacity = machine.used + budget + TENSOR_BYTES
+    handle = memory_mode.manage(model, device=gpu.device)
+    if is_loaded:
+        handle.load()
+    with paged_activations(budget, gpu.device) as paged:
+        model(x)
+    assert paged.split_operations == [] and handle.stats()["held_device_bytes"] <= TENSOR_BYTES
 
 
 def changed(x, change):
@@ -254,7 +267,7 @@ def test_an_interrupted_call_leaves_nothing_behind(gpu, error):
     assert (gpu.used(), pinned_bytes()) == (used, pinned)
 
 
-@pytest.mark.parametrize("nth", range(3, 120, 13))
+@pytest.mark.parametrize("nth", [3, 42, 81, *map(thorough, range(16, 120, 13))])
 def test_a_failed_allocation_costs_only_time(machine, gpu, simulated_only, nth):
     model, x = seeded(Video).to(gpu.device), tokens(gpu.device)
     want = model(x).cpu()

@@ -35,7 +35,10 @@ def patched(name, **inputs):
     return lambda graph, model: graph.add(name, model=model, nonce=next(NONCES), **inputs)
 
 
-@pytest.mark.parametrize("family", ["wan", "flux", "hunyuan", "qwen", "sd15"])
+PATCHED = {"steps": 2, "patch": patched("ProbePatch")}
+
+
+@pytest.mark.parametrize("family", ["wan", "flux", "sd15", *map(thorough, ["hunyuan", "qwen"])])
 def test_half_of_stocks_peak_gives_stocks_bits(sim, family):
     want, peak = on_stock(sim, family)
     got, _ = on_empty_device(sim, peak // 2, lambda: sampled(sim, family, AUTO))
@@ -56,6 +59,7 @@ def test_a_step_that_fits_runs_no_hook(sim):
     assert our_entry(sim)["paged_bytes"] == paged and our_entry(sim)["split_operations"] == []
 
 
+@pytest.mark.thorough
 def test_a_step_that_runs_out_unforeseen_is_redone_paged_with_its_controlnet(sim):
     def run(policy, fault):
         graph = Graph()
@@ -74,10 +78,34 @@ def test_a_step_that_runs_out_unforeseen_is_redone_paged_with_its_controlnet(sim
 
 
 def test_a_patch_that_keeps_tensors_and_takes_addresses_pages_at_the_first_try(sim):
-    options = {"steps": 2, "patch": patched("ProbePatch")}
-    want, peak = on_stock(sim, "wan", **options)
-    got, _ = on_empty_device(sim, peak * 6 // 10, lambda: sampled(sim, "wan", AUTO, **options))
+    want, peak = on_stock(sim, "wan", **PATCHED)
+    got, _ = on_empty_device(sim, peak * 6 // 10, lambda: sampled(sim, "wan", AUTO, **PATCHED))
     assert got == want and our_entry(sim)["paged_bytes"] > 0
+
+
+@pytest.mark.thorough
+def test_a_patched_step_that_runs_out_unforeseen_works_when_it_is_queued_again(sim):
+    want, peak = on_stock(sim, "wan", **PATCHED)
+    sim.unload()
+    sim.call("machine", capacity=peak * 9 // 10, activation_bytes=MB // 16)
+    policy = {"mode": "stream", "vram_budget": "4 MB"}
+    with pytest.raises(PromptError, match="Queue the prompt again"):
+        sampled(sim, "wan", policy, **PATCHED)
+    assert sampled(sim, "wan", policy, **PATCHED) == want
+
+
+@pytest.mark.thorough
+def test_a_compiled_model_pages_uncompiled_and_says_so(sim):
+    def compiled(graph, model):
+        return graph.add("TorchCompileModel", model=model, backend="inductor")
+
+    want, peak = on_stock(sim, "wan")
+    workflows.scenario(sim, "count_graphs")
+    assert (
+        on_empty_device(sim, peak // 2, lambda: sampled(sim, "wan", AUTO, patch=compiled))[0]
+        == want
+    )
+    assert "it ran uncompiled" in "".join(texts(sim).values())
 
 
 @pytest.mark.parametrize("fault", ["cancel", thorough("raise")])
@@ -100,6 +128,7 @@ def test_a_split_that_can_change_bits_is_named_on_the_node_in_the_log_and_in_the
     assert re.search("addmm.* in pieces, which may change the last", sim.log())
 
 
+@pytest.mark.thorough
 def test_pages_count_in_ram_budget_and_a_refusal_names_one_that_works(sim):
     def run(ram_budget):
         policy = {"mode": "auto", "ram_budget": ram_budget}
@@ -151,6 +180,7 @@ def test_the_node_says_so_when_the_host_tiles_anyway(sim):
     assert "ComfyUI worked in tiles" in texts(sim)["2"]
 
 
+@pytest.mark.thorough
 def test_memory_plan_foresees_what_paging_moves(sim):
     _, peak = on_stock(sim, "sd15")
     graph = Graph()

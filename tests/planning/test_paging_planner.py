@@ -24,6 +24,11 @@ def test_the_page_that_is_needed_last_leaves():
     assert plan_moves([making(C), reading(B), reading(A)], places, 30).evict == []
 
 
+def test_a_page_whose_copy_is_hidden_leaves_before_one_that_was_just_written():
+    steps = [making(C), reading(C, is_long=True), reading(A)]
+    assert plan_moves(steps, {A: Place(10, True, True, 0, True), B: HERE}, 20).evict == [A]
+
+
 def test_a_page_is_saved_early_and_returns_behind_a_long_step_that_has_room():
     steps = [reading(A, is_long=True), making(C), reading(A, C)]
     assert plan_moves(steps, {A: HERE, B: HERE}, 20).save == [B]
@@ -61,5 +66,5 @@ def test_weights_get_the_room_that_saves_no_paging():
     steps = [making(A), making(B), making(C), reading(A, B), reading(C)]
     assert traffic(steps, 30) == (0, 0, 0)
     assert traffic(steps, 28) == traffic(steps, 20) == (20, 20, 10)
-    assert room_to_spare(steps, 28, streamed_weight_bytes=50) == 8
-    assert room_to_spare(steps, 30, streamed_weight_bytes=50) == 0
+    assert room_to_spare(steps, 28, streamed_bytes=50, slot_bytes=5) == 8
+    assert room_to_spare(steps, 30, streamed_bytes=12, slot_bytes=5) == 0

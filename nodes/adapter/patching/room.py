@@ -107,7 +107,9 @@ class RoomGuard:
         if model.paging.is_paging and (is_wrapped or model.schedule.is_compiled):
             model.paging.notes[_UNCOMPILED] = None
 
-    def _foresee_paging(self, args: Any, kwargs: Mapping[str, Any], estimate: int) -> int:
+    def _foresee_paging(
+        self, args: Any, kwargs: Mapping[str, Any], estimate: int, free: int
+    ) -> int:
         """Gives the call's need a first figure if it may not fit. Returns the figure to allow for.
 
         A call that bears repeating pages only if it surely must, since running out settles the
@@ -118,9 +120,9 @@ class RoomGuard:
         need.has_one_try = has_one_try
         if need.nbytes or not estimate or self._method != "apply_model":
             return max(estimate, with_margin(need.nbytes) * need.is_measured)
-        room, traces = most_room(model), self._traces
-        if estimate * _ESTIMATES_ERROR**has_one_try > room:
-            traced = traces.plain_bytes(model.module, args, kwargs)
+        feared = estimate * (_ESTIMATES_ERROR if has_one_try else 1)
+        if feared > free and feared > (room := most_room(model)):
+            traced = self._traces.plain_bytes(model.module, args, kwargs)
             if has_one_try:
                 need.nbytes = estimate if traced is None else with_margin(traced)
             elif traced is not None and traced > room:
@@ -133,13 +135,15 @@ class RoomGuard:
             return
         model.ensure_loaded()
         needed = int(attachment.entry_points[self._method](model.module, *args, **kwargs))
-        needed = self._foresee_paging(args, kwargs, needed)
+        free = MANAGER.room(device, 0, 0)
+        needed = self._foresee_paging(args, kwargs, needed, free)
         if must_page(model):
             self._may_grow = False
-            return divide_room(model)
+            divide_room(model)
+            return
         if not needed:
             return
-        free, headroom = MANAGER.room(device, 0, 0), MANAGER.headroom(device, needed)
+        headroom = MANAGER.headroom(device, needed)
         # Tracing takes about a second, so only a model that is short of room pays for it.
         has_choice = model.policy.vram_budget.is_auto
         is_short = headroom > free or (has_choice and model.store.streamer is not None)

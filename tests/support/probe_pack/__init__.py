@@ -208,7 +208,7 @@ async def get_machine(request):
     if DEVICE == "stand-in":
         return await on_stand_in.get_machine(request)
     settings = await request.json()
-    names = ("used", "peak", "pinned", "uploaded", "flops", "races")
+    names = ("used", "peak", "pinned", "uploaded", "downloaded", "flops", "races")
     figures = {name: getattr(machine, name) for name in names} | {"elapsed": machine.elapsed()}
     if settings:
         machine.activation_bytes = settings.pop("activation_bytes", 1 << 20)

@@ -34,6 +34,13 @@ def mark(on_device=math.nan):
     marks.append((machine.figures()["uploaded"], host_seconds, time.perf_counter(), on_device))
 
 
+def pretend_ram(nbytes):
+    """From now on Memory Mode sees a machine of that size, which holds only what is pinned."""
+    ram = importlib.import_module("memory_mode.backend.hardware.ram")
+    ram.total_bytes = lambda: nbytes
+    ram.available_bytes = lambda: max(nbytes - machine.figures()["pinned"], 0)
+
+
 async def get_machine(request):
     """`machine.figures()` and the steps' marks. Then resets both, given settings or `reset`."""
     settings = await request.json()
@@ -42,9 +49,13 @@ async def get_machine(request):
         settings.pop("reset", None)
         if settings.pop("clock_attention", False):
             importlib.import_module("support.stand_in.host").clock_attention()
+        if nbytes := settings.pop("ram_bytes", None):
+            pretend_ram(nbytes)
         management = comfy.model_management
         management.MAX_PINNED_MEMORY = settings.pop("pin_allowance", management.MAX_PINNED_MEMORY)
         machine.reset(**settings)
+        if "capacity" in settings:  # a limit that was once set is kept in bytes of the old card
+            torch.cuda.set_per_process_memory_fraction(1.0)
         marks.clear()
         mark()
     return web.json_response(figures)

@@ -149,7 +149,7 @@ class Machine:
         self.capacity, self.pin_limit, self.allowed_share = capacity, pin_limit, 1.0
         self.link_rate, self.flop_rate = link_rate, flop_rate
         self.peak, self.races, self.flops, self.uploaded = self.used, [], 0, 0
-        self.failing_pins, self._pin_count = set(), 0
+        self.failing_pins, self._pin_count, self.downloaded = set(), 0, 0
         self._started = self._host.time
         self("tick", 0, 0, 0, "")
 
@@ -354,6 +354,7 @@ class Machine:
         point.time = max(point.time, self._link_free_at[direction]) + seconds
         self._link_free_at[direction] = point.time
         self.uploaded += (end - start) * (direction == UPLOAD)
+        self.downloaded += (end - start) * (direction == DOWNLOAD)
         if not flags & NON_BLOCKING:
             self._host_waits(point)
         elif is_direct:
