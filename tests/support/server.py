@@ -45,6 +45,10 @@ def gguf_models(host, size="small"):
     return _made_by(HERE / "make_gguf.py", host, size, tiny_models(host, size))
 
 
+def side_models(host):
+    return _made_by(HERE / "make_side_models.py", host, "small", tiny_models(host))
+
+
 def _made_by(script, host, size, *sources):
     """Made once for each version of the script, and kept."""
     tag = hashlib.sha256(script.read_bytes() + b"".join(map(bytes, sources))).hexdigest()[:12]
@@ -175,6 +179,14 @@ class Server:
         target = self.base / "models" / folder / f"{name}.safetensors"
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(self.models / folder / f"{source}.safetensors", target)
+
+    def add_models(self, folder):
+        """Offers the models in that folder's subfolders too."""
+        for source in folder.glob("*/*"):
+            target = self.base / "models" / source.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not target.exists():
+                shutil.copy(source, target)
 
     def queue(self, graph):
         status, answer = self.request("/prompt", {"prompt": graph.nodes})

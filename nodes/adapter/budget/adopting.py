@@ -8,8 +8,9 @@ from __future__ import annotations
 import logging
 import uuid
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_patcher
 import torch
@@ -27,6 +28,19 @@ log = logging.getLogger("memory_mode")
 _LOADING_METHODS = ("load", "partially_load", "partially_unload", "patch_model")
 
 _adoptions: weakref.WeakSet[Adoption] = weakref.WeakSet()
+
+
+class CloneOptions(NamedTuple):
+    """The arguments of the host's `clone` that decide which module the clone has."""
+
+    disable_dynamic: bool = False
+    model_override: Any = None
+    force_deepcopy: bool = False
+
+
+def clone_options(*args: Any, **kwargs: Any) -> CloneOptions:
+    known = CloneOptions._fields
+    return CloneOptions(*args[: len(known)], **{k: v for k, v in kwargs.items() if k in known})
 
 
 def is_adopted(patcher: Any) -> bool:
@@ -117,7 +131,12 @@ def give_back(patcher: Any) -> None:
         session.close()
     _adoptions.discard(adoption)
     for member in list(adoption.patchers):
-        if isinstance(member, ManagedPatcher) and is_adopted(member):
+        if not (isinstance(member, ManagedPatcher) and is_adopted(member)):
+            continue
+        if member.attachment.dynamic_class is not None and member.load_device == CPU:
+            # A node has sent it to the CPU, where Dynamic VRAM cannot run its module.
+            member.attachments[KEY] = replace(member.attachment, adoption=None)
+        else:
             _make_stock(member, adoption)
 
 
@@ -133,6 +152,23 @@ def _make_stock(patcher: Any, adoption: Adoption) -> None:
         patcher.__class__ = dynamic_class
         vars(patcher).update(vars(twin) | vars(patcher))
         private.dynamic_patchers(patcher.model).add(id(patcher))
+
+
+def cloning(original: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
+    """A clone that is to have a module of its own is the host's, until it is adopted in turn."""
+    options = clone_options(*args, **kwargs)
+    if not is_adopted(patcher):
+        return original(patcher, *args, **kwargs)
+    if options.model_override is not None:
+        is_apart = options.model_override[0] is not patcher.model
+    else:
+        was_dynamic = patcher.attachment.dynamic_class is not None
+        is_apart = options.force_deepcopy or (options.disable_dynamic and was_dynamic)
+    if not is_apart:
+        return original(patcher, *args, **kwargs)
+    twin = original(patcher)
+    _make_stock(twin, patcher.attachment.adoption)
+    return twin.clone(*args, **kwargs)
 
 
 def give_all_back() -> None:

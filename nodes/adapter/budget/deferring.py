@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
+import types
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -25,7 +26,7 @@ from ....backend.manager.manager import MANAGER
 from ....backend.weights.deferred import Deferral, deferring, lazy_tensor, settle
 from ....backend.weights.formats.safetensors import Checkpoint, is_safetensors, open_checkpoint
 from ....backend.weights.realising import is_in_files, realise_module, realise_strays
-from ..patching.attachment import OPENED, Opened, attachment_of, source_paths
+from ..patching.attachment import OPENED, RELOAD_REMEDY, Opened, attachment_of, source_paths
 from ..patching.patcher import CPU
 from ..patching.session import session_of
 from .wrapping import wrapped
@@ -34,6 +35,12 @@ _WIDGETS = ("STRING", "COMBO", "INT", "FLOAT", "BOOLEAN")
 # Where the host builds a model. Nothing may reach the GPU before there is a plan for it.
 _FIRST_PLACES = ("unet_inital_load_device", "text_encoder_initial_device")
 _RESTING_PLACES = ("unet_offload_device", "text_encoder_offload_device", "vae_offload_device")
+
+
+def has_module(patcher: Any) -> bool:
+    """Some packs hand the host a patcher, or a model, that only looks like one."""
+    is_patcher = isinstance(patcher, comfy.model_patcher.ModelPatcher)
+    return is_patcher and isinstance(patcher.model, torch.nn.Module)
 
 
 def input_type(graph: Any, node_id: str, name: str) -> Any:
@@ -50,6 +57,12 @@ def is_loader(graph: Any, node_id: str) -> bool:
     return all(isinstance(kind, list) or kind in _WIDGETS for kind in kinds)
 
 
+def _names_in(module: object) -> dict[str, Any]:
+    """Asking a lazily imported module for any attribute would import it."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
 class Loading:
     """One run of a loader: the files that it opens, and the patchers that it makes."""
 
@@ -61,7 +74,7 @@ class Loading:
         self._undo = ExitStack()
         enter, original = self._undo.enter_context, comfy.utils.load_torch_file
         for module in list(sys.modules.values()):  # some import it by name
-            if getattr(module, "__dict__", {}).get("load_torch_file") is original:
+            if _names_in(module).get("load_torch_file") is original:
                 enter(wrapped(module, "load_torch_file", self._load_file))
         enter(wrapped(comfy.model_patcher.ModelPatcher, "__init__", self._make_patcher))
         for name in (*_FIRST_PLACES, *_RESTING_PLACES):
@@ -78,7 +91,7 @@ class Loading:
             with because(Why.ROOM_FOR_MODEL, os.path.basename(path)):
                 MANAGER.free_ram(os.path.getsize(path) if os.path.isfile(path) else 0, None)
             return original(ckpt, *args, **kwargs)
-        self._deferral.has_begun = True
+        self._deferral.has_begun, file.file.remedy = True, RELOAD_REMEDY
         if comfy.memory_management.aimdo_enabled:
             # Dynamic VRAM needs its own mapping, which reads nothing unless the loader copies it.
             loaded = original(ckpt, *args, **kwargs)
@@ -95,7 +108,8 @@ class Loading:
 
     def _make_patcher(self, original: Any, patcher: Any, *args: Any, **kwargs: Any) -> None:
         original(patcher, *args, **kwargs)
-        self.patchers.append(patcher)
+        if has_module(patcher):
+            self.patchers.append(patcher)
 
     def note(self, patcher: Any) -> None:
         """Records where its weights are, once they have been loaded into its module."""

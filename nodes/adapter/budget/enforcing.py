@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import comfy.memory_management
 import comfy.model_management
+import comfy.model_patcher
 import torch
 from comfy_execution.graph import ExecutionList
 
@@ -31,8 +31,8 @@ from ..monitoring.prompts import node_of
 from ..monitoring.showing import show
 from ..monitoring.watching import ComfyApplication
 from ..patching.patcher import ManagedPatcher
-from .adopting import give_all_back
-from .deferring import Loading, has_deferred_modules, is_loader, read_for_host
+from .adopting import cloning, give_all_back
+from .deferring import has_deferred_modules, has_module, is_loader, read_for_host
 from .needs import Needs
 from .sharing import Sharing
 from .wishes import budget_nodes, wish_of
@@ -82,6 +82,8 @@ class Enforcer(Listener):
         enter(wrapped(management.LoadedModel, "__init__", sharing.asked_for))
         enter(wrapped(management.LoadedModel, "model_load", sharing.load))
         enter(wrapped(management, "free_memory", sharing.free_memory))
+        enter(wrapped(comfy.model_patcher.ModelPatcher, "clone", sharing.clone))
+        enter(wrapped(ManagedPatcher, "clone", cloning))
         if account.vram is not None:
             enter(wrapped(torch.nn.Module, "to", sharing.move))
             enter(wrapped(torch.nn.Module, "cuda", sharing.move))
@@ -108,9 +110,7 @@ class Enforcer(Listener):
         if account.vram is not None:
             self._node.enter_context(automatic_memory_management(0, node_id=node_id))
         if is_loader(self._graph, node_id):
-            takes_models = account.has_figures or not comfy.memory_management.aimdo_enabled
-            sharing.loading = Loading(defers=takes_models and account.ram is not None)
-            self._node.callback(sharing.loading.stop)
+            sharing.start_loading()
 
     def node_stopped(self, node_id: str, finished: bool) -> None:
         sharing, account, self._has_failed = self._sharing, BudgetAccount.latest, not finished
@@ -118,9 +118,7 @@ class Enforcer(Listener):
             return
         try:
             with self._node:
-                if finished and (loading := sharing.loading) is not None:
-                    loading.stop()
-                    sharing.take_built(loading)
+                sharing.stop_loading(is_complete=finished)
         finally:
             sharing.node_stopped()
             account.has_refused &= not finished
@@ -173,6 +171,6 @@ def _within_budget(original: Callable[..., Any], dev: Any = None, *args: Any, **
 
 
 def _reading_first(original: Callable[..., None], loaded: Any, patcher: Any) -> None:
-    if not isinstance(patcher, ManagedPatcher):
+    if has_module(patcher) and not isinstance(patcher, ManagedPatcher):
         read_for_host(patcher.model)
     original(loaded, patcher)

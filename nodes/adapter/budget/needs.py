@@ -10,7 +10,7 @@ import torch
 from comfy_execution.graph_utils import is_link
 
 from ..monitoring.prompts import ancestors
-from .deferring import input_type
+from .deferring import has_module, input_type
 
 _DEEPEST = 6  # a ControlNet lies four containers deep in a conditioning
 
@@ -70,7 +70,7 @@ class Needs:
         links = filter(is_link, self._graph.get_node(node_id)["inputs"].values())
         entries = ((cached.get(source), socket) for source, socket in links)
         values = [entry.outputs[i] for entry, i in entries if entry and i < len(entry.outputs)]
-        return list(_needs_in(values))
+        return [need for need in _needs_in(values) if has_module(need.patcher)]
 
     def after(self, node_id: str) -> list[Need]:
         """One for each module, the soonest first."""

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management
 import torch
 
@@ -16,14 +17,15 @@ from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.monitor.budget import RAM, BudgetAccount
 from ....backend.runtime.read_ahead import ReadAhead, reads_at_each_step
 from ....backend.runtime.serving import ManagedModel
+from ....backend.weights.realising import is_in_files
 from ..host_models import loaded_models
 from ..monitoring.showing import refusing
 from ..patching.activations import StepTraces
 from ..patching.attachment import attachment_of, name_of, source_paths
 from ..patching.patcher import ManagedPatcher
 from ..patching.session import open_session, session_of
-from .adopting import adopt, give_back, is_adopted
-from .deferring import Loading, read_for_host
+from .adopting import CloneOptions, adopt, clone_options, give_back, is_adopted
+from .deferring import Loading, has_module, read_for_host
 from .needs import Need, Needs
 
 log = logging.getLogger("memory_mode")
@@ -32,8 +34,7 @@ _TRAINED = "a node uses it with gradients, as training does"
 
 
 def _has_weights(patcher: Any) -> bool:
-    module = patcher.model
-    return isinstance(module, torch.nn.Module) and next(module.parameters(), None) is not None
+    return has_module(patcher) and next(patcher.model.parameters(), None) is not None
 
 
 def _is_loaded(patcher: Any) -> bool:
@@ -70,14 +71,41 @@ class Sharing:
         elif reason := adopt(patcher, owner):
             self._leave_to_host(patcher, reason)
 
-    def take_built(self, loading: Loading) -> None:
-        """At a loader's end. A model is adopted when it is first needed, or is listed as loaded."""
+    def start_loading(self) -> None:
+        account = self._account
+        takes_models = account.has_figures or not comfy.memory_management.aimdo_enabled
+        self.loading = Loading(defers=takes_models and account.ram is not None)
+
+    def stop_loading(self, is_complete: bool) -> None:
+        """A model is adopted when it is first needed, or now if the host lists it as loaded.
+
+        A loader that failed or waits may yet keep a model. What else it opened stays unread.
+        """
+        loading, self.loading = self.loading, None
+        if loading is None:
+            return
+        loading.stop()
         for patcher in loading.patchers:
-            loading.note(patcher)
-        listed = [loaded.model for loaded in loaded_models()]
-        for patcher in (patcher for patcher in loading.patchers if patcher in listed):
-            self.take(patcher)
-        loading.read_the_rest()
+            if is_complete or is_in_files(patcher.model):  # noting a blank one would allocate it
+                loading.note(patcher)
+        if is_complete:
+            listed = [loaded.model for loaded in loaded_models()]
+            for patcher in (patcher for patcher in loading.patchers if patcher in listed):
+                self.take(patcher)
+            loading.read_the_rest()
+
+    def clone(self, original: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
+        """To leave Dynamic VRAM, as hooks and `torch.compile` must, the host loads a file again."""
+        leaves = clone_options(*args, **kwargs) == CloneOptions(disable_dynamic=True)
+        if not (leaves and patcher.is_dynamic()) or self.loading is not None:
+            return original(patcher, *args, **kwargs)
+        self.start_loading()
+        twin = None
+        try:
+            twin = original(patcher, *args, **kwargs)
+        finally:
+            self.stop_loading(is_complete=twin is not None)
+        return twin
 
     def _leave_to_host(self, patcher: Any, reason: str) -> None:
         name = name_of(patcher, source_paths(patcher))
@@ -117,7 +145,12 @@ class Sharing:
             self._totals.in_use[model] = 0
 
     def load(
-        self, original: Callable[..., Any], loaded: Any, offered: float = 0, **kwargs: Any
+        self,
+        original: Callable[..., Any],
+        loaded: Any,
+        offered: float = 0,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         patcher, model = loaded.model, _model_of(loaded.model)
         self._waiting = [other for other in self._waiting if other is not patcher]
@@ -128,7 +161,7 @@ class Sharing:
                 self._pass_on_headroom(patcher)
                 self._check_ram(patcher, model)
                 offered = self._share(patcher, offered)
-            result = original(loaded, offered, **kwargs)
+            result = original(loaded, offered, *args, **kwargs)
         except BaseException:
             self._waiting = []
             raise
@@ -189,7 +222,7 @@ class Sharing:
             self.is_host_moving = True
             needed = self._totals.upcoming if memory_required < UNLIMITED else ()
             for count in range(len(needed), -1, -1):
-                alive = (entry for entry in loaded_models() if entry.model is not None)
+                alive = (entry for entry in loaded_models() if has_module(entry.model))
                 spared = [e for e in alive if MANAGER.id_of(e.model.model) in needed[:count]]
                 if spared or not count:
                     with MANAGER.moving():
@@ -238,5 +271,5 @@ class Sharing:
 
     def node_stopped(self) -> None:
         """Nothing of the node's inputs may be held, or the host's cache could not free them."""
-        self._waiting, self._upcoming, self.node_id, self.loading = [], [], None, None
+        self._waiting, self._upcoming, self.node_id = [], [], None
         self._totals.in_use.clear()

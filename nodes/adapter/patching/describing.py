@@ -20,7 +20,7 @@ from ....backend.weights.mapped import drop_mapped_pages, is_mapped, mapped_offs
 from ....backend.weights.sources import FileSource, Layout, Part, TensorSource
 from ....backend.weights.weight import Binding, WeightSource
 from .. import private
-from .attachment import Attachment, Lineage
+from .attachment import RELOAD_REMEDY, Attachment, Lineage
 
 # Touching a mapped tensor makes its pages resident, so only a few vouch for their file.
 _MAPPED_SAMPLES = 8
@@ -76,8 +76,7 @@ class Describer:
             if self._needs_file or (self._is_mapped(path) and os.path.exists(path)):
                 raise
             return None  # the host's copy still serves
-        # Only our own loaders notice a changed file, and run again.
-        checkpoint.file.remedy = 'Press "Free model and node cache", and run again.'
+        checkpoint.file.remedy = RELOAD_REMEDY
         drop_mapped_pages(path)
         return checkpoint
 

@@ -13,6 +13,7 @@ from ....backend.errors import MemoryModeError, UnsupportedError
 from ....backend.hardware.device import Device
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.runtime.dividing import evictable_bytes
+from ....backend.weights.lazy import LazyTensor
 from ..monitoring.showing import because_the_host_frees, refusing_for
 from .attachment import Attachment, attachment_of
 from .room import room_at_load
@@ -150,6 +151,12 @@ class ManagedPatcher(_StockPatcher):
             ancestor = ancestor.parent
         return ancestor
 
+    def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return _off_the_device(super().model_state_dict_for_saving(*args, **kwargs))
+
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return _off_the_device(super().state_dict_for_saving(*args, **kwargs))
+
     def patch_hooks(self, hooks: Any) -> None:
         """The host would write into the weights, which a streamed one cannot keep."""
         with self.use_ejected():
@@ -162,6 +169,11 @@ class ManagedPatcher(_StockPatcher):
         super().unpatch_hooks(*args, **kwargs)
         if (session := self._attached_session()) is not None:
             session.set_hooks(self, {})
+
+
+def _off_the_device(tensors: dict[str, Any]) -> dict[str, Any]:
+    """safetensors first asks each tensor for its address, which would bring all to the device."""
+    return {key: t.to(CPU) if isinstance(t, LazyTensor) else t for key, t in tensors.items()}
 
 
 def make_managed(patcher: Any) -> None:
