@@ -69,7 +69,9 @@ function memoryCell(run, all, memory) {
 
 /** @param {MemoryHistory} history */
 export function nodeRuns({ nodes }) {
-  const runs = nodes.filter(({ prompt }) => prompt === nodes.at(-1)?.prompt);
+  const latest = nodes.filter(({ prompt }) => prompt === nodes.at(-1)?.prompt);
+  // A lazy node starts more than once, and only its last start does its work.
+  const runs = [...new Map(latest.map((run) => [run.node_id, run])).values()];
   if (!runs.length) return [html("p", { class: "mm-muted" }, "No node has run yet.")];
   const hasDevice = runs.some((run) => run.peak_device_bytes !== null);
   const heads = ["Node", ...(hasDevice ? ["VRAM"] : []), "RAM"];

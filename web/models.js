@@ -155,7 +155,7 @@ function modeSentence({ owner, mode, effective_mode, reason }) {
   }
   if (!effective_mode) return `Its mode is ${mode}, and it has not run yet.`;
   if (mode === effective_mode) return `Its mode is ${mode}: ${reason}.`;
-  return `Its mode is ${mode}. It is planned to run as ${effective_mode}, because ${reason}.`;
+  return `Its mode is ${mode}. Its latest plan is ${effective_mode}, because ${reason}.`;
 }
 
 /** @param {ModelEntry} model */

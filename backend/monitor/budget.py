@@ -15,7 +15,7 @@ from ..planning.sizes import AUTO, Budget, format_size, parse_budget
 from .application import paged_bytes
 from .run import ModelUse
 from .settings import OFF, Settings
-from .wording import listed
+from .wording import listed, share_of
 
 VRAM, RAM = "vram_budget", "ram_budget"
 
@@ -190,5 +190,6 @@ def _against(memory: str, peak: int, total: Total) -> str:
 
 def _where_it_waited(use: ModelUse) -> str:
     places = {"device_bytes": "on the GPU", "ram_bytes": "in RAM", "disk_bytes": "in its file"}
-    parts = [f"{format_size(use.entry[k])} {place}" for k, place in places.items() if use.entry[k]]
-    return f"{use.label.title} had {listed(parts or ['no weights'])}."
+    parts = [f"{share_of(use.entry, k)} {place}" for k, place in places.items() if use.entry[k]]
+    size = format_size(use.entry["total_bytes"])
+    return f"{use.label.title} has {size} of weights. It ran with {listed(parts or ['none'])}."

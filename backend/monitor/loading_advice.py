@@ -56,7 +56,10 @@ def _by_after_use(
     # Only an on-demand loader finds a kept model again, and a new LoRA is merged from the file.
     sizes = use.decision.sizes
     is_on_demand = bool(use.label.makers) and not use.label.makers[0].sets_policy
-    if choice is AfterUse.AUTO and is_on_demand and not any(size.patched for size in sizes):
+    policy = use.decision.policy
+    may_use_ram = policy.mode is not Mode.DISK or not policy.ram_budget.is_auto
+    can_be_kept = is_on_demand and may_use_ram and not any(size.patched for size in sizes)
+    if choice is AfterUse.AUTO and can_be_kept:
         rereads = [e for e in own if e.kind == "reread" and e.cause.why in _PUSHED_OUT]
         needed = sum(size.cached or size.kept for size in sizes)
         if rereads and needed <= use.decision.plan.limits.ram.usable:

@@ -19,7 +19,8 @@ def report(run: Run, events: Sequence[tuple[Event, Node | None]]) -> str:
     nodes, models = list(run.nodes), run.uses
     advice = advise(nodes, models, [event for event, _ in events])
     head = [f"Bottleneck: {advice.bottleneck}", f"Suggestion: {advice.suggestion}"]
-    by_interest = sorted(nodes, key=lambda node: (not _left_behind(node), -node.seconds))
+    finished = (node for node in nodes if node.finished)  # a lazy node starts more than once
+    by_interest = sorted(finished, key=lambda node: (not _left_behind(node), -node.seconds))
     parts = {
         "Models": [_model_line(use) for use in models],
         "Moves": [event_sentence(event, node) for event, node in events],

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..manager.events import Cause, Event
 from ..planning.sizes import format_size
@@ -43,6 +44,12 @@ def with_cause(text: str, cause: Cause) -> str:
     return f"{text}, because {cause}."
 
 
+def share_of(entry: Mapping[str, Any], place: str) -> str:
+    """Not a size, since a weight can take fewer bytes while it waits than when it computes."""
+    share = entry[place] / entry["total_bytes"]
+    return "under 1%" if share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
 def listed(items: Iterable[str]) -> str:
     *others, last = items
     return f"{', '.join(others)} and {last}" if others else last
@@ -59,7 +66,7 @@ def outcome(use: ModelUse) -> str:
         why = f", because {entry['reason']}" if entry["mode"] == "auto" else f" ({entry['reason']})"
         text = f"Ran as {entry['effective_mode']}{why}. It held {held}"
     if entry["disk_bytes"] and not copy:
-        text += f", and {format_size(entry['disk_bytes'])} waited in its file"
+        text += f", and {share_of(entry, 'disk_bytes')} of its weights waited in its file"
     if copy:
         text += f". Of that RAM, {format_size(copy)} is the copy that its loader keeps"
     return " ".join([f"{use.label.title}: {text}.", *_on_paging(use)])

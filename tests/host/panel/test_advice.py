@@ -173,6 +173,8 @@ def test_keep_spares_the_reading_after_another_workflow_whatever_the_files_name(
         after = after_another_workflow({"mode": "auto"} | before.change)
     assert before.load_seconds - after.load_seconds == pytest.approx(before.gain, rel=0.2)
     assert "after_use" not in after.suggestion
+    with paced_disk(sim, 8 * MB):  # this mode holds no copy in RAM, so keep could not help
+        assert "after_use" not in after_another_workflow({"mode": "disk"}).suggestion
 
 
 def test_an_on_demand_loader_saves_the_ram_that_was_predicted(sim):
