@@ -36,7 +36,9 @@ def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequenc
     loads = [event for event in events if event.kind in ("load", "reread")]
     paces = list(filter(None, (Pace.of(use, loads) for use in models if not use.paged_bytes)))
     changes = [*spared_loads(loads, models, nodes)]
-    changes += [change for pace in paces for change in larger_budgets(pace)]
+    # Planning a large model many times takes seconds, and cannot save more than the wait.
+    waiting = (pace for pace in paces if pace.waited >= _WORTH_CHANGING * seconds)
+    changes += [change for pace in waiting for change in larger_budgets(pace)]
     changes += [change for use in models for change in without_paging(use)]
     best = max(changes, key=lambda change: change.seconds, default=None)
     if best is not None and best.seconds >= _WORTH_CHANGING * seconds:

@@ -27,7 +27,8 @@ def larger_budgets(pace: Pace) -> Iterator[Change]:
         yield Change(f"Set mode to auto for {named(use)}, {takes}.", pace.gain(plan))
     elif not use.device.is_cpu:
         yield from _raised(pace, VRAM, limits.vram)
-    yield from _raised(pace, RAM, limits.ram)
+    if pace.is_held_by_disk or use.device.is_cpu:
+        yield from _raised(pace, RAM, limits.ram)
 
 
 def _raised(pace: Pace, name: str, limit: Limit) -> Iterator[Change]:

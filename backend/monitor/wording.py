@@ -14,7 +14,7 @@ from .run import ModelUse
 
 _DEEDS = {
     "load": "Loaded {size} of {name}",
-    "reread": "Loaded {size} of {name} from its file again",
+    "reread": "Read the file of {name} again to load {size}",
     "evict": "Moved {size} of {name} off the GPU",
     "release": "Released {size} of {name}",
 }

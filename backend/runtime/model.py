@@ -18,7 +18,7 @@ from torch import nn
 from ..errors import BudgetError
 from ..hardware.device import Device
 from ..hardware.ram import OutOfRamError
-from ..manager.events import Cause, Recorder, Why, because, note_departure
+from ..manager.events import Cause, Recorder, Why, because, current_cause, note_departure
 from ..manager.manager import MANAGER, UNLIMITED
 from ..planning.plan import Buffers, Limit, Limits, Plan, Topology, UnitSize
 from ..planning.planner import make_plan, smallest_device_bytes
@@ -524,7 +524,8 @@ class Model:
             plan = self._cut_down(plan, before - nbytes, plan.limits.ram)
         except BudgetError:  # its weights have outgrown the budget; its next load says so
             return self._leave(keep_ram=True)
-        self._trim_for(self._because(plan, Why.OTHER_WORK.value), State.SHRUNK)
+        cause = current_cause(Cause(Why.OTHER_WORK))
+        self._trim_for(self._because(plan, str(cause)), State.SHRUNK)
         return before - self.held_bytes
 
     def _cut_down(self, plan: Plan, device_bytes: int, ram: Limit) -> Plan:
