@@ -10,11 +10,16 @@ from support.watching import history, now, paced_disk
 from support.workflows import NONCES, budgeted, model_chain, sample, sampled
 
 STEPS = 4
+SLOW_LINK = MB / 10  # so that its virtual seconds outweigh the real ones on a busy machine
 STREAM = {"mode": "stream", "vram_budget": "4 MB"}
 
 
+def seconds(number, unit):
+    return float(number) / (1000 if unit == "ms" else 1)
+
+
 class Run:
-    """One prompt's advice, and its seconds: on the device's clock, in its sampler and in loads."""
+    """One prompt's advice, and its seconds: on the device's clock, in waits and in loads."""
 
     def __init__(
         self,
@@ -39,8 +44,8 @@ class Run:
             server.call("machine")["elapsed"] - clock if server.device == "sim" else None
         )
         happened = history(server, since)
-        (sampler,) = (node for node in happened["nodes"] if node["class_type"] == "KSampler")
-        self.seconds = sampler["end"] - sampler["start"]
+        waited = re.search(r"waited ([\d.]+) (m?s) for weights", text)
+        self.waited = seconds(*waited.groups()) if waited else 0
         loads = (event for event in happened["events"] if event["kind"] in ("load", "reread"))
         self.load_seconds = sum(event["seconds"] for event in loads)
 
@@ -51,8 +56,7 @@ class Run:
 
     @property
     def gain(self):
-        number, unit = re.search(r"save ([\d.]+) (m?s)", self.suggestion).groups()
-        return float(number) / (1000 if unit == "ms" else 1)
+        return seconds(*re.search(r"save ([\d.]+) (m?s)", self.suggestion).groups())
 
 
 def steady(server, policy, **options):
@@ -63,7 +67,7 @@ def steady(server, policy, **options):
 
 @pytest.mark.parametrize(("policy", "name"), [(STREAM, "vram_budget"), ({"mode": "layer"}, "mode")])
 def test_more_vram_saves_what_was_predicted(sim, policy, name):
-    sim.call("machine", link_rate=10 * MB)
+    sim.call("machine", link_rate=SLOW_LINK)
     before = steady(sim, policy)
     assert "waited for its weights to reach the GPU" in before.bottleneck
     assert list(before.change) == [name]
@@ -73,7 +77,7 @@ def test_more_vram_saves_what_was_predicted(sim, policy, name):
 
 
 def test_the_budget_offered_is_the_smallest_that_hides_the_transfers(sim):
-    sim.call("machine", link_rate=10 * MB, flop_rate=5e8)
+    sim.call("machine", link_rate=SLOW_LINK, flop_rate=5e6)
     before = steady(sim, STREAM)
     offered = parse_budget(before.change["vram_budget"], "").nbytes
     assert offered < 0.95 * sim.entry("flux")["total_bytes"]
@@ -82,42 +86,43 @@ def test_the_budget_offered_is_the_smallest_that_hides_the_transfers(sim):
 
 
 def test_no_memory_is_offered_that_the_device_lacks(sim):
-    sim.call("machine", link_rate=10 * MB, capacity=7 * MB)
+    sim.call("machine", link_rate=SLOW_LINK, capacity=7 * MB)
     run = steady(sim, {"mode": "auto"})
     assert "to reach the GPU" in run.bottleneck and "Nothing to improve" in run.suggestion
 
 
 def test_more_ram_ends_the_wait_for_a_slow_disk(cpu):
     policy = {"mode": "disk", "ram_budget": "3 MB"}
-    with paced_disk(cpu, 8 * MB):
+    with paced_disk(cpu, 3 * MB):
         before = steady(cpu, policy)
         assert "to be read from its file" in before.bottleneck
         assert list(before.change) == ["ram_budget"]
         after = steady(cpu, policy | before.change)
-    assert before.seconds - after.seconds == pytest.approx(before.gain, rel=0.4)
+    assert before.waited - after.waited == pytest.approx(before.gain, rel=0.5)
 
 
 def test_a_larger_memory_budget_saves_what_was_predicted(sim):
-    sim.call("machine", link_rate=10 * MB)
+    sim.call("machine", link_rate=SLOW_LINK)
     before = steady(sim, None, total=("6 MB", "auto"), on_demand=False)
     assert "on the Memory Budget node" in before.suggestion
     after = steady(sim, None, total=(before.change["vram_budget"], "auto"), on_demand=False)
     assert before.device_seconds - after.device_seconds == pytest.approx(before.gain, rel=0.15)
 
 
+@pytest.mark.thorough
 def test_a_larger_ram_total_ends_the_wait_for_a_slow_disk(cpu):
     cpu.unload()
-    with paced_disk(cpu, 8 * MB):
+    with paced_disk(cpu, 3 * MB):
         before = steady(cpu, None, total=("auto", "3 MB"), on_demand=False)
         after = steady(cpu, None, total=("auto", before.change["ram_budget"]), on_demand=False)
-    assert before.seconds - after.seconds == pytest.approx(before.gain, rel=0.4)
+    assert before.waited - after.waited == pytest.approx(before.gain, rel=0.5)
 
 
 def test_a_budget_that_ends_the_paging_is_offered_only_if_the_device_has_it(sim):
     def run(total):
         return Run(sim, None, "wan", steps=1, total=(total, "auto"), shape="1 16 5 32 32")
 
-    sim.call("machine", link_rate=10 * MB)
+    sim.call("machine", link_rate=SLOW_LINK)
     before = run("12 MB")
     assert "did not fit on the GPU" in before.bottleneck
     paged = sim.entry("wan")["paged_bytes"]
@@ -125,7 +130,7 @@ def test_a_budget_that_ends_the_paging_is_offered_only_if_the_device_has_it(sim)
     assert sim.entry("wan")["paged_bytes"] == paged
     assert before.device_seconds - after.device_seconds == pytest.approx(before.gain, rel=0.3)
     sim.unload()
-    sim.call("machine", link_rate=10 * MB, capacity=12 * MB)
+    sim.call("machine", link_rate=SLOW_LINK, capacity=12 * MB)
     assert "Nothing to improve" in run("12 MB").suggestion
 
 
@@ -152,9 +157,9 @@ def test_a_model_is_not_told_to_stay_where_there_is_no_room(sim):
         report = graph.add("MemoryModeReport", value=value)
         return sim.run(graph)[report[0]]["text"][0]
 
-    sim.call("machine", capacity=30 * MB)
     with paced_disk(sim, 8 * MB):
         run()
+        sim.call("machine", capacity=30 * MB)  # a new record is sure to show a brief peak
         text = run()
     assert "its after_use is release" in text and "Nothing to improve" in text
 

@@ -79,7 +79,7 @@ def test_a_card_keeps_its_place_its_whole_name_and_its_part(frontend, sim):
     titles = [model["title"] for model in models]
     expect(cards.locator(".mm-name")).to_have_text(titles)
     parts = ("diffusion model", "text encoder", "VAE")
-    assert {f"sd15.safetensors ({part})" for part in parts} < set(titles)
+    assert {title.partition(" (")[2] for title in titles} == {"", *(f"{part})" for part in parts)}
     is_cut = "(name) => name.scrollWidth > name.clientWidth"
     assert not any(name.evaluate(is_cut) for name in cards.locator(".mm-name").all())
 

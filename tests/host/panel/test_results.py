@@ -98,4 +98,6 @@ def test_a_checkpoints_loader_names_each_part(sim):
     text = graph.add("CLIPTextEncode", clip=output(loader, 1), text="fox")
     sim.digests(graph, latent, text)
     names = sorted(line.partition(":")[0] for line in texts(sim)[loader[0]].splitlines())
+    # Other tests use another file of this name, and the folder is then named too.
+    names = [name.replace(" in checkpoints", "") for name in names]
     assert names == ["sd15.safetensors (diffusion model)", "sd15.safetensors (text encoder)"]
