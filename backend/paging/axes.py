@@ -165,7 +165,7 @@ def _product(operation: Operation) -> list[Axis]:
     has_addend = operation.traits.name in ("addmm", "baddbmm")
     addend, (left, right) = operands[:has_addend], operands[has_addend:][:2]
     *batch, rows, columns = range(len(left.shape))
-    if operation.traits.name == "_scaled_mm":  # its scales must be one a tensor, or one a row
+    if operation.traits.name.startswith("_scaled_mm"):  # scales must be one a tensor, or one a row
         scale = operands[2]
         is_plain = math.prod(scale.shape) == 1 or scale.shape == (left.shape[0], 1)
         return _over(operation, [rows], [left, scale], False) if is_plain else []

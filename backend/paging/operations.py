@@ -14,7 +14,7 @@ from ..weights.sources import aligned
 from .geometry import Geometry
 
 ATTENTION = "scaled_dot_product_attention"
-PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_int_mm"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm", "_scaled_mm_v2", "_int_mm"}
 CONVOLUTIONS = {"convolution", "cudnn_convolution"}
 REDUCTIONS = {"sum", "mean", "amax", "amin", "var", "std", "var_mean", "linalg_vector_norm"}
 COPIES = {"_to_copy", "clone", "copy_", "fill_", "zero_"}

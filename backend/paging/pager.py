@@ -40,6 +40,8 @@ class Pager:
         self.peak_bytes = self.clock = 0
         self.unpaged_bytes = 0  # what the last call would have taken with nothing paged
         self.split: dict[str, bool] = {}  # the operations that ran in pieces, and whether exactly
+        self.refused: dict[str, None] = {}  # those that did not fit at all, in the last call
+        self.overdraft = 0  # beyond the budget, for an operation whose pieces would not be exact
         self.is_moving = False  # the operations that it sees are its own
         self._catalogue = Catalogue(self.device.target)
         self._kernels: list[_Kernel] = []
@@ -58,6 +60,7 @@ class Pager:
 
     def begin(self, budget: int, ram_limit: int) -> None:
         self.table.budget, self.unpaged_bytes, self._kernels = budget, 0, []
+        self.refused = {}
         self._stream = self._current_stream(self.device.target.index)
         self.swap.prepare(budget, ram_limit)
 
@@ -189,10 +192,14 @@ class Pager:
             except torch.OutOfMemoryError as error:
                 if isinstance(error, MemoryModeError):
                     raise
-                if (cut is None and needed > table.room) or (has_begun and traits.written):
+                is_beyond = cut is None and needed > table.room
+                if (is_beyond and not self.overdraft) or (has_begun and traits.written):
                     raise self._does_not_fit(f"'{traits.name}'", needed) from error
                 traceback.clear_frames(error.__traceback__)
-            self._learn_from_running_out(operation)
+            if is_beyond:
+                self.overdraft = 0
+            else:
+                self._learn_from_running_out(operation)
 
     def _learn_from_running_out(self, operation: Operation) -> None:
         """Either the device has less than it had, or the kernel takes more than its shapes show."""
@@ -211,7 +218,8 @@ class Pager:
         cut = self._catalogue.cut(operation, pages, self.table.room) if may_split else None
         if cut is None and self.is_strict:
             raise self._does_not_fit(f"'{operation.traits.name}'", whole_bytes(operation, pages))
-        return cut
+        may_be_whole = whole_bytes(operation, pages) <= self.table.room + self.overdraft
+        return None if cut and not cut.is_exact and may_be_whole else cut
 
     def _run_in_pieces(
         self, cut: Cut, step: Step, args: Any, kwargs: Any, pages: Sequence[Page | None]
@@ -279,7 +287,7 @@ class Pager:
         self.peak_bytes = max(self.peak_bytes, table.device_bytes)
 
     def _does_not_fit(self, what: str, needed: int) -> MemoryModeError:
-        table = self.table
+        table, self.refused[what] = self.table, None
         holders = sorted({page.holder for page in table.pages.values() if page.holder})
         staying = table.budget - table.room
         cause = f", which {' and '.join(holders)} must find on the device," if holders else ""

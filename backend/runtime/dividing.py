@@ -112,6 +112,8 @@ def run_paged(model: ManagedModel, call: Callable[[], T]) -> T:
             format_size(most_room(model)),
         )
     pager = calls.pager(model.hold_pages)
+    unused = device.free_bytes() - budget - unclaimed - MANAGER.reserve(device)
+    pager.overdraft = max(unused, 0) * 7 // 8
     first = pager.table.history.count
     try:
         # Where the driver would spill to RAM, torch's cache must be made to give way instead.
@@ -123,6 +125,11 @@ def run_paged(model: ManagedModel, call: Callable[[], T]) -> T:
     except BaseException:
         need.nbytes = max(need.nbytes, pager.unpaged_bytes)
         raise
+    for name in pager.refused:  # the model caught that error
+        note = f"{name} did not fit, so the model's own fallback ran, which can change the output"
+        if note not in calls.notes:
+            log.warning("Memory Mode: %s.", note)
+        calls.notes[note] = None
     if need.wants_all_ram:  # now it is known how much it wants
         need.wants_all_ram, calls.ram_reserve = False, 0
     if not need.is_divided(room):

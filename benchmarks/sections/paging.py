@@ -38,8 +38,9 @@ def on_card(server, gigabytes, family, shape, policy, steps, forget=True):
     server.unload(forget)
     settings = {"skips_downloads": True, "clock_attention": True, "pin_allowance": RAM}
     server.call("machine", capacity=gigabytes * GB, ram_bytes=RAM, **settings)
+    kind = "fp8" if policy else "bf16"  # stock can fail to unload fp8 weights after running out
     try:
-        return sample_published(server, family, "fp8", policy, steps=steps, shape=shape)
+        return sample_published(server, family, kind, policy, steps=steps, shape=shape)
     except PromptError as error:
         if "ran out of memory" not in error.message:  # the host adds that to every such error
             raise

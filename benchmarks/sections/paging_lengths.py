@@ -33,25 +33,12 @@ def measure(server):
     def samples(card, policy, count):
         return on_card(server, card, FAMILY, f"1 16 {count} 90 160", policy, 1, False) is not None
 
-    @functools.cache
-    def paged(card, count):
-        """None if it does not sample, and otherwise whether it does with stock's bits."""
-        if not samples(card, POLICY, count):
-            return None
-        return not server.entry(FAMILY)["inexact_operations"]
+    def keeps_the_bits(card, count):
+        logged = len(server.log())
+        return samples(card, POLICY, count) and "change the" not in server.log()[logged:]
 
-    def pages(card, count):
-        return paged(card, count) is not None
-
-    stock, exact, at_all = 0, 1, 1
+    stock, ours = 0, 21  # the `paging` section shows that the smallest card samples 81 frames
     for card in CARDS:
         stock = longest(functools.partial(samples, card, None), stock, 4, 1)
-        exact = longest(functools.partial(paged, card), exact, 2 * STEP, STEP)
-        strides = (4 * STEP, STEP) if card == CARDS[0] else (STEP,)
-        at_all = longest(functools.partial(pages, card), max(at_all, exact), *strides)
-        yield {
-            "Card": f"{card} GB",
-            "Stock": frames(stock),
-            "Memory Mode, same bits": frames(exact),
-            "Memory Mode": frames(at_all),
-        }
+        ours = longest(functools.partial(keeps_the_bits, card), ours, 2 * STEP, STEP)
+        yield {"Card": f"{card} GB", "Stock": frames(stock), "Paged, same bits": frames(ours)}
