@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -92,6 +93,14 @@ class Recording(TorchDispatchMode):
             dead = self._living.pop(key)
             dead.storage = None
             self._ran[-1].freed.append(dead.id)
+
+    def least_room(self) -> int:
+        """Within a sixteenth, the least in which each operation fits whole or in pieces."""
+        fails, fits = self.peak_bytes // 256, self.peak_bytes
+        while fits - fails > fits // 16 + 1:
+            middle = math.isqrt(fails * fits) + 1
+            fails, fits = (middle, fits) if self.forecast(middle).too_large else (fails, middle)
+        return fits
 
     def forecast(self, room: int) -> PagingForecast:
         def is_large(nbytes: int) -> bool:

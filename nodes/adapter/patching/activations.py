@@ -90,6 +90,12 @@ def least_bytes(model: Any, args: Any, kwargs: Mapping[str, Any], device_type: s
     return recording.peak_bytes if recording else 0
 
 
+def least_paged_bytes(model: Any, args: Any, kwargs: Mapping[str, Any], device_type: str) -> int:
+    """The least room in which a step runs if it is paged. 0 if it cannot be traced."""
+    recording = _recording(model, args[0], args[1], _plain(kwargs), device_type)
+    return recording.least_room() if recording else 0
+
+
 def _plain(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in kwargs.items() if name not in ("transformer_options", "control")}
 

@@ -20,7 +20,7 @@ from ....backend.runtime.interception import Around
 from ....backend.runtime.serving import ManagedModel
 from ....backend.runtime.tracing import on_meta, peak_bytes
 from ..monitoring.showing import refusing
-from .activations import traced_bytes, twin_of, with_margin
+from .activations import least_paged_bytes, traced_bytes, twin_of, with_margin
 from .room import has_foreign_steps
 
 log = logging.getLogger("memory_mode")
@@ -63,7 +63,7 @@ class CapGuard:
         if cap is None or model.is_running:
             return self._inner(call, args, kwargs)
         if not model.held_bytes and not fits_the_cap(model):
-            self._refuse(_floor(model) + with_margin(self._traced(args, kwargs) or 0), BudgetError)
+            self._refuse(_floor(model) + min(self._rooms(args, kwargs), default=0), BudgetError)
         if has_foreign_steps(kwargs):  # it could not be run again after running out
             return self._inner(call, args, kwargs)
 
@@ -78,9 +78,8 @@ class CapGuard:
             if device.uncapped_free_bytes() <= device.free_bytes():  # the card is what is too small
                 raise
             traceback.clear_frames((error.__cause__ or error).__traceback__)
-        traced = self._traced(args, kwargs)
-        if traced is not None and (least := floor + with_margin(traced)) > cap:
-            self._refuse(least, OverBudgetError)
+        if larger := [floor + room for room in self._rooms(args, kwargs) if floor + room > cap]:
+            self._refuse(min(larger), OverBudgetError)
         # No budget can be named that would work, so it runs, and the account names the excess.
         return self._inner(call, args, kwargs)
 
@@ -89,6 +88,17 @@ class CapGuard:
         assert account is not None
         with refusing(account.total(name).node_id):
             raise account.too_small(name, self._model.label.title, least, kind)
+
+    def _rooms(self, args: Any, kwargs: Mapping[str, Any]) -> list[int]:
+        """What the call's activations should run in: if they are paged, and if they are not."""
+        traced, device = self._traced(args, kwargs), self._model.device
+        rooms = [] if traced is None else [with_margin(traced)]
+        if rooms and self._method == "apply_model" and device.has_streams:
+            if paged := least_paged_bytes(self._model.module, args, kwargs, device.target.type):
+                # Small tensors and margins come on top of its pages. In a sliver of the room that
+                # it wants, a step would run in so many pieces that nobody would wait for it.
+                rooms.append(max(2 * paged, rooms[0] // 4))
+        return rooms
 
     def _traced(self, args: Any, kwargs: Mapping[str, Any]) -> int | None:
         """None for a call that needs real values to run."""

@@ -141,8 +141,8 @@ def test_a_budget_that_is_too_small_is_refused_with_one_that_works(sim, budget, 
     works = dict(zip(("vram_budget", "ram_budget"), budget, strict=False)) | {name: offer}
     got = run(sim, build, *works.values())
     figures = account(sim)
-    assert figures["peak_ram_bytes"] <= figures["ram_bytes"]
-    assert got == run(sim, build)
+    assert not figures["beyond"] and figures["peak_ram_bytes"] <= figures["ram_bytes"]
+    assert sim.entry("flux")["inexact_operations"] or got == run(sim, build)
 
 
 def test_a_misspelt_budget_stops_the_prompt_before_anything_runs(cpu):
