@@ -99,6 +99,7 @@ class Model:
         self.lock = threading.RLock()
         self._callers: dict[int, Any] = {}
         self._limits: Limits | None = None
+        self._load_peak = 0
         self._tiers, self._recorder = Tiers(), Recorder(self.id, self.meter)
         self._last_logged, self._is_retrying = "", False
         MANAGER.add(self)
@@ -177,8 +178,9 @@ class Model:
         return make_plan(self.inventory.sizes, Mode.STREAM, limits).total_ram_bytes
 
     def stats(self) -> dict[str, Any]:
-        limits, plan = self._limits, self.plan
-        decided = (limits, plan) if limits and plan else None
+        limits, plan, decided = self._limits, self.plan, None
+        if limits and plan:  # a shrunk plan has a lower peak than the load that the meter saw
+            decided = limits, replace(plan, peak_bytes=max(plan.peak_bytes, self._load_peak))
         return model_stats(
             self.id,
             self.label,
@@ -358,6 +360,7 @@ class Model:
 
     def _adopt(self, plan: Plan, progress: Progress | None = None) -> None:
         is_new_policy, self.wanted_plan, self._limits = self.plan is None, plan, plan.limits
+        self._load_peak = plan.peak_bytes
         with because(Why.LIMITS_CHANGED):
             self._trim_for(plan, State.UNLOADED)
         if is_new_policy:

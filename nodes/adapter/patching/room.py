@@ -146,7 +146,9 @@ class RoomGuard:
         headroom = MANAGER.headroom(device, needed)
         # Tracing takes about a second, so only a model that is short of room pays for it.
         has_choice = model.policy.vram_budget.is_auto
-        is_short = headroom > free or (has_choice and model.store.streamer is not None)
+        must_fit = model.policy.mode in (Mode.RESIDENT, Mode.SWAP)
+        is_streaming = model.store.streamer is not None
+        is_short = headroom > free or (has_choice and is_streaming)
         traced = self._traces.bytes_for(model.module, args, kwargs) if is_short else None
         if traced is not None:
             needed = with_margin(traced)
@@ -156,7 +158,12 @@ class RoomGuard:
         margin = needed // 32  # so that a wavering figure does not shrink it again every step
         if headroom > free:
             with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
-                give_up(model, headroom + margin - free)
+                if traced and has_choice and is_streaming and model.spare_bytes and not must_fit:
+                    # As a plan of its own, or the next prompt would return to the larger one.
+                    MANAGER.evict_ours(headroom + margin - free, but=model)
+                    model.load(MANAGER.room(device, model.held_bytes, headroom + margin))
+                else:
+                    give_up(model, headroom + margin - free)
         elif traced is not None and self._may_grow and has_choice and headroom + margin < free:
             model.load(MANAGER.room(device, model.held_bytes, headroom + margin))
         self._may_grow = False  # a later, smaller batch must not take what a larger one needs

@@ -6,7 +6,9 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support.budgets import account, run, two_experts
-from support.workflows import sample, unet
+from support.stand_in.checkpoints import SHORT_FLUX
+from support.stand_in.prompts import sample_model
+from support.workflows import budgeted, sample, unet
 
 FILE_BYTES = 17 * MB  # of each expert, which takes twice that on the device
 
@@ -54,3 +56,11 @@ def test_a_model_with_no_consumer_left_leaves_before_one_that_has(sim):
     events = sim.get(f"/memory_mode/history?since={since}")["events"]
     left = [event["model_name"] for event in events if event["kind"] == "evict"]
     assert "flux.safetensors" in left and "wan.safetensors" not in left
+
+
+@pytest.mark.thorough
+def test_a_repeated_prompt_moves_no_weight_that_stays(stand_in):
+    for _ in range(2):
+        graph = budgeted("3 GB")
+        steps = sample_model(stand_in, graph, unet(graph, SHORT_FLUX)).steps
+    assert steps[0].uploaded <= 1.01 * steps[-1].uploaded
