@@ -6,6 +6,7 @@ element, or each attention head, is computed by itself counts as exact.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -69,10 +70,20 @@ def axes_of(operation: Operation) -> list[Axis]:
         rule = _by_channel
     elif name in FACTORIES:
         rule = _factory
-    is_foreseen = operation.outputs or (traits.written and "out" not in traits.written)
+    is_foreseen = operation.outputs or (rule is _elementwise and _keeps_its_shape(operation))
     if rule is None or not is_foreseen or (traits.written and rule is not _elementwise):
         return []
     return [axis for axis in rule(operation) if axis.size > 1]
+
+
+def _keeps_its_shape(operation: Operation) -> bool:
+    """Whether it writes one operand, which it will not resize as it may one given as `out`."""
+    written = [operand.shape for operand in operation.operands if operand.is_written]
+    read = [operand.shape for operand in operation.operands if not operand.is_written]
+    if "out" not in operation.traits.written:
+        return bool(written)
+    sizes = itertools.zip_longest(*map(reversed, read), fillvalue=1)
+    return written == [tuple(reversed([max(one) for one in sizes]))]
 
 
 def resized(operation: Operation, args: list[Any], shape: list[int]) -> list[Any]:

@@ -109,6 +109,7 @@ def convolve(x, size=3, **options):
 EXACT = {
     "broadcast": lambda x: x * x[:, :1].clone() + x[0].clone(),
     "in place": lambda x: x.mul_(2).add_(x).tanh_(),
+    "given as out": lambda x: torch.clamp(x, -1, 1, out=x),
     "part in place": lambda x: changed(x, lambda x: x[:, 64:128].add_(x[:, :64])),
     "assigned": lambda x: changed(x, lambda x: x[100:110].fill_(3)),
     "transposed": lambda x: x.t().contiguous(),
