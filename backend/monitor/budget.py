@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ from ..planning.sizes import AUTO, Budget, format_size, parse_budget
 from .application import paged_bytes
 from .run import ModelUse
 from .settings import OFF, Settings
-from .wording import listed, share_of
+from .wording import listed, on_pieces, share_of
 
 VRAM, RAM = "vram_budget", "ram_budget"
 
@@ -167,6 +167,7 @@ class BudgetAccount:
             )
         lines += self.breaches()
         lines += [f"{name} was left to ComfyUI: {why}." for name, why in self.left_to_host.items()]
+        lines += dict.fromkeys(line for use in uses for line in _caveats(use))
         return "\n".join([*lines, *dict.fromkeys(map(_where_it_waited, uses))])
 
     def breaches(self) -> list[str]:
@@ -186,6 +187,15 @@ def _against(memory: str, peak: int, total: Total) -> str:
     limit = format_size(total.nbytes)
     allowed = f"the {limit} that was free" if total.is_auto else f"a budget of {limit}"
     return f"{memory} peaked at {format_size(peak)}, against {allowed}."
+
+
+def _caveats(use: ModelUse) -> Iterator[str]:
+    """The notes on how it ran, as when its output may differ. It has no node to show them."""
+    _, *notes = use.entry["reason"].split("; ")
+    for note in notes:
+        yield f"{use.label.title}: {note}."
+    for sentence in on_pieces((), use.entry["inexact_operations"] or ()):
+        yield f"{use.label.title}: {sentence}"
 
 
 def _where_it_waited(use: ModelUse) -> str:

@@ -48,11 +48,11 @@ def input_type(graph: Any, node_id: str, name: str) -> Any:
 
 
 def is_loader(graph: Any, node_id: str) -> bool:
-    """Whether it names a file, and gets nothing from other nodes that could not be typed in."""
+    """Whether it may name a model, and gets nothing from other nodes that could not be typed in."""
     inputs = graph.get_node(node_id)["inputs"]
     linked = [name for name, value in inputs.items() if is_link(value)]
     if not linked:
-        return any(isinstance(value, str) and "." in value for value in inputs.values())
+        return any(isinstance(value, str) for value in inputs.values())
     kinds = (input_type(graph, node_id, name) for name in linked)
     return all(isinstance(kind, list) or kind in _WIDGETS for kind in kinds)
 

@@ -68,6 +68,14 @@ def room_at_load(model: ManagedModel, policy: Policy, offered: float, traces: St
     )
 
 
+def room_to_merge(model: ManagedModel, room: int) -> int:
+    """--novram offers nothing, which is no reason to apply a LoRA less exactly."""
+    if not is_novram():
+        return room
+    inference = int(comfy.model_management.minimum_inference_memory())
+    return max(room, MANAGER.room(model.device, model.held_bytes, inference))
+
+
 class RoomGuard:
     """Runs around one entry point of a model."""
 

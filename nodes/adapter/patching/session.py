@@ -39,7 +39,7 @@ from .capping import CapGuard, fits_the_cap
 from .describing import Describer, wants_file
 from .layer_state import LayerState
 from .merging import HookPatches, Layers, Loras, loras_of, with_hooks
-from .room import RoomGuard
+from .room import RoomGuard, room_to_merge
 
 _ATTRIBUTE = "memory_mode_session"
 _TAKEOVER_KEY = f"{_ATTRIBUTE}.taken_over"
@@ -214,7 +214,8 @@ class Session:
         self.is_attached, self._backup, self._patcher = True, patcher.backup, weakref.ref(patcher)
         self.model.label = attachment.label
         if is_new:
-            self._configure(patcher, attachment, self._fitted(patcher, attachment, device_room))
+            unmerged = self._fitted(patcher, attachment, room_to_merge(self.model, device_room))
+            self._configure(patcher, attachment, unmerged)
         else:
             self.model.configure(attachment.policy)
         self._publish_originals()

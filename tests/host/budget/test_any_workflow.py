@@ -4,7 +4,7 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support import side_prompts as side
-from support.budgets import account, run
+from support.budgets import account, run, shown
 from support.server import Graph, PromptError, side_models
 from support.workflows import budgeted, lora, sample, scenario, unet
 
@@ -33,12 +33,12 @@ def thorough(*values):
 @pytest.mark.parametrize(
     ("build", "budget"),
     [
-        (side.latent_upscaler, ("12 MB", "64 MB")),
+        thorough(side.latent_upscaler, ("12 MB", "64 MB")),
         (side.pickled_upscaler, ("12 MB", "64 MB")),
         (side.async_loader, ("8 MB", "4 MB")),
         (side.model_that_is_no_module, ("8 MB", "4 MB")),
         thorough(side.expanding_loader, ("8 MB", "4 MB")),
-        thorough(side.vae_of_two_files, ("12 MB", "64 MB")),
+        (side.vae_of_two_files, ("12 MB", "6 MB")),
         thorough(side.bypass_lora, ("8 MB", "6 MB")),
         thorough(side.merge, ("8 MB", "6 MB")),
         thorough(side.merge_of_a_model_in_use, ("8 MB", "32 MB")),
@@ -117,6 +117,35 @@ def test_saving_a_model_stays_inside_the_budget(sim):
     sim.unload()
     assert saved(budgeted("6 MB")) == want
     assert account(sim)["peak_vram_bytes"] <= 6 * MB
+
+
+def with_lora(graph):
+    return [side.sample(graph, lora(graph, unet(graph, "flux"), "flux"), steps=1)]
+
+
+def set_flag(server, flag):
+    graph = Graph()
+    scenario(server, "set_memory_flag", graph, value=graph.add("PrimitiveString", value=flag))
+
+
+OTHER_FLAGS = "--lowvram", "--highvram", "--gpu-only", "--disable-smart-memory"
+
+
+@pytest.mark.parametrize("flag", ["--novram", *map(thorough, OTHER_FLAGS)])
+def test_the_hosts_memory_flags_change_neither_the_output_nor_the_bound(sim, flag):
+    want = run(sim, with_lora)
+    sim.unload()
+    set_flag(sim, flag)
+    try:
+        assert run(sim, with_lora, "8 MB", "4 MB") == want
+        assert account(sim)["beyond"] == []
+    finally:
+        set_flag(sim, "none")
+
+
+def test_the_node_says_if_the_output_may_differ(sim):
+    run(sim, with_lora, "2.5 MB", "2 MB")
+    assert "which can change the last bits" in shown(sim)["text"]
 
 
 @pytest.mark.parametrize("budget", [("6 MB", "2 MB"), ()], ids=["budget", "no budget"])

@@ -233,3 +233,13 @@ def wrapped_functions(machine):
     members = (item for owner in (*owners, torch.nn.Module) for item in vars(owner).items())
     codes = ((name, getattr(member, "__code__", None)) for name, member in members)
     return sorted(name for name, code in codes if code and "Memory-Mode" in code.co_filename)
+
+
+def set_memory_flag(machine, flag):
+    """As if the host had been started with it. The simulated device overrides the real flags."""
+    management, states = comfy.model_management, comfy.model_management.VRAMState
+    by_flag = {"--lowvram": states.LOW_VRAM, "--novram": states.NO_VRAM}
+    by_flag |= dict.fromkeys(("--highvram", "--gpu-only"), states.HIGH_VRAM)
+    management.vram_state = by_flag.get(flag, states.NORMAL_VRAM)
+    management.args.gpu_only = flag == "--gpu-only"
+    management.DISABLE_SMART_MEMORY = flag == "--disable-smart-memory"
