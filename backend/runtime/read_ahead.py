@@ -16,7 +16,8 @@ from ..planning.plan import Plan, Topology
 from ..planning.policy import Mode
 from ..planning.sizes import MB
 from ..weights.units import Unit
-from .model import Model, State
+from .model import State
+from .yielding import YieldingModel
 
 log = logging.getLogger("memory_mode")
 
@@ -24,7 +25,7 @@ _BATCH_BYTES = 128 * MB  # small enough that a load need not wait long for one t
 _PAUSE_SECONDS = 0.001  # Python's locks are unfair, so a thread that waits needs a gap
 
 
-def reads_at_each_step(model: Model) -> bool:
+def reads_at_each_step(model: YieldingModel) -> bool:
     store = model.store
     sizes = zip(model.inventory.units, model.inventory.sizes, strict=True)
     streamed = (unit for unit, size in sizes if size.read and size.slot)
@@ -34,7 +35,7 @@ def reads_at_each_step(model: Model) -> bool:
 class _Wish:
     """What one model lacks in RAM, slab by slab. Those that it will stream come first."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
+    def __init__(self, model: YieldingModel, plan: Plan) -> None:
         self.model, self.plan = model, plan
         inventory, store = model.inventory, model.store
         self._units = inventory.units
@@ -71,7 +72,7 @@ class _Wish:
         return model.inventory.units is self._units and model.state is not State.LOADED
 
 
-def _likely_plan(model: Model, running: Model) -> Plan | None:
+def _likely_plan(model: YieldingModel, running: YieldingModel) -> Plan | None:
     """Its last plan, or the one that it would get in the room of the model that runs now."""
     policy, current = model.policy, running.plan
     if model.state is State.LOADED or model.device.topology is not Topology.DISCRETE:
@@ -88,7 +89,9 @@ def _likely_plan(model: Model, running: Model) -> Plan | None:
 class ReadAhead:
     """One thread, which stops when RAM is full, at any error, or when it is told to."""
 
-    def __init__(self, running: Model, upcoming: Sequence[Model], totals: Totals) -> None:
+    def __init__(
+        self, running: YieldingModel, upcoming: Sequence[YieldingModel], totals: Totals
+    ) -> None:
         self._totals, self._stopped = totals, threading.Event()
         plans = ((model, _likely_plan(model, running)) for model in upcoming)
         wishes = [_Wish(model, plan) for model, plan in plans if plan is not None]
@@ -100,7 +103,7 @@ class ReadAhead:
                 MANAGER.free_ram(first.nbytes, first.model, only_finished=True)
             self._thread.start()
 
-    def wants(self, model: Model) -> bool:
+    def wants(self, model: YieldingModel) -> bool:
         return any(wish.model is model for wish in list(self._wishes))
 
     def stop(self) -> None:

@@ -17,8 +17,9 @@ from ..weights.sources import FileSource
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
 from .addresses import Addresses
-from .model import Model, State, locked
+from .model import State, locked
 from .placeholders import Loan, drop_addressed_copies, placeholder_of
+from .yielding import YieldingModel
 
 _UNSCHEDULED_SHARE = 0.25  # of the streamed units; from there on, replaying blocks does not pay
 
@@ -31,7 +32,7 @@ def _is_in_changed_file(weight: Weight) -> bool:
         return True
 
 
-class ManagedModel(Model):
+class ManagedModel(YieldingModel):
     """A model that loads when it is used, and plans again when its calls show a better way."""
 
     _input_size = 0

@@ -6,13 +6,13 @@ from ..manager.manager import MANAGER
 from ..paging.swap import RamFullError
 from ..planning.sizes import format_size
 from .dividing import ram_for
-from .model import Model
 from .paged_calls import Need
+from .yielding import YieldingModel
 
 _WORTH_NAMING = 1 / 16  # of the device
 
 
-def explain_shortage(model: Model) -> str:
+def explain_shortage(model: YieldingModel) -> str:
     """For a model that has given up every weight that it can. Call it while the error is alive."""
     device, total = model.device, model.device.total_bytes()
     others = [h.stats() for h in MANAGER.holders() if h is not model and h.device == device]
@@ -40,7 +40,7 @@ def explain_shortage(model: Model) -> str:
     )
 
 
-def explain_full_ram(model: Model, need: Need) -> RamFullError:
+def explain_full_ram(model: YieldingModel, need: Need) -> RamFullError:
     """For a model whose activations fit neither on the device nor, paged, in RAM."""
     has = model.ram_for_pages()
     pages = max(ram_for(need), 2 * has)
