@@ -56,7 +56,10 @@ class CapGuard:
                 raise
             if MANAGER.spare_ram() >= ram.spare_bytes():  # the machine is what is too small
                 raise
-            self._refuse(totals.ram_bytes + error.missing_bytes, OverBudgetError, RAM)
+            held = max(totals.ram_bytes, MANAGER.ram_in_use())  # loaders' copies may exceed it
+            may_tile = self._model.label.kind == "vae"
+            least = held + max(error.missing_bytes, held // 8)
+            self._refuse(least, OverBudgetError if may_tile else BudgetError, RAM)
 
     def _within_cap(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         model, device, cap = self._model, self._model.device, self._model.device.cap
