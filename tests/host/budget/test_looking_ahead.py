@@ -54,8 +54,8 @@ def test_a_model_with_no_consumer_left_leaves_before_one_that_has(sim):
     since = sim.get("/memory_mode/history")["now"]
     run(sim, build, "44 MB")
     events = sim.get(f"/memory_mode/history?since={since}")["events"]
-    left = [event["model_name"] for event in events if event["kind"] == "evict"]
-    assert "flux.safetensors" in left and "wan.safetensors" not in left
+    left = [event["model_name"].split(".")[0] for event in events if event["kind"] == "evict"]
+    assert "flux" in left and "wan" not in left
 
 
 @pytest.mark.thorough

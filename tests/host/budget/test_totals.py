@@ -201,7 +201,7 @@ def test_a_vae_tiles_as_on_a_card_of_that_size(sim):
 @pytest.mark.parametrize("keeper", ["module", "dict", "stock patcher", "own patcher"])
 def test_another_packs_loader_works_whatever_it_keeps(sim, keeper):
     def build(graph):
-        loaded = graph.add("ProbeOwnLoader", file="flux.safetensors", keeper=keeper)
+        loaded = graph.add("ProbeOwnLoader", file="flux_mxfp8.safetensors", keeper=keeper)
         return [graph.add("ProbeOwnUser", value=loaded, nonce=next(NONCES))]
 
     got, figures = run(sim, build, "20 MB", "20 MB"), account(sim)
