@@ -72,6 +72,7 @@ def test_every_mode_equals_stock_with_and_without_a_lora(server):
 
 @on("sim")
 @pytest.mark.parametrize("strength", [thorough(None), 1.0])
+@pytest.mark.thorough
 def test_the_budgets_hold_and_release_leaves_nothing(server, strength):
     policy = {"mode": "stream", "vram_budget": "3 MB", "ram_budget": "3 MB"}
     got = sampled(server, "flux_deep", strength, **policy)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.fixtures import thorough
 from support.server import Graph, output
 from support.workflows import budgeted, inputs, model_chain, sample
 
@@ -48,6 +49,7 @@ def digests(server, graph, kind, **chain):
         ("masked", {}),
     ],
 )
+@pytest.mark.thorough_on_older_hosts
 def test_a_streamed_model_follows_its_hooks(each_cpu, kind, chain):
     want = digests(each_cpu, Graph(), kind, **chain)
     assert want[0] != want[1]
@@ -55,7 +57,7 @@ def test_a_streamed_model_follows_its_hooks(each_cpu, kind, chain):
     assert digests(each_cpu, Graph(), kind, on_demand=True, **chain) == want
 
 
-@pytest.mark.parametrize("kind", ["scheduled", "masked"])
+@pytest.mark.parametrize("kind", ["scheduled", thorough("masked")])
 def test_hooks_run_inside_a_budget(sim, kind):
     want = digests(sim, Graph(), kind, before=0.5)
     sim.unload()

@@ -6,6 +6,7 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support.budgets import account, run, two_experts
+from support.fixtures import thorough
 from support.stand_in.checkpoints import SHORT_FLUX
 from support.stand_in.prompts import sample_model
 from support.workflows import budgeted, sample, unet
@@ -17,7 +18,7 @@ def bytes_read(server):
     return sum(model["disk_read_bytes"] for model in server.stats()["models"])
 
 
-@pytest.mark.parametrize("strength", [0.0, 0.5], ids=["plain", "with a LoRA"])
+@pytest.mark.parametrize("strength", [thorough(0.0), 0.5], ids=["plain", "with a LoRA"])
 def test_the_next_model_is_read_once_while_the_first_samples(sim, strength):
     build = functools.partial(two_experts, strength=strength)
     want = run(sim, build)
@@ -30,6 +31,7 @@ def test_the_next_model_is_read_once_while_the_first_samples(sim, strength):
     assert sim.entry("flux_deep_other")["disk_read_bytes"] < 1.1 * FILE_BYTES
 
 
+@pytest.mark.thorough
 def test_with_room_for_one_and_a_half_each_gives_up_only_what_the_other_needs(sim):
     want = run(sim, two_experts)
     sim.unload()

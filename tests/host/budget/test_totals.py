@@ -6,6 +6,7 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support.budgets import account, deep_flux, every_kind, run, shown
+from support.fixtures import thorough
 from support.server import Graph, PromptError, Server, output, tiny_models
 from support.watching import settings
 from support.workflows import NONCES, budgeted, inputs, model_chain, sample, scenario, unet, vae
@@ -44,6 +45,7 @@ def checkpoint(graph):
     return [text, graph.add("VAEDecode", vae=output(loaded, 2), samples=latent)]
 
 
+@pytest.mark.thorough_on_older_hosts
 def test_a_ram_budget_holds_a_whole_checkpoint_on_a_cpu(each_cpu):
     each_cpu.unload()
     want = run(each_cpu, checkpoint)
@@ -56,8 +58,10 @@ def test_a_ram_budget_holds_a_whole_checkpoint_on_a_cpu(each_cpu):
     assert run(each_cpu, checkpoint) == want  # the same cached models, now the host's again
 
 
-@pytest.mark.parametrize("server", ["sim", "dynamic"])
-@pytest.mark.parametrize("first", [(), ("24 MB",)], ids=["stock first", "budget first"])
+@pytest.mark.parametrize(
+    ("server", "first"),
+    [("sim", ("24 MB",)), ("dynamic", ()), thorough("sim", ()), thorough("dynamic", ("24 MB",))],
+)
 def test_a_budget_comes_and_goes_without_rerunning_the_loader(request, server, first):
     server = request.getfixturevalue(server)
 
@@ -122,7 +126,7 @@ def test_a_memory_mode_node_caps_its_model_inside_the_total(sim):
 @pytest.mark.parametrize(
     ("budget", "shape"),
     [
-        (("100 KB", "auto"), "1 16 8 8"),
+        thorough(("100 KB", "auto"), "1 16 8 8"),
         (("auto", "10 KB"), "1 16 8 8"),
         (("1.2 MB",), "1 16 32 32"),
     ],

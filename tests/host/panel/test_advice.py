@@ -91,6 +91,7 @@ def test_no_memory_is_offered_that_the_device_lacks(sim):
     assert "to reach the GPU" in run.bottleneck and "Nothing to improve" in run.suggestion
 
 
+@pytest.mark.thorough
 def test_more_ram_ends_the_wait_for_a_slow_disk(cpu):
     policy = {"mode": "disk", "ram_budget": "3 MB"}
     with paced_disk(cpu, 3 * MB):
@@ -134,6 +135,7 @@ def test_a_budget_that_ends_the_paging_is_offered_only_if_the_device_has_it(sim)
     assert "Nothing to improve" in run("12 MB").suggestion
 
 
+@pytest.mark.thorough
 def test_a_model_that_could_have_stayed_is_not_loaded_again(sim):
     policy = {"mode": "auto", "after_use": "release"}
     with paced_disk(sim, 8 * MB):
@@ -164,6 +166,7 @@ def test_a_model_is_not_told_to_stay_where_there_is_no_room(sim):
     assert "its after_use is release" in text and "Nothing to improve" in text
 
 
+@pytest.mark.thorough
 def test_keep_spares_the_reading_after_another_workflow_whatever_the_files_name(sim):
     def after_another_workflow(policy):
         Run(sim, policy, name, steps=1)

@@ -56,6 +56,7 @@ def test_predicted_peaks_and_transfers_are_within_a_tenth_of_the_measured(sim, n
     assert plan["layer"]["link"] == pytest.approx(moved, rel=0.1)
 
 
+@pytest.mark.thorough_on_older_hosts
 def test_the_plan_gives_the_measured_link_and_what_cannot_work(sim, each_cpu):
     sim.call("machine", link_rate=100 * MB)
     text, plan = planned(sim, "flux", "1 16 8 8", {"mode": "stream", "vram_budget": "4 MB"})
