@@ -178,7 +178,8 @@ class BudgetAccount:
         if any(memory == "ram" for _, memory in self._beyond):
             lines.append(
                 "A loader keeps no copy of a safetensors file that it opens under a RAM budget. "
-                'If it ran before there was one, choose "Free model and node cache".'
+                'If it ran before there was one, choose "Unload Models and Execution Cache" in '
+                "the Edit menu."
             )
         return lines
 

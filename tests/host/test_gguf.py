@@ -155,7 +155,9 @@ def test_a_file_that_changes_is_named_and_the_remedy_works(server, host):
     path = offer(server, gguf_models(host) / "flux_q4.gguf", "changed.gguf")
     want = sampled(server, "changed", mode="disk")
     os.utime(path, (1, 1))
-    with pytest.raises(PromptError, match=r"changed\.gguf changed.*Free model and node cache"):
+    with pytest.raises(
+        PromptError, match=r"changed\.gguf changed.*Unload Models and Execution Cache"
+    ):
         sampled(server, "changed", mode="disk")
     server.unload()
     assert sampled(server, "changed", mode="disk") == want

@@ -231,6 +231,6 @@ class Server:
         return run(), read("VmHWM") - before
 
     def unload(self, forget=True):
-        """The "Unload models" button, and with `forget`, "Free model and node cache"."""
+        """The "Unload models" button, and with `forget`, "Unload Models and Execution Cache"."""
         self.request("/free", {"unload_models": True, "free_memory": forget})
         self.call("idle")

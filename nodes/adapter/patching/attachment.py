@@ -15,7 +15,7 @@ from ....backend.runtime.report import Label
 
 KEY = "memory_mode"
 # Only our own loaders notice a changed file, and run again.
-RELOAD_REMEDY = 'Press "Free model and node cache", and run again.'
+RELOAD_REMEDY = 'Choose "Unload Models and Execution Cache" in the Edit menu, and run again.'
 
 Estimate = Callable[..., float]  # a call's activation bytes, from the module and its arguments
 

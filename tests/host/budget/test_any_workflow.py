@@ -161,7 +161,9 @@ def test_the_remedy_for_an_overwritten_file_works(sim, budget):
     sim.copy_model("flux", "overwritten")
     first = run(sim, build, "6 MB", "2 MB")
     sim.copy_model("flux_other", "overwritten")
-    with pytest.raises(PromptError, match=r'overwritten.*Press "Free model and node cache"'):
+    with pytest.raises(
+        PromptError, match=r'overwritten.*Choose "Unload Models and Execution Cache"'
+    ):
         run(sim, build, *budget)
     sim.unload()
     assert run(sim, build, *budget) != first

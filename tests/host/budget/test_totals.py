@@ -162,7 +162,7 @@ def test_a_copy_that_a_loader_already_holds_is_named(sim):
     run(sim, deep_flux, "20 MB", "10 MB")
     (beyond,) = account(sim)["beyond"]
     assert beyond["memory"] == "ram" and "flux_deep" in beyond["name"]
-    assert beyond["bytes"] > 30 * MB and "Free model and node cache" in shown(sim)["text"]
+    assert beyond["bytes"] > 30 * MB and "Unload Models and Execution Cache" in shown(sim)["text"]
     sim.unload()
     run(sim, deep_flux, "20 MB", "10 MB")
     assert account(sim)["beyond"] == [] and account(sim)["peak_ram_bytes"] <= 10 * MB
