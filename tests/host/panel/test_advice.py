@@ -124,6 +124,7 @@ def test_a_budget_that_ends_the_paging_is_offered_only_if_the_device_has_it(sim)
         return Run(sim, None, "wan", steps=1, total=(total, "auto"), shape="1 16 5 32 32")
 
     sim.call("machine", link_rate=SLOW_LINK)
+    run("12 MB")  # after a load, the report may time the link, which the clock would count
     before = run("12 MB")
     assert "did not fit on the GPU" in before.bottleneck
     paged = sim.entry("wan")["paged_bytes"]
