@@ -132,13 +132,17 @@ class WeightStore:
         passing = sum(sizes[i].cached for i in plan.kept - plan.cached if units[i] in self.cached)
         return plan.total_ram_bytes + passing - self.meter.ram_bytes
 
-    def without_ram(self, nbytes: int) -> tuple[list[Unit], list[Unit]]:
-        """The kept and the cached units that remain when as few as free that much RAM have gone."""
+    def without_ram(self, nbytes: int, plan: Plan | None) -> tuple[list[Unit], list[Unit]]:
+        """The kept and the cached units that remain when as few as free that much RAM have gone.
+
+        Copies that `plan` can do without go first, as its next load then needs the least RAM.
+        """
         units, sizes = self._inventory.units, self._inventory.sizes
         is_apart = self.device.topology is Topology.DISCRETE
         if is_apart:
             groups = [(group, sum(sizes[i].cached for i in group)) for group in self.slabs()]
-            groups.sort(key=lambda item: units[item[0][0]] in self.kept)
+            needed = plan.cached if plan else {i for i, u in enumerate(units) if u not in self.kept}
+            groups.sort(key=lambda item: needed.isdisjoint(item[0]))
         else:
             groups = [((i,), sizes[i].kept) for i, unit in enumerate(units) if unit in self.kept]
         leaving: set[Unit] = set()

@@ -91,7 +91,8 @@ class YieldingModel(Model):
     def release(self, nbytes: int) -> int:
         def release() -> int:
             self.refresh()
-            before, (kept, cached) = self.ram_bytes, self.store.without_ram(nbytes)
+            before = self.ram_bytes
+            kept, cached = self.store.without_ram(nbytes, self.wanted_plan)
             with self._trimming(kept, self._idle_state):
                 self.store.trim(kept, cached, idle=True)
             return before - self.ram_bytes

@@ -4,12 +4,13 @@ import functools
 
 import pytest
 
-from memory_mode.backend.planning.sizes import MB
+from memory_mode.backend.planning.sizes import GB, MB
 from support.budgets import account, run, two_experts
 from support.fixtures import thorough
+from support.server import output
 from support.stand_in.checkpoints import SHORT_FLUX
 from support.stand_in.prompts import sample_model
-from support.workflows import budgeted, sample, unet
+from support.workflows import budgeted, lora, sample, sample_part, unet
 
 FILE_BYTES = 17 * MB  # of each expert, which takes twice that on the device
 
@@ -40,6 +41,25 @@ def test_with_room_for_one_and_a_half_each_gives_up_only_what_the_other_needs(si
         assert run(sim, two_experts, "12 MB", "26 MB") == want
         assert account(sim)["peak_ram_bytes"] <= 26 * MB
     assert bytes_read(sim) - before < 1.3 * FILE_BYTES  # of twice that; buffers take 5 MB
+
+
+@pytest.mark.thorough
+def test_an_idle_model_first_gives_up_the_copies_of_weights_that_stay_on_the_device(stand_in):
+    stand_in.unload()
+    stand_in.call("machine", capacity=4 * GB, pin_allowance=16 * GB)
+    ram, names = 5700 * MB, ("wan14_high", "wan14_low")
+    for _ in range(3):
+        before, graph = bytes_read(stand_in), budgeted("3 GB", f"{ram} B")
+        text = graph.add("ProbeZeroInputs", context=4096, shape="1 16 9 60 104", nonce=0)
+        latent = output(text, 2)
+        for index, name in enumerate(names):
+            model = lora(graph, unet(graph, f"{name}_fp8"), name)
+            latent = sample_part(graph, model, text, text, latent, index, 3)
+        graph.add("ProbeEnd", value=latent)
+        stand_in.run(graph)
+    ran = stand_in.entry(names[1])
+    least = 2 * (2 * ran["total_bytes"] - ram - ran["device_bytes"])
+    assert bytes_read(stand_in) - before <= 1.1 * least
 
 
 def test_a_model_with_no_consumer_left_leaves_before_one_that_has(sim):
