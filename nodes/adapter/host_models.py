@@ -34,6 +34,12 @@ def free_from(loaded: Any, nbytes: int) -> None:
     )
 
 
+def drop_cast_buffers() -> None:
+    """Under torch's own allocator, the host keeps a partly loaded model's buffers for good."""
+    if getattr(comfy.model_management, "STREAM_CAST_BUFFERS", None):
+        comfy.model_management.reset_cast_buffers()
+
+
 class HostModel(HostedModel):
     """One entry of ComfyUI's list of loaded models, which the manager can count and evict."""
 

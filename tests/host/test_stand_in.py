@@ -58,6 +58,18 @@ def test_a_lower_budget_and_a_release_are_true_of_the_drivers_figure(stand_in):
     assert sample(stand_in, policy=policy, steps=1, on_demand=True).figures["used"] < GB / 10
 
 
+@pytest.mark.parametrize("stand_in", [thorough("native")], indirect=True)
+def test_the_buffers_that_the_host_kept_from_partial_loading_take_no_room_from_us(stand_in):
+    def left_after(**options):
+        sample(stand_in, steps=1, **options)
+        stand_in.unload()
+        return stand_in.call("machine")["used"]
+
+    stand_in.call("machine", capacity=4 * GB)
+    assert left_after() > GB / 10
+    assert left_after(policy={"mode": "auto"}, on_demand=True) < GB / 10
+
+
 def test_auto_leaves_the_hosts_reserve_free_where_allocations_never_fail(stand_in):
     stand_in.call("machine", capacity=4 * GB, spill=True)
     sample(stand_in, policy={"mode": "auto"}, on_demand=True)

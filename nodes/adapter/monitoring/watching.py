@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import comfy.model_management
 import folder_paths
 from server import PromptServer
 
 from ....backend.monitor.application import Application
 from ....backend.monitor.watcher import Watcher
 from ..following import Listener
+from ..host_models import drop_cast_buffers
 from .pausing import worker_paused
 from .prompts import node_of
 from .showing import showing
@@ -34,9 +34,7 @@ class ComfyApplication(Application):
         return nullcontext(True) if queue is None else worker_paused(queue)
 
     def drop_buffers(self) -> None:
-        management = comfy.model_management
-        if getattr(management, "STREAM_CAST_BUFFERS", None):
-            management.reset_cast_buffers()
+        drop_cast_buffers()
 
 
 @functools.cache

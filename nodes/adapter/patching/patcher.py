@@ -14,6 +14,7 @@ from ....backend.hardware.device import Device
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.runtime.dividing import evictable_bytes
 from ....backend.weights.lazy import LazyTensor
+from ..host_models import drop_cast_buffers
 from ..monitoring.showing import because_the_host_frees, refusing_for
 from .attachment import Attachment, attachment_of
 from .room import room_at_load
@@ -108,6 +109,7 @@ class ManagedPatcher(_StockPatcher):
             with refusing_for(self.attachment.label):
                 session = open_session(self, self.attachment)
                 policy = self.attachment.policy
+                drop_cast_buffers()
                 room = room_at_load(session.model, policy, offered_bytes, session.traces)
                 session.load(self, self.attachment, room)
         except BaseException:
