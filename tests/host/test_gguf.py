@@ -170,7 +170,12 @@ def test_a_file_that_changes_is_named_and_the_remedy_works(server, host):
 @pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @on("cpu")
-def test_disk_mode_holds_its_ram_budget_as_the_system_counts_it(server, host):
+def test_disk_mode_holds_its_ram_budget_as_the_system_counts_it(server, host, monkeypatch, request):
+    # Left to itself, glibc keeps up to 250 MB of freed, dequantised layers, by what ran before.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(MB))
+    server.stop()
+    server.start()
+    request.addfinalizer(server.stop)
     path = offer(server, gguf_models(host, "large") / "flux_large.gguf")
     sampled(server, "flux_q4", mode="disk")  # imports and thread pools are not the model's
     want, stock = server.rise(lambda: sampled(server, "flux_large"))

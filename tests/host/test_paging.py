@@ -115,6 +115,7 @@ def test_after_a_fault_in_a_paged_step_the_next_run_is_equal_and_nothing_stays(s
     with pytest.raises(PromptError) as failure:
         on_empty_device(sim, peak // 2, lambda: sampled(sim, "wan", AUTO, patch=patch))
     assert failure.value.was_cancelled == (fault == "cancel")
+    sim.call("recount", collect=True)  # the host keeps a failed sampler's latents for some seconds
     assert sampled(sim, "wan", AUTO) == want
     sim.unload()
     assert [sim.call("machine")[name] for name in ("used", "pinned")] == [0, 0]

@@ -50,8 +50,9 @@ def test_predicted_peaks_and_transfers_are_within_a_tenth_of_the_measured(sim, n
         peak = sim.call("machine")["peak"]
         print(name, mode, f"predicted / measured peak: {plan[mode]['peak'] / peak:.3f}")
         assert plan[mode]["peak"] == pytest.approx(peak, rel=0.1), mode
-    before = sim.entry(name)["transferred_bytes"]
-    sampled(sim, name, policy, {"shape": shape, "steps": 2}, on_demand=True)
+    for _ in range(2):  # the first of these still learns the order of the calls
+        before = sim.entry(name)["transferred_bytes"]
+        sampled(sim, name, policy, {"shape": shape, "steps": 2}, on_demand=True)
     moved = (sim.entry(name)["transferred_bytes"] - before) / 2
     assert plan["layer"]["link"] == pytest.approx(moved, rel=0.1)
 
