@@ -98,9 +98,8 @@ def test_with_a_lora_at_a_published_size_the_plan_is_the_runs(stand_in):
     model = lora(graph, model_chain(graph, "klein_fp8", {"mode": "auto"}, True), "klein")
     node = graph.add("MemoryModePlan", model=model, latent=output(given, 2), conditioning=given)
     text, plan = figures(stand_in.run(graph)[node[0]]["text"][0])
-    run = prompts.sample_published(stand_in, "klein", "fp8", {"mode": "auto"}, True, steps=3)
-    # The plan allows for the negative prompt too, so it keeps a little less.
-    assert plan["auto"]["link"] == pytest.approx(run.steps[-1].uploaded, rel=0.25)
+    run = prompts.sample_model(stand_in, graph, model, given=given, cfg=2.0)  # as the plan assumes
+    assert plan["auto"]["link"] == pytest.approx(run.steps[-1].uploaded, rel=0.15)
     assert plan["auto"]["peak"] <= 6 * GB and "last bits" not in text
 
 

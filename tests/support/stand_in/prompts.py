@@ -56,11 +56,11 @@ def sample_published(server, family, kind, policy=None, lora=False, steps=2, sha
     return sample_model(server, graph, model, steps, given)
 
 
-def sample_model(server, graph, model, steps=3, given=None):
-    """By default at 1024 x 1024. Without guidance, so that a step is one call of the model."""
+def sample_model(server, graph, model, steps=3, given=None, cfg=1.0):
+    """By default at 1024 x 1024, and without guidance, so that a step is one call of the model."""
     given = given or graph.add("ProbeFluxInputs", nonce=next(workflows.NONCES))
     marked = graph.add("ProbeMarkSteps", model=model)
-    graph.add("ProbeEnd", value=workflows.sample(graph, marked, cfg=1.0, steps=steps, given=given))
+    graph.add("ProbeEnd", value=workflows.sample(graph, marked, cfg=cfg, steps=steps, given=given))
     server.call("machine", reset=True)
     server.run(graph)
     figures = server.call("machine")
