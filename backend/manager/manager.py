@@ -165,6 +165,14 @@ class MemoryManager:
                 return
             giver.release(missing)
 
+    def leave_ram(self, nbytes: int, givers: Iterable[Client]) -> None:
+        """These give up as little as leaves that much available, or nothing if all would not do."""
+        idle = self._in_yielding_order(giver for giver in givers if giver.releasable_bytes)
+        if idle and nbytes <= ram.available_bytes() + sum(giver.releasable_bytes for giver in idle):
+            for giver in idle:
+                if (missing := nbytes - ram.available_bytes()) > 0:
+                    giver.release(missing)
+
     # Eviction
 
     def moving(self) -> AbstractContextManager[object]:

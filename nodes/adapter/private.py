@@ -72,7 +72,7 @@ NEEDED_FOR_MODELS = {
         "vram_state",
         "xformers_enabled",
     ),
-    "comfy.memory_management": ("aimdo_enabled",),
+    "comfy.memory_management": ("RAM_CACHE_HEADROOM", "aimdo_enabled"),
     "comfy.ops": ("pick_operations",),
     "comfy.lora": ("calculate_shape", "calculate_weight"),
     "comfy.hooks": ("EnumHookMode.MinVram",),

@@ -1,5 +1,6 @@
 """Flux at its published width samples through the real server, on torch's real CUDA code."""
 
+import psutil
 import pytest
 
 from support.fixtures import thorough
@@ -68,6 +69,17 @@ def test_the_buffers_that_the_host_kept_from_partial_loading_take_no_room_from_u
     stand_in.call("machine", capacity=4 * GB)
     assert left_after() > GB / 10
     assert left_after(policy={"mode": "auto"}, on_demand=True) < GB / 10
+
+
+def test_a_model_that_fills_the_ram_yields_some_and_so_stays_in_the_node_cache(stand_in, request):
+    request.addfinalizer(lambda: stand_in.call("limit_ram"))
+    headroom, entries = max(2 * GB, psutil.virtual_memory().total // 10), []
+    for spare in (GB, GB // 2):  # as when decoded frames take some
+        stand_in.call("limit_ram", nbytes=headroom + spare)
+        sample(stand_in, policy=STREAM, steps=1, on_demand=True)
+        entries.append(stand_in.entry(SHORT_FLUX))
+    assert entries[0]["id"] == entries[1]["id"]
+    assert entries[0]["held_ram_bytes"] > GB / 2 and 0 < entries[1]["held_ram_bytes"] < GB / 2
 
 
 def test_auto_leaves_the_hosts_reserve_free_where_allocations_never_fail(stand_in):

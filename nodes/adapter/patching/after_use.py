@@ -5,12 +5,14 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import comfy.memory_management
 import torch
 
 from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.planning.policy import AfterUse
+from ....backend.planning.sizes import MB
 from ....backend.runtime.serving import ManagedModel
 from ..following import Listener
 from ..host import hold_until_unloaded
@@ -19,6 +21,7 @@ from .attachment import LoaderOutput, attachment_of
 from .session import session_of
 
 _LEAVING = (AfterUse.RAM, AfterUse.RELEASE)
+_RAM_MARGIN = 256 * MB  # more than reading ahead can take before the host looks
 
 
 def _our_host_models() -> list[ManagedModel]:
@@ -83,12 +86,20 @@ class Keeper(Listener):
         for model in _our_host_models():
             model.leave_after_use()
         _unload_dynamic_models()
+        _spare_the_node_cache()
 
     def prompt_ended(self) -> None:
         self._is_prompt_running = False
         self._built_in_this_prompt.clear()
         if self._kept or any(m.policy.after_use is AfterUse.KEEP for m in _our_host_models()):
             MANAGER.announce(self)
+
+
+def _spare_the_node_cache() -> None:
+    """If too little RAM is left after a node, the host empties its cache, models and all."""
+    if headroom := comfy.memory_management.RAM_CACHE_HEADROOM:
+        with because(Why.HOST_NEEDED_ROOM, "its node cache"):
+            MANAGER.leave_ram(headroom + _RAM_MARGIN, _our_host_models())
 
 
 def _unload_dynamic_models() -> None:

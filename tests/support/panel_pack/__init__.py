@@ -8,6 +8,7 @@ import time
 import traceback
 
 import comfy.model_management
+import psutil
 import torch
 from aiohttp import web
 from comfy.patcher_extension import CallbacksMP
@@ -110,6 +111,22 @@ async def pace_disk(request):
         return count
 
     os.preadv = paced if rate else PREADV
+    return web.json_response({})
+
+
+@PromptServer.instance.routes.post("/probe/limit_ram")
+async def limit_ram(request):
+    """Makes `nbytes` the RAM that is available while our models hold none. With none, the truth."""
+    nbytes, real = (
+        (await request.json()).get("nbytes"),
+        USUAL.setdefault("ram", psutil.virtual_memory),
+    )
+    manager = importlib.import_module("memory_mode.backend.manager.manager").MANAGER
+
+    def limited():
+        return real()._replace(available=nbytes - sum(m.ram_bytes for m in manager.ours()))
+
+    psutil.virtual_memory = limited if nbytes else real
     return web.json_response({})
 
 
