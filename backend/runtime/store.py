@@ -258,7 +258,7 @@ class WeightStore:
         if not homes:
             return
         self.transport.start(buffers, to_ram=True)
-        supplies = {unit: (self._fastest(unit), _carving(home)) for unit, home in homes.items()}
+        supplies = {unit: (self._supply(unit), _carving(home)) for unit, home in homes.items()}
         with closing(load_to_ram(supplies, self.transport)) as arrivals:
             for unit, sources in arrivals:
                 self.cached[unit] = replace(homes[unit], sources=sources)

@@ -254,3 +254,13 @@ def test_the_host_counts_our_pins_and_gets_them_from_an_idle_model(sim):
     finally:
         scenario(sim, "host_unpins")
     assert sampled(sim, "flux_deep", policy, ONE_STEP, on_demand=True) == want
+
+
+def test_weights_wait_in_ram_as_narrow_as_their_file_whatever_their_loader_holds(sim):
+    def uploaded(on_demand):
+        policy = {"mode": "disk", "vram_budget": "2 MB", "ram_budget": "16 MB"}
+        _, figures = measured(sim, lambda: sampled(sim, "flux", policy, on_demand=on_demand))
+        assert sim.entry("flux")["peak_device_bytes"] <= 2 * MB
+        return figures["uploaded"]
+
+    assert uploaded(on_demand=False) == pytest.approx(uploaded(on_demand=True), rel=0.05)

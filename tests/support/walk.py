@@ -28,7 +28,8 @@ class Walk:
 
     def take(self, count):
         actions = [method for method in vars(type(self)).values() if hasattr(method, "weight")]
-        for method in self.random.choices(actions, [m.weight for m in actions], k=count):
+        # Always a whole episode is drawn, so that a shorter run repeats the start of a longer one.
+        for method in self.random.choices(actions, [m.weight for m in actions], k=EPISODE)[:count]:
             self.story.append(method.__name__)
             self.tally[method.__name__] += 1
             method(self)
