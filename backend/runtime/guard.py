@@ -105,12 +105,13 @@ def _redoing(model: ManagedModel, call: Callable[[], T], may_redo: MayRedo) -> T
     module, target = model.device.module, model.device.target
     on_cpu = torch.get_rng_state()
     on_device = module.get_rng_state(target) if hasattr(module, "get_rng_state") else None
+    has_failed = False
     while True:
         is_paged = must_page(model)
         try:
             return run_paged(model, call) if is_paged else call()
         except Exception as error:
-            remedy = _remedy_for(model, error, may_redo, is_paged)
+            remedy, has_failed = _remedy_for(model, error, may_redo, is_paged, has_failed), True
             if remedy is None:
                 raise
             if MANAGER.host is not None:
@@ -122,7 +123,7 @@ def _redoing(model: ManagedModel, call: Callable[[], T], may_redo: MayRedo) -> T
 
 
 def _remedy_for(
-    model: ManagedModel, error: Exception, may_redo: MayRedo, was_paged: bool
+    model: ManagedModel, error: Exception, may_redo: MayRedo, was_paged: bool, has_failed: bool
 ) -> Callable[[], object] | None:
     """What to do before the call is run again. None if the error is to stand as it is."""
     need = pageable_need(model)
@@ -144,8 +145,10 @@ def _remedy_for(
         nbytes = min(max(spare // 3, model.device.total_bytes() // 16), spare)
         what, then = "ran out of device memory", "; running that again"
         return lambda: _yield_to_activations(model, nbytes, what, then)
-    if model.plan and model.plan.work_bytes and model.store.streamer and model.merge_less():
-        return lambda: None
+    if model.plan and model.plan.work_bytes and model.store.streamer:
+        # Merging less changes the last bits, and a single failure may have had a passing cause.
+        if not has_failed or model.merge_less():
+            return model.device.empty_cache
     if need is not None and not was_paged:
         need.has_run_out, need.is_unpageable = True, False
         return lambda: note_shortage(model)

@@ -69,8 +69,11 @@ def room_at_load(model: ManagedModel, policy: Policy, offered: float, traces: St
 
 
 def room_to_merge(model: ManagedModel, room: int) -> int:
-    """--novram offers nothing, which is no reason to apply a LoRA less exactly."""
-    if not is_novram():
+    """Neither --novram nor having once run out is a reason to apply a LoRA less exactly.
+
+    If the merges do run out, they are given up then.
+    """
+    if not (is_novram() or model.learned_headroom):
         return room
     inference = int(comfy.model_management.minimum_inference_memory())
     return max(room, MANAGER.room(model.device, model.held_bytes, inference))

@@ -209,9 +209,6 @@ async def get_machine(request):
     if DEVICE == "stand-in":
         return await on_stand_in.get_machine(request)
     settings = await request.json()
-    # The host keeps a table for nvfp4 on the device for good, which would look like a leak of ours.
-    kitchen = sys.modules.get("comfy_kitchen.backends.eager.quantization")
-    getattr(kitchen, "E2M1_LUT_CACHE", {}).clear()
     names = ("used", "peak", "pinned", "uploaded", "downloaded", "flops", "races")
     figures = {name: getattr(machine, name) for name in names} | {"elapsed": machine.elapsed()}
     if settings:

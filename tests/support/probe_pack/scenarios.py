@@ -211,8 +211,18 @@ def run_out_late(machine):
     hook = unet.out.register_forward_pre_hook(run_out)
 
 
-def forget_rotations(machine):
-    """comfy-kitchen keeps its rotation matrices on the device for good."""
+def run_out_once(machine):
+    kept["has_run_out"] = True
+    raise torch.OutOfMemoryError("planted")
+
+
+def has_run_out(machine):
+    return kept.pop("has_run_out", False)
+
+
+def forget_tables(machine):
+    """comfy-kitchen keeps its rotations and its table for nvfp4 on the device for good."""
+    importlib.import_module("comfy_kitchen.backends.eager.quantization").E2M1_LUT_CACHE.clear()
     importlib.import_module("comfy_kitchen.tensor.int8_utils")._HADAMARD_CACHE.clear()
 
 
