@@ -142,4 +142,4 @@ def read_for_host(module: torch.nn.Module) -> None:
         if (session := session_of(module)) is not None:
             session.close()
         realise_module(module)
-        OPENED[module] = opened._replace(is_deferred=False)
+        opened.is_deferred = False

@@ -30,6 +30,7 @@ from .attachment import (
     Estimate,
     Lineage,
     LoaderOutput,
+    Opened,
     attachment_of,
     name_of,
     source_paths,
@@ -147,7 +148,7 @@ def adopt_loaded(
     else:
         subject = _CLIP if isinstance(value, comfy.sd.CLIP) else _MODEL
     attachment = _new_attachment(patcher, subject, tuple(paths), node_id)
-    attachment.deferred, attachment.origin = deferred, origin
+    attachment.opened, attachment.origin = Opened(tuple(paths), deferred), origin
     KEEPER.note_built(origin, value)
     attachment.label = replace(attachment.label, leaner_loader=None)
     if patcher.is_dynamic():
@@ -173,7 +174,7 @@ def _new_attachment(
         replace(label, leaner_loader=title_of(loader) if has_twin else None),
         paths,
         subject.entry_points,
-        deferred=patcher.model in OPENED and OPENED[patcher.model].is_deferred,
+        opened=OPENED.get(patcher.model),
         default_dtype=subject.default_dtype,
         dynamic_class=type(patcher) if patcher.is_dynamic() else None,
     )

@@ -31,11 +31,12 @@ class LoaderOutput(NamedTuple):
     files: str  # the identity of the files as they were
 
 
-class Opened(NamedTuple):
-    """The files from which a loader built a module under a Memory Budget."""
+@dataclass
+class Opened:
+    """The files from which one of our loaders, or any under a Memory Budget, built a module."""
 
     paths: tuple[str, ...]
-    is_deferred: bool  # its weights are still in them
+    is_deferred: bool  # its weights are still in them; a branch that the host runs reads them
 
 
 OPENED: weakref.WeakKeyDictionary[torch.nn.Module, Opened] = weakref.WeakKeyDictionary()
@@ -58,12 +59,17 @@ class Attachment:
     label: Label
     paths: tuple[str, ...]
     entry_points: Mapping[str, Estimate]
-    deferred: bool = False  # built from lazy tensors, so there is no host copy
+    opened: Opened | None = None
     origin: LoaderOutput | None = None
     default_dtype: torch.dtype = torch.float32  # of a layer that was built without one
     dynamic_class: type | None = None  # set if the model came from Dynamic VRAM
     lineage: Lineage = field(default_factory=Lineage)
     adoption: Adoption | None = None  # set if only a Memory Budget has put it under a policy
+
+    @property
+    def deferred(self) -> bool:
+        """Whether it is built from lazy tensors, so that there is no host copy."""
+        return self.opened is not None and self.opened.is_deferred
 
 
 def attachment_of(patcher: Any) -> Attachment | None:

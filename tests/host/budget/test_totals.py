@@ -239,3 +239,16 @@ def test_every_cache_mode(sim, host, tmp_path, flags):
             assert got == want and peak <= 48 * MB and account(server)["peak_ram_bytes"] <= 64 * MB
     finally:
         server.stop()
+
+
+def test_a_node_from_under_a_budget_still_finds_its_file_after_a_stock_branch_read_it(sim):
+    def ours(graph):
+        model = model_chain(graph, "flux", {"mode": "stream", "ram_budget": "4 MB"})
+        return sample(graph, model, steps=1)
+
+    def after_stock(graph):
+        stock = sample(graph, model_chain(graph, "flux"), steps=1)
+        model = model_chain(graph, "flux", {"mode": "stream", "ram_budget": "4 MB"})
+        return [stock, sample(graph, graph.add("ProbeAfter", value=model, after=stock), steps=1)]
+
+    assert run(sim, lambda graph: [ours(graph)], "auto", "auto") * 2 == run(sim, after_stock)
