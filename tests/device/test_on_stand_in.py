@@ -118,7 +118,7 @@ def mapped_weights(path):
             module(inputs("cuda"))
         figures = machine.figures()
         assert (figures["pins"], figures["failed_pins"]) == (1, 0)  # the staging
-        assert figures["uploaded_pinned"] > path.stat().st_size
+        assert figures["uploaded_pinned"] >= sum(tensor.nbytes for tensor in state.values())
 
 
 def second_card(path):
