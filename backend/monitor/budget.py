@@ -146,7 +146,7 @@ class BudgetAccount:
         place = "the Memory Budget node" if total.node_id else "the Memory Mode panel"
         error = kind(
             f"The {name} of {format_size(total.nbytes)} in {place} is too small to run {title}. "
-            f"The smallest budget that works for it is {offer}."
+            f"A budget that works for it is {offer}."
         )
         error.offers, self.has_refused = ((name, offer),), True
         return error
