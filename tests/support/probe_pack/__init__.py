@@ -188,7 +188,10 @@ async def until_idle():
 
 @PromptServer.instance.routes.post("/probe/idle")
 async def idle(request):
+    from memory_mode.backend.transfer.cleanup import finish_cleanup
+
     await until_idle()
+    finish_cleanup()  # a model that the host has dropped is unpinned on another thread
     return web.json_response({})
 
 
@@ -241,9 +244,10 @@ async def recount(request):
     with queue.mutex:
         if collects:
             gc.collect()
+        stats = memory_mode.stats()  # first, since it waits for dropped models to be unpinned
         machine.synchronize()
         figures = {name: getattr(machine, name) for name in ("used", "pinned", "races")}
-        return web.json_response(figures | {"stats": memory_mode.stats()})
+        return web.json_response(figures | {"stats": stats})
 
 
 @PromptServer.instance.routes.post("/probe/start_without")
