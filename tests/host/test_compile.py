@@ -2,11 +2,11 @@
 
 import pytest
 
+from support.compiling import KJNODES, compiling_server
 from support.fixtures import thorough
-from support.server import Graph, Server, tiny_models
+from support.server import Graph
 from support.workflows import lora, sample, sampled, scenario, unet
 
-KJNODES = "ComfyUI-KJNodes"
 POLICY = {"mode": "stream", "ram_budget": "24 MB"}
 ADVANCED = {
     "backend": "inductor",
@@ -21,12 +21,8 @@ ADVANCED = {
 
 @pytest.fixture(scope="module")
 def compiling(host, tmp_path_factory):
-    """A server of its own, since the compiler's state lasts."""
-    base = tmp_path_factory.mktemp("comfyui")
-    server = Server(host, base, tiny_models(host), other_packs=[KJNODES])
-    scenario(server, "count_graphs")
-    yield server
-    server.stop()
+    with compiling_server(host, tmp_path_factory.mktemp("comfyui"), "cpu") as server:
+        yield server
 
 
 @pytest.mark.optional

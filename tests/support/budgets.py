@@ -1,6 +1,6 @@
 """What the tests of the Memory Budget share."""
 
-from .server import Graph, output
+from .server import Graph, output, side_models
 from .watching import results
 from .workflows import budgeted, inputs, lora, sample, sample_part, unet, vae
 
@@ -18,6 +18,22 @@ def run(server, build, *budget):
     """The digests of what `build` returns, under that budget or on stock."""
     graph = budgeted(*budget) if budget else Graph()
     return server.digests(graph, *build(graph))
+
+
+def compare(server, build, *budget, reference=None):
+    """The account of the run under the budget. `reference` is the server that gives stock's output.
+
+    Dynamic VRAM rounds LoRAs differently from a full load, which is what a budget matches.
+    """
+    reference = reference or server
+    for each in (server, reference):
+        each.add_models(side_models(server.host))
+    want = run(reference, build)
+    server.unload()
+    assert run(server, build, *budget) == want
+    figures = account(server)
+    assert run(server, build) == want or reference is not server
+    return figures
 
 
 def deep_flux(graph):

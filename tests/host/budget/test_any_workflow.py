@@ -4,29 +4,10 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support import side_prompts as side
-from support.budgets import account, run, shown
-from support.server import Graph, PromptError, side_models
+from support.budgets import account, compare, run, shown
+from support.fixtures import thorough
+from support.server import Graph, PromptError
 from support.workflows import budgeted, lora, sample, scenario, unet
-
-
-def compare(server, build, *budget, reference=None):
-    """The account of the run under the budget. `reference` is the server that gives stock's output.
-
-    Dynamic VRAM rounds LoRAs differently from a full load, which is what a budget matches.
-    """
-    reference = reference or server
-    for each in (server, reference):
-        each.add_models(side_models(server.host))
-    want = run(reference, build)
-    server.unload()
-    assert run(server, build, *budget) == want
-    figures = account(server)
-    assert run(server, build) == want or reference is not server
-    return figures
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize("server", ["sim", thorough("dynamic")])

@@ -3,24 +3,20 @@
 import pytest
 
 from support import side_prompts as side
-from support.budgets import account, run
-from support.server import Server, output, tiny_models
-from support.workflows import LATENTS, inputs, lora, scenario, unet
+from support.budgets import compare
+from support.compiling import KJNODES, compiling_server
+from support.server import output
+from support.workflows import LATENTS, inputs, lora, unet
 
-KJNODES = "ComfyUI-KJNodes"
 pytestmark = [pytest.mark.thorough, pytest.mark.optional]
 
 
 @pytest.fixture(scope="module")
 def server(host, buildable, tmp_path_factory):
-    """A server of its own, since the compiler's state lasts."""
     if not (host.path / "custom_nodes" / KJNODES).exists():
         pytest.skip(f"{KJNODES} is not installed")
-    base = tmp_path_factory.mktemp("comfyui")
-    server = Server(host, base, tiny_models(host), "sim", other_packs=[KJNODES])
-    scenario(server, "count_graphs")
-    yield server
-    server.stop()
+    with compiling_server(host, tmp_path_factory.mktemp("comfyui"), "sim") as server:
+        yield server
 
 
 def with_defaults(server, graph, node, **given):
@@ -30,10 +26,7 @@ def with_defaults(server, graph, node, **given):
 
 
 def check(server, build):
-    want = run(server, build)
-    server.unload()
-    assert run(server, build, "6 MB", "4 MB") == want
-    figures = account(server)
+    figures = compare(server, build, "6 MB", "4 MB")
     assert (figures["beyond"], figures["left_to_host"]) == ([], [])
     assert server.call("machine")["races"] == []
 
