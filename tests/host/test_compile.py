@@ -19,8 +19,9 @@ ADVANCED = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def compiling(host, tmp_path_factory):
+    """A new one for each case, which would otherwise reuse the graphs of an earlier one."""
     with compiling_server(host, tmp_path_factory.mktemp("comfyui"), "cpu") as server:
         yield server
 
