@@ -22,6 +22,11 @@ from ..weights.compiling import CompiledCall, never_compiled, set_compiler
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _MODULE_FILE = nn.Module._call_impl.__code__.co_filename
+_REDUCE = "__reduce_ex__"
+_NO_PICKLING = (
+    "A module under Memory Mode cannot be pickled. "
+    "Save its state_dict, or call remove() on its handle first."
+)
 
 
 def has_method(module: nn.Module, name: str) -> bool:
@@ -48,6 +53,7 @@ class Interception:
         if self.shadowed is None and not hasattr(type(module), name):
             self.shadowed = getattr(module, name, None)
         vars(module)[name] = self
+        vars(module).setdefault(_REDUCE, _Copying(module))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -58,12 +64,21 @@ class Interception:
         return method
 
     def _method_of_copy(self, twin: nn.Module) -> Callable[..., Any]:
-        """A shallow copy of the module has this very object, and must not run the original."""
+        """A module given another's attributes has this very object, and must not run the other."""
         inner = self.shadowed
         if not isinstance(inner, Interception):
             return self._method_of(twin, inner)
-        call, around = inner._method_of_copy(twin), inner.around
-        return call if around is None else lambda *args, **kwargs: around(call, args, kwargs)
+        call = inner._method_of_copy(twin)
+        return lambda *args, **kwargs: inner._pass(call, args, kwargs)
+
+    def _pass(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return call(*args, **kwargs) if self.around is None else self.around(call, args, kwargs)
+
+    def repeat_on(self, twin: nn.Module) -> None:
+        """The twin shares the module's weights, so its own method needs the same `around`."""
+        if isinstance(self.shadowed, Interception):
+            self.shadowed.repeat_on(twin)
+        type(self)(twin, self._name, self._pass)
 
     def __getattr__(self, name: str) -> Any:
         """Code that inspects a method finds the method's attributes."""
@@ -101,13 +116,67 @@ class Interception:
             vars(module)[self._name] = self.shadowed
         elif isinstance(above, Interception):
             above.shadowed = self.shadowed
+        if isinstance(vars(module).get(_REDUCE), _Copying) and not _interceptions_of(module):
+            del vars(module)[_REDUCE]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        """A copy of the module is an ordinary one, and must not call the original."""
+        """A deep copy that a class makes itself is ordinary too, and must not call the original."""
         return self._method_of(*copy.deepcopy((self.module(), self.shadowed), memo))
 
     def __reduce__(self) -> Any:
-        raise UnsupportedError(
-            "A module under Memory Mode cannot be pickled. "
-            "Save its state_dict, or call remove() on its handle first."
-        )
+        raise UnsupportedError(_NO_PICKLING)
+
+
+def _interceptions_of(module: nn.Module) -> list[Interception]:
+    return [value for value in list(vars(module).values()) if isinstance(value, Interception)]
+
+
+def _without_interceptions(attributes: dict[str, Any]) -> dict[str, Any]:
+    plain = {}
+    for name, value in attributes.items():
+        inner = value
+        while isinstance(inner, Interception):
+            inner = inner.shadowed
+        if (inner is value or inner is not None) and not isinstance(inner, _Copying):
+            plain[name] = inner
+    return plain
+
+
+class _Copying:
+    """Keeps a module's interceptions, which call that module, out of its copies.
+
+    It stands in the module's attributes for `__reduce_ex__`. The `copy` module looks that up on
+    the object, whereas `__copy__` would have to be patched into the object's class.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    def __call__(self, protocol: int) -> Any:
+        caller = sys._getframe(1)
+        is_shallow = caller.f_code is copy.copy.__code__
+        is_copy = is_shallow or caller.f_code is copy.deepcopy.__code__
+        # The module that is being copied may have taken this object with another's attributes.
+        module: Any = caller.f_locals["x"] if is_copy else self._module()
+        if not is_copy and getattr(module, _REDUCE) is not self:
+            raise UnsupportedError(_NO_PICKLING)
+        make, args, *rest = getattr(type(module), _REDUCE)(module, protocol)
+        if not (is_copy and rest and isinstance(rest[0], dict)):
+            return make, args, *rest
+        reduced = make, args, _without_interceptions(rest[0]), *rest[1:]
+        if not is_shallow:
+            return reduced
+        twin = copy._reconstruct(module, None, *reduced)  # type: ignore[attr-defined]
+        for interception in _interceptions_of(module):
+            interception.repeat_on(twin)
+        return lambda: twin, ()
+
+    never_compiled(__call__)
+
+    def __reduce__(self) -> Any:
+        raise UnsupportedError(_NO_PICKLING)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """For a class that makes its deep copies itself, attribute by attribute."""
+        twin = copy.deepcopy(self._module(), memo)
+        return getattr(type(twin), _REDUCE).__get__(twin)

@@ -131,3 +131,19 @@ def test_a_real_backend_gives_the_bits_that_it_gives_without_us(tmp_path, graphs
     want = by_block(reference, **options)(inputs())
     assert all(torch.equal(output, want) for output in outputs)
     assert "beyond the plan" not in caplog.text
+
+
+class CopiesItsBlock(Tower):
+    def forward(self, x):
+        twin = copy.copy(self.layers[0])
+        twin._modules = twin._modules | {"first": self.layers[1].first}
+        return twin(x) + twin.forward(x)
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["before manage", "after manage"])
+def test_compiled_code_may_copy_a_block(tmp_path, device, graphs, is_first):
+    reference = seeded(CopiesItsBlock)
+    policy = {"source": saved(reference, tmp_path), **budget_for(device, 20 * LAYER_BYTES)}
+    model, _ = build(reference, whole, is_first, graphs[1], device=device, **policy)
+    for _ in range(3):
+        assert torch.equal(model(inputs(device)).cpu(), expected(reference, device))

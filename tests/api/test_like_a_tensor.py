@@ -1,6 +1,8 @@
 """A managed weight or layer behaves as an ordinary one, or says why it cannot."""
 
 import copy
+import gc
+import pickle
 
 import numpy
 import pytest
@@ -71,17 +73,92 @@ def streamed(tmp_path, device):
     return module, reference.to(device)
 
 
+def by_attributes(module):
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
+COPIES = {
+    "shallow": copy.copy,
+    "shallow of shallow": lambda module: copy.copy(copy.copy(module)),
+    "shallow of deep": lambda module: copy.copy(copy.deepcopy(module)),
+    "by attributes": by_attributes,
+}
+
+
+def altered_copies(model, make_copy, device):
+    layer, whole = make_copy(model.layers[0]), make_copy(model)
+    layer._parameters = layer._parameters | {"weight": torch.eye(WIDTH, device=device)}
+    whole._modules = {"layers": nn.ModuleList([layer, model.layers[2]])}
+    return layer, whole
+
+
+@pytest.mark.parametrize("kind", COPIES)
 @pytest.mark.parametrize("has_hook", [False, True])
-def test_a_shallow_copy_runs_with_what_it_was_given(streamed, device, has_hook):
+def test_a_shallow_copy_runs_with_what_it_was_given(streamed, device, has_hook, kind):
     outputs = []
     for model in streamed:
         if has_hook:
             model.layers[0].register_forward_pre_hook(lambda *_: None)
-        layer, whole = copy.copy(model.layers[0]), copy.copy(model)
-        layer._parameters = layer._parameters | {"weight": torch.eye(WIDTH, device=device)}
-        whole._modules = {"layers": nn.ModuleList([layer, model.layers[2]])}
-        outputs.append(torch.stack([each(inputs(device)) for each in (layer, whole, model)]))
+        twins = altered_copies(model, COPIES[kind], device)
+        calls = [*twins, model, *map(copy.copy, twins), *map(copy.deepcopy, twins)]
+        if kind != "by attributes":
+            calls += [twin.forward for twin in twins]
+        outputs.append(torch.stack([call(inputs(device)) for call in calls]))
     assert torch.equal(*outputs)
+
+
+class Decoder(Stack):
+    def decode(self, x):
+        return self.layers[-1](self.layers[0](x))
+
+
+@pytest.mark.parametrize("mode", ["resident", "stream", "layer"])
+def test_a_shallow_copy_keeps_its_own_methods_after_the_original_is_gone(tmp_path, device, mode):
+    reference = seeded(Decoder, 8)
+    module, handle = managed(reference, device, mode, source=saved(reference, tmp_path))
+    module(inputs(device))
+    twin, want = (altered_copies(m, copy.copy, device)[1] for m in (module, reference.to(device)))
+    assert torch.equal(twin.decode(inputs(device)), want.decode(inputs(device)))
+    handle.remove()
+    assert [set(vars(m)) for m in module.modules()] == [set(vars(m)) for m in reference.modules()]
+    del module, handle
+    gc.collect()
+    assert torch.equal(twin.to(device).decode(inputs(device)), want.decode(inputs(device)))
+
+
+@pytest.mark.parametrize("kind", ["shallow", "by attributes"])
+def test_a_shallow_copy_is_never_pickled_as_its_original(device, kind):
+    module, handle = managed(seeded(Stack, 3), device, "resident")
+    twin = COPIES[kind](module)
+    for leave in (lambda: None, handle.remove):
+        leave()
+        with pytest.raises(memory_mode.UnsupportedError, match="cannot be pickled"):
+            pickle.dumps(twin)
+
+
+class SelfCopying(Stack):
+    def __deepcopy__(self, memo):
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def test_a_deep_copy_that_the_class_makes_is_ordinary(tmp_path, device):
+    reference = seeded(SelfCopying, 3)
+    module, _ = managed(reference, device, "layer", source=saved(reference, tmp_path))
+    module(inputs(device))
+    twin, want = copy.deepcopy(module), reference.to(device)
+    for model in (twin, want):
+        del model.layers[1]
+    assert torch.equal(twin.forward(inputs(device)), want(inputs(device)))
+    assert b"memory_mode" not in pickle.dumps(twin.cpu())
+
+
+def test_a_deep_copy_has_no_trace_of_us(streamed):
+    ours, plain = (copy.deepcopy(model).modules() for model in streamed)
+    assert [set(vars(module)) for module in ours] == [set(vars(module)) for module in plain]
 
 
 @pytest.mark.parametrize("device", [torch.device("cpu")])
