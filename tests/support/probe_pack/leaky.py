@@ -1,5 +1,7 @@
 """Nodes that behave as careless packs do."""
 
+import inspect
+
 import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
@@ -14,7 +16,10 @@ runs = []
 
 def patched():
     """Whether a scope, and whether casting layers, are in force."""
-    return [torch.nn.Module.__init__ is not PLAIN[0], torch.nn.Linear.__init__ is not PLAIN[1]]
+    init = torch.nn.Module.__init__
+    if init.__code__.co_name == "patched_init":  # torch.compile leaves this wrapper for good
+        init = inspect.getclosurevars(init).nonlocals["init"]
+    return [init is not PLAIN[0], torch.nn.Linear.__init__ is not PLAIN[1]]
 
 
 class ProbeLeak:
