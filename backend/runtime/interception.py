@@ -134,12 +134,19 @@ def _interceptions_of(module: nn.Module) -> list[Interception]:
 def _without_interceptions(attributes: dict[str, Any]) -> dict[str, Any]:
     plain = {}
     for name, value in attributes.items():
-        inner = value
-        while isinstance(inner, Interception):
-            inner = inner.shadowed
-        if (inner is value or inner is not None) and not isinstance(inner, _Copying):
-            plain[name] = inner
+        if isinstance(value, Interception):
+            while isinstance(value, Interception):
+                value = value.shadowed
+            if value is not None:  # otherwise it stood for the class's method
+                plain[name] = value
+        elif not isinstance(value, _Copying):
+            plain[name] = value
     return plain
+
+
+def _reduce_by_class(module: Any) -> Any:
+    """The module's `__reduce_ex__`, as it would be without us."""
+    return getattr(type(module), _REDUCE).__get__(module)
 
 
 class _Copying:
@@ -155,13 +162,12 @@ class _Copying:
     def __call__(self, protocol: int) -> Any:
         caller = sys._getframe(1)
         is_shallow = caller.f_code is copy.copy.__code__
-        is_copy = is_shallow or caller.f_code is copy.deepcopy.__code__
+        if not is_shallow and caller.f_code is not copy.deepcopy.__code__:
+            return self._reduce_unchanged(protocol)
         # The module that is being copied may have taken this object with another's attributes.
-        module: Any = caller.f_locals["x"] if is_copy else self._module()
-        if not is_copy and getattr(module, _REDUCE) is not self:
-            raise UnsupportedError(_NO_PICKLING)
-        make, args, *rest = getattr(type(module), _REDUCE)(module, protocol)
-        if not (is_copy and rest and isinstance(rest[0], dict)):
+        module = caller.f_locals["x"]
+        make, args, *rest = _reduce_by_class(module)(protocol)
+        if not (rest and isinstance(rest[0], dict)):
             return make, args, *rest
         reduced = make, args, _without_interceptions(rest[0]), *rest[1:]
         if not is_shallow:
@@ -173,10 +179,16 @@ class _Copying:
 
     never_compiled(__call__)
 
+    def _reduce_unchanged(self, protocol: int) -> Any:
+        """Other callers, such as pickle, do not say which module they mean."""
+        module = self._module()
+        if getattr(module, _REDUCE) is not self:  # so they mean one that took its attributes
+            raise UnsupportedError(_NO_PICKLING)
+        return _reduce_by_class(module)(protocol)
+
     def __reduce__(self) -> Any:
         raise UnsupportedError(_NO_PICKLING)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """For a class that makes its deep copies itself, attribute by attribute."""
-        twin = copy.deepcopy(self._module(), memo)
-        return getattr(type(twin), _REDUCE).__get__(twin)
+        return _reduce_by_class(copy.deepcopy(self._module(), memo))
