@@ -18,6 +18,7 @@ from . import ram
 DeviceLike = torch.device | str | int
 
 _LARGEST_SPLIT_MB = 24  # torch takes nothing below 20
+_TRIAL_PIECES = 8  # a driver may refuse one block that is larger than the card
 _caps: dict[torch.device, int] = {}
 
 
@@ -141,20 +142,43 @@ class Device:
         finally:
             del _caps[self.target]
 
+    @property
+    def _allocator(self) -> str:
+        return str(getattr(self.module, "get_allocator_backend", str)())
+
+    @property
+    def can_lift_limit(self) -> bool:
+        """Once it has had a limit, cudaMallocAsync never again goes beyond the card's size."""
+        return self._allocator != "cudaMallocAsync"
+
     @contextlib.contextmanager
     def failing_beyond(self, nbytes: int | None) -> Iterator[None]:
         """Has torch refuse an allocation that would pass that total, on devices where it can."""
-        if nbytes is None or not hasattr(self.module, "get_per_process_memory_fraction"):
+        can_limit = hasattr(self.module, "get_per_process_memory_fraction")
+        if nbytes is None or not can_limit or nbytes > (total := self._drivers_figures()[1]):
             yield
             return
         before, limit = self._allowed_share(), self.module.set_per_process_memory_fraction
         if (self.reserved_bytes() or 0) > nbytes:
             self.empty_cache()
-        limit(min(nbytes / self._drivers_figures()[1], float(before)), self.target)
+        limit(min(min(nbytes, total - 1) / total, float(before)), self.target)  # 1.0 is no limit
         try:
             yield
         finally:
             limit(float(before), self.target)
+
+    def can_allocate(self, nbytes: int) -> bool:
+        """Found by trying, since nothing says whether a driver spills into RAM when it is full."""
+        try:
+            with self.failing_beyond(self.cap):
+                size = -(-nbytes // _TRIAL_PIECES)
+                pieces = [self.allocate(size) for _ in range(_TRIAL_PIECES)]
+            pieces.clear()
+        except torch.OutOfMemoryError:
+            return False
+        finally:
+            self.empty_cache()
+        return True
 
     @contextlib.contextmanager
     def keeping_blocks_whole(self) -> Iterator[None]:
@@ -163,8 +187,7 @@ class Device:
         Paging frees and allocates large blocks of many sizes, and would soon find no room.
         """
         read = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
-        backend = getattr(self.module, "get_allocator_backend", str)
-        if read is None or backend() != "native" or "expandable_segments:True" in read():
+        if read is None or self._allocator != "native" or "expandable_segments:True" in read():
             yield
             return
         before, write = read(), torch._C._accelerator_setAllocatorSettings

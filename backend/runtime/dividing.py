@@ -115,10 +115,11 @@ def run_paged(model: ManagedModel, call: Callable[[], T]) -> T:
     unused = device.free_bytes() - budget - unclaimed - MANAGER.reserve(device)
     pager.overdraft = max(unused, 0) * 7 // 8
     first = pager.table.history.count
+    # Where the driver would spill to RAM, torch's cache must be made to give way instead.
+    capacity = device.free_bytes() + (device.allocated_bytes() or 0)
     try:
-        # Where the driver would spill to RAM, torch's cache must be made to give way instead.
         with (
-            device.failing_beyond(device.free_bytes() + (device.allocated_bytes() or 0)),
+            device.failing_beyond(capacity if device.can_lift_limit else None),
             paging(pager, budget, model.ram_for_pages(), is_moving_weights),
         ):
             result = call()

@@ -132,7 +132,7 @@ def _remedy_for(
     if need is not None and isinstance(error, RamFullError):
         was_last_try, need.wants_all_ram = need.wants_all_ram, True
         if not may_redo(error) or (was_last_try and not _may_try_unpaged(need)):
-            raise explain_full_ram(model, need) from error
+            raise explain_full_ram(model, need, model.ram_for_pages()) from error
         return lambda: None
     # MPS reports a lack of memory as a plain RuntimeError.
     is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)

@@ -131,7 +131,7 @@ def _interceptions_of(module: nn.Module) -> list[Interception]:
     return [value for value in list(vars(module).values()) if isinstance(value, Interception)]
 
 
-def _without_interceptions(attributes: dict[str, Any]) -> dict[str, Any]:
+def without_interceptions(attributes: dict[str, Any]) -> dict[str, Any]:
     plain = {}
     for name, value in attributes.items():
         if isinstance(value, Interception):
@@ -169,7 +169,7 @@ class _Copying:
         make, args, *rest = _reduce_by_class(module)(protocol)
         if not (rest and isinstance(rest[0], dict)):
             return make, args, *rest
-        reduced = make, args, _without_interceptions(rest[0]), *rest[1:]
+        reduced = make, args, without_interceptions(rest[0]), *rest[1:]
         if not is_shallow:
             return reduced
         twin = copy._reconstruct(module, None, *reduced)  # type: ignore[attr-defined]

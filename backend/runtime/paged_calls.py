@@ -27,11 +27,12 @@ class Need:
     """What calls of one kind, such as steps at one resolution, take besides weights."""
 
     nbytes: int = 0  # on the device, with nothing paged; 0 while there is no reason to know
+    traced_bytes: int = 0  # the same by a run on shapes, if there has been one
     has_one_try: bool = False  # it cannot be run again after running out
     is_measured: bool = False  # by a paged call
     too_little: int = 0  # a room in which it has run out, or spilled into RAM
     has_run_out: bool = False
-    is_unpageable: bool = False  # paging has failed, and running without it has not
+    is_unpageable: bool = False  # in this use, paging has failed and running without it has not
     wants_all_ram: bool = False
     spare_bytes: int = 0  # what saves more transfers if it holds weights,
     spare_of: int = 0  # out of this room
@@ -86,6 +87,8 @@ class PagedCalls:
         if self._is_over:
             self._is_over, self._split, self.notes = False, {}, {}
             self.ram_reserve = self._peak_ram_bytes = 0
+            for need in self._needs.values():
+                need.is_unpageable = False  # there may be more RAM or room by now
         outer = THREAD.pager
         if outer is not None:
             self._count(outer, -1)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from ..manager.manager import MANAGER
 from ..paging.swap import RamFullError
 from ..planning.sizes import format_size
-from .dividing import ram_for
+from .dividing import most_room, ram_for
 from .paged_calls import Need
+from .serving import ManagedModel
 from .yielding import YieldingModel
 
 _WORTH_NAMING = 1 / 16  # of the device
@@ -40,9 +41,16 @@ def explain_shortage(model: YieldingModel) -> str:
     )
 
 
-def explain_full_ram(model: YieldingModel, need: Need) -> RamFullError:
-    """For a model whose activations fit neither on the device nor, paged, in RAM."""
-    has = model.ram_for_pages()
+def refuse_if_ram_is_too_small(model: ManagedModel, need: Need) -> None:
+    """Before a call runs. Fused kernels take less than shapes show, so a near miss is tried."""
+    surely, has = need.traced_bytes * 3 // 4, model.most_ram_for_pages()
+    on_device = most_room(model) + model.least_device_bytes
+    if surely > on_device + has and not model.device.can_allocate(surely):
+        raise explain_full_ram(model, need, has)
+
+
+def explain_full_ram(model: YieldingModel, need: Need, has: int) -> RamFullError:
+    """For activations that fit neither on the device nor, paged, in the RAM that they have."""
     pages = max(ram_for(need), 2 * has)
     enough = model.least_ram_bytes + pages
     figure, is_budget = format_size(enough, round_up=True), not model.policy.ram_budget.is_auto

@@ -14,10 +14,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..weights.sources import aligned
+from .interception import without_interceptions
 
 
 def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tuple(tensor.shape), dtype=tensor.dtype, device="meta")
+
+
+def _replaces_method(module: nn.Module, name: str, value: Any) -> bool:
+    return callable(value) and callable(getattr(type(module), name, None))
+
+
+def has_replaced_methods(module: nn.Module) -> bool:
+    """A run on shapes leaves those out, and they may need less memory than the class's own."""
+    return any(
+        _replaces_method(layer, name, value)
+        for layer in module.modules()
+        for name, value in without_interceptions(vars(layer)).items()
+    )
 
 
 def shapes_only(module: nn.Module, twins: dict[int, nn.Module] | None = None) -> nn.Module:
@@ -26,10 +40,9 @@ def shapes_only(module: nn.Module, twins: dict[int, nn.Module] | None = None) ->
     if id(module) not in twins:
         twin = twins[id(module)] = object.__new__(type(module))
         for name, value in vars(module).items():
-            is_replaced_method = callable(value) and callable(getattr(type(module), name, None))
             if name.endswith("_hooks"):
                 vars(twin)[name] = type(value)()
-            elif not is_replaced_method:
+            elif not _replaces_method(module, name, value):
                 vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list) else value
         for table in (twin._parameters, twin._buffers):
             table.update({n: on_meta(t) for n, t in table.items() if t is not None})  # type: ignore[misc]

@@ -68,6 +68,10 @@ class YieldingModel(Model):
         weights = max(weights, self.plan.total_ram_bytes if self.plan else 0)
         return max(self._shared_limits(self.policy, 0).ram.usable - weights, 0)
 
+    def most_ram_for_pages(self) -> int:
+        """What they would leave if all that can waited in their file."""
+        return max(self._shared_limits(self.policy, 0).ram.usable - self.least_ram_bytes, 0)
+
     def hold_pages(self, nbytes: int) -> None:
         """Counts that much RAM for its pages, before they take it."""
         with self._taking_ram(nbytes - self.paging.ram_bytes):

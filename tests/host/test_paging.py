@@ -10,11 +10,14 @@ from support import workflows
 from support.fixtures import thorough
 from support.paged_prompts import LATENTS, model_of, our_entry, sampled
 from support.server import Graph, PromptError, output
+from support.stand_in import Card
 from support.stand_in.prompts import sample_published
 from support.watching import results, texts
 from support.workflows import NONCES, coded
 
 AUTO = {"mode": "auto"}
+LITTLE_RAM = AUTO | {"ram_budget": "1 GB"}
+VIDEO = {"family": "wan14_short", "kind": "fp8", "shape": "1 16 21 90 160"}
 
 
 def on_empty_device(sim, capacity, run, estimate=None):
@@ -198,18 +201,53 @@ def test_memory_plan_foresees_what_paging_moves(sim):
 @pytest.mark.parametrize("stand_in", ["cudaMallocAsync", thorough("native")], indirect=True)
 def test_720p_wan_samples_on_a_4_gb_card_where_stock_runs_out(stand_in):
     stand_in.call("machine", capacity=4 * GB, skips_downloads=True)
-    video = {"family": "wan14_short", "kind": "fp8", "shape": "1 16 21 90 160"}
     with pytest.raises(PromptError, match="out of memory"):
-        sample_published(stand_in, **video)
-    run = sample_published(stand_in, policy=AUTO, **video)
+        sample_published(stand_in, **VIDEO)
+    run = sample_published(stand_in, policy=AUTO, **VIDEO)
     compute_seconds = 3 * 163e12 / 50e12  # of three blocks
     assert run.steps[-1].uploaded / 12e9 < compute_seconds / 3
     assert run.figures["uploaded_pageable"] < run.figures["uploaded"] / 10
     assert stand_in.entry("wan14_short")["inexact_operations"] == []
 
 
+def refused_for_ram(stand_in, **changes):
+    """The RAM that pages took before the refusal, and the budget that it offers."""
+    stand_in.call("machine", capacity=4 * GB, skips_downloads=True)
+    with pytest.raises(PromptError, match="Raise ram_budget to"):
+        sample_published(stand_in, **VIDEO, policy=LITTLE_RAM, **changes)
+    ((_, figure),) = next(r["offers"] for r in results(stand_in).values() if r["is_refusal"])
+    return stand_in.entry("wan14_short")["paged_ram_bytes"], figure
+
+
+def test_far_too_little_ram_is_refused_before_anything_is_paged(stand_in):
+    paged_ram, figure = refused_for_ram(stand_in)
+    assert paged_ram == 0
+    sample_published(stand_in, **VIDEO, policy=AUTO | {"ram_budget": figure})
+    assert 0 < stand_in.entry("wan14_short")["peak_ram_bytes"] <= parse_budget(figure, "").nbytes
+
+
 @pytest.mark.thorough
-def test_where_allocations_spill_instead_of_failing_a_step_pages_all_the_same(stand_in):
-    stand_in.call("machine", capacity=4 * GB, skips_downloads=True, spill=True)
-    run = sample_published(stand_in, "wan14_short", "fp8", AUTO, shape="1 16 21 90 160")
-    assert stand_in.entry("wan14_short")["paged_bytes"] and run.figures["peak"] <= 4 * GB
+def test_a_model_with_a_replaced_method_is_tried_before_it_is_refused(stand_in):
+    paged_ram, _ = refused_for_ram(stand_in, patch=patched("ProbeReplaceMethod"))
+    assert paged_ram > 0
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("allocator", ["cudaMallocAsync", "native"])
+def test_where_allocations_spill_a_step_pages_if_it_can_and_spills_if_not(
+    stand_in, servers, host, allocator
+):
+    def peak(policy):
+        server.call("machine", skips_downloads=True, spill=True)
+        return sample_published(server, **VIDEO, policy=policy).figures["peak"]
+
+    # A server of its own, since under cudaMallocAsync an earlier Memory Budget ends spilling.
+    server = servers(host, "stand-in", Card(capacity=4 * GB, allocator=allocator))
+    assert peak(AUTO) <= 4 * GB and server.entry("wan14_short")["paged_bytes"]
+    assert peak(LITTLE_RAM) > 4 * GB
+    server.unload()
+    assert peak(None) > 4 * GB  # stock still spills
+    server.unload()
+    assert peak(LITTLE_RAM) > 4 * GB
+    assert peak(AUTO) <= 4 * GB
+    server.stop()

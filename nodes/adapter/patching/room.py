@@ -19,6 +19,8 @@ from ....backend.planning.policy import Mode, Policy
 from ....backend.runtime.dividing import divide_room, give_up, most_room, must_page
 from ....backend.runtime.guard import MayRedo, guarded
 from ....backend.runtime.serving import ManagedModel
+from ....backend.runtime.shortage import refuse_if_ram_is_too_small
+from ....backend.runtime.tracing import has_replaced_methods
 from ....backend.runtime.unchanged import Unchanged
 from ..monitoring.showing import refusing_for
 from .activations import StepTraces, least_bytes, shapes_of, with_margin
@@ -110,13 +112,22 @@ class RoomGuard:
                     self._model.paging.notes[_TILED] = None
                 raise
             finally:
-                self._note_compiling(kwargs)
+                if self._model.paging.is_paging and self._is_compiled(kwargs):
+                    self._model.paging.notes[_UNCOMPILED] = None
 
-    def _note_compiling(self, kwargs: Mapping[str, Any]) -> None:
-        model, wrappers = self._model, kwargs.get("transformer_options", {}).get("wrappers", {})
+    def _is_compiled(self, kwargs: Mapping[str, Any]) -> bool:
+        wrappers = kwargs.get("transformer_options", {}).get("wrappers", {})
         is_wrapped = any("torch.compile" in by_key for by_key in wrappers.values())
-        if model.paging.is_paging and (is_wrapped or model.schedule.is_compiled):
-            model.paging.notes[_UNCOMPILED] = None
+        return is_wrapped or self._model.schedule.is_compiled
+
+    def _check_ram(self, kwargs: Mapping[str, Any]) -> None:
+        """Before a sampler's first paged step, unless the step may differ from its trace."""
+        model, need, module = self._model, self._model.paging.need, self._model.module
+        assert need is not None and module is not None
+        if not (
+            model.paging.is_paging or self._is_compiled(kwargs) or has_replaced_methods(module)
+        ):
+            refuse_if_ram_is_too_small(model, need)
 
     def _foresee_paging(
         self, args: Any, kwargs: Mapping[str, Any], estimate: int, free: int
@@ -138,6 +149,7 @@ class RoomGuard:
                 need.nbytes = estimate if traced is None else with_margin(traced)
             elif traced is not None and traced > room:
                 need.nbytes = least_bytes(model.module, args, kwargs, model.device.target.type)
+                need.traced_bytes = need.nbytes
         return estimate
 
     def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
@@ -149,6 +161,7 @@ class RoomGuard:
         free = MANAGER.room(device, 0, 0)
         needed = self._foresee_paging(args, kwargs, needed, free)
         if must_page(model):
+            self._check_ram(kwargs)
             self._may_grow = False
             divide_room(model)
             return

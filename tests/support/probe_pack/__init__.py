@@ -140,6 +140,18 @@ class ProbePatch(Probe):
         return (model,)
 
 
+class ProbeReplaceMethod(Probe):
+    """Replaces a method of the model, as packs that run a layer in chunks do."""
+
+    RETURN_TYPES = ("MODEL",)
+    inputs = (("model", "MODEL"), ("nonce", "INT"))
+
+    def run(self, model, nonce):
+        inner, model = model.model.diffusion_model, model.clone()
+        model.add_object_patch("diffusion_model._forward", type(inner)._forward.__get__(inner))
+        return (model,)
+
+
 class ProbeAfter(Probe):
     """Holds a value back until another is ready."""
 

@@ -54,7 +54,8 @@ async def get_machine(request):
         management = comfy.model_management
         management.MAX_PINNED_MEMORY = settings.pop("pin_allowance", management.MAX_PINNED_MEMORY)
         machine.reset(**settings)
-        if "capacity" in settings:  # a limit that was once set is kept in bytes of the old card
+        # A limit that was once set is kept in bytes of the old card. Setting one ends spilling.
+        if "capacity" in settings and torch.cuda.get_per_process_memory_fraction() <= 1:
             torch.cuda.set_per_process_memory_fraction(1.0)
         marks.clear()
         mark()

@@ -44,12 +44,15 @@ def sample(server, name=SHORT_FLUX, policy=None, steps=3, **chain):
     return sample_model(server, graph, workflows.model_chain(graph, name, policy, **chain), steps)
 
 
-def sample_published(server, family, kind, policy=None, lora=False, steps=2, shape=None):
+def sample_published(
+    server, family, kind, policy=None, lora=False, steps=2, shape=None, patch=None
+):
     """A model of `make_published`, at 1024 x 1024 or, for a video, 832 x 480 and 33 frames."""
     graph = Graph()
     model = workflows.unet(graph, f"{family}_{kind}", on_demand=policy is not None)
     model = graph.add("MemoryMode", model=model, **policy) if policy else model
     model = workflows.lora(graph, model, family) if lora else model
+    model = patch(graph, model) if patch else model
     context, usual = INPUTS[family.partition("_")[0]]
     sizes = {"context": context, "shape": shape or usual}
     given = graph.add("ProbeZeroInputs", **sizes, nonce=next(workflows.NONCES))
