@@ -8,7 +8,7 @@ import pytest
 from memory_mode.backend.planning.sizes import MB
 from support.files import replace, shorten
 from support.fixtures import thorough
-from support.server import Graph, PromptError, gguf_models, output
+from support.server import Graph, PromptError, Server, gguf_models, output
 from support.workflows import lora, sample, unet
 
 pytestmark = pytest.mark.optional
@@ -170,12 +170,11 @@ def test_a_file_that_changes_is_named_and_the_remedy_works(server, host):
 @pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @on("cpu")
-def test_disk_mode_holds_its_ram_budget_as_the_system_counts_it(server, host, monkeypatch, request):
-    # Left to itself, glibc keeps up to 250 MB of freed, dequantised layers, by what ran before.
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(MB))
-    server.stop()
-    server.start()
+def test_disk_mode_holds_its_ram_budget_as_the_system_counts_it(server, host, tmp_path, request):
+    # Left to itself, glibc keeps up to 250 MB of freed, dequantised layers, and not in every run.
+    server = Server(host, tmp_path, server.models, env={"MALLOC_MMAP_THRESHOLD_": str(MB)})
     request.addfinalizer(server.stop)
+    offer(server, gguf_models(host) / "flux_q4.gguf")
     path = offer(server, gguf_models(host, "large") / "flux_large.gguf")
     sampled(server, "flux_q4", mode="disk")  # imports and thread pools are not the model's
     want, stock = server.rise(lambda: sampled(server, "flux_large"))
@@ -183,4 +182,4 @@ def test_disk_mode_holds_its_ram_budget_as_the_system_counts_it(server, host, mo
     activations = stock - path.stat().st_size  # with the layer that is being dequantised
     print(f"ours: {ours / MB:.0f} MB; stock: {stock / MB:.0f} MB; of that {activations / MB:.0f}")
     assert got == want and path.stat().st_size > 512 * MB
-    assert ours <= 128 * MB + 64 * MB + max(activations, 0)
+    assert ours <= 128 * MB + 16 * MB + max(activations, 0)
