@@ -27,7 +27,7 @@ class Need:
     """What calls of one kind, such as steps at one resolution, take besides weights."""
 
     nbytes: int = 0  # on the device, with nothing paged; 0 while there is no reason to know
-    traced_bytes: int = 0  # the same by a run on shapes, if there has been one
+    least_bytes: int = 0  # the same by a run on shapes with fused kernels, if there has been one
     has_one_try: bool = False  # it cannot be run again after running out
     is_measured: bool = False  # by a paged call
     too_little: int = 0  # a room in which it has run out, or spilled into RAM

@@ -42,8 +42,8 @@ def explain_shortage(model: YieldingModel) -> str:
 
 
 def refuse_if_ram_is_too_small(model: ManagedModel, need: Need) -> None:
-    """Before a call runs. Fused kernels take less than shapes show, so a near miss is tried."""
-    surely, has = need.traced_bytes * 3 // 4, model.most_ram_for_pages()
+    """Before a call runs. A call may take less than its shapes show, so a near miss is tried."""
+    surely, has = need.least_bytes * 3 // 4, model.most_ram_for_pages()
     on_device = most_room(model) + model.least_device_bytes
     if surely > on_device + has and not model.device.can_allocate(surely):
         raise explain_full_ram(model, need, has)

@@ -149,7 +149,7 @@ class RoomGuard:
                 need.nbytes = estimate if traced is None else with_margin(traced)
             elif traced is not None and traced > room:
                 need.nbytes = least_bytes(model.module, args, kwargs, model.device.target.type)
-                need.traced_bytes = need.nbytes
+                need.least_bytes = need.nbytes
         return estimate
 
     def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
