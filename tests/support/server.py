@@ -49,6 +49,10 @@ def side_models(host):
     return _made_by(HERE / "make_side_models.py", host, "small", tiny_models(host))
 
 
+def encoder_models(host):
+    return _made_by(HERE / "make_encoders.py", host, "large", tiny_models(host))
+
+
 def _made_by(script, host, size, *sources):
     """Made once for each version of the script, and kept."""
     tag = hashlib.sha256(script.read_bytes() + b"".join(map(bytes, sources))).hexdigest()[:12]

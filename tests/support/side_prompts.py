@@ -83,6 +83,18 @@ def pickled_upscaler(graph):
     return [graph.add("ImageUpscaleWithModel", upscale_model=model, image=image)]
 
 
+def clip_vision(graph):
+    model = graph.add("CLIPVisionLoader", clip_name="vit_l.safetensors")
+    image = output(inputs(graph, "1 4 8 8"), 3)
+    return [graph.add("CLIPVisionEncode", clip_vision=model, image=image, crop="center")]
+
+
+def audio_encoder(graph):
+    model = graph.add("AudioEncoderLoader", audio_encoder_name="wav2vec2_base.safetensors")
+    audio = graph.add("ProbeAudio", nonce=next(workflows.NONCES))
+    return [graph.add("AudioEncoderEncode", audio_encoder=model, audio=audio)]
+
+
 def vae_of_two_files(graph):
     model, given = graph.add("VAELoader", vae_name="taesd"), inputs(graph, "1 4 4 4")
     image = graph.add("VAEDecode", vae=model, samples=output(given, 2))

@@ -6,7 +6,7 @@ from memory_mode.backend.planning.sizes import MB
 from support import side_prompts as side
 from support.budgets import account, compare, run, shown
 from support.fixtures import thorough
-from support.server import Graph, PromptError
+from support.server import Graph, PromptError, encoder_models
 from support.workflows import budgeted, lora, sample, scenario, unet
 
 
@@ -31,6 +31,18 @@ from support.workflows import budgeted, lora, sample, scenario, unet
 def test_it_stays_inside_the_budget(request, sim, server, build, budget):
     figures = compare(request.getfixturevalue(server), build, *budget, reference=sim)
     assert (figures["beyond"], figures["left_to_host"]) == ([], [])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("server", ["sim", "dynamic"])
+@pytest.mark.parametrize("build", [side.clip_vision, side.audio_encoder])
+def test_an_encoder_larger_than_both_budgets_stays_inside_them(request, sim, server, build):
+    server = request.getfixturevalue(server)
+    for each in (server, sim):
+        each.add_models(encoder_models(server.host))
+    figures = compare(server, build, "96 MB", "64 MB", reference=sim)
+    assert (figures["beyond"], figures["left_to_host"]) == ([], [])
+    assert 0 < figures["peak_vram_bytes"] <= 96 * MB and figures["peak_ram_bytes"] <= 64 * MB
 
 
 @pytest.mark.thorough

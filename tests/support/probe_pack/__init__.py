@@ -11,6 +11,7 @@ import signal
 import sys
 from pathlib import Path
 
+import comfy.clip_vision
 import comfy.model_management
 import torch
 from aiohttp import web
@@ -47,6 +48,8 @@ def tensors_in(value):
         return [value]
     if hasattr(value, "get_components"):  # a video
         return [value.get_components().images]
+    if isinstance(value, comfy.clip_vision.Output):
+        value = vars(value)
     items = value.values() if isinstance(value, dict) else value
     is_container = isinstance(value, dict | list | tuple)
     return [tensor for item in items for tensor in tensors_in(item)] if is_container else []
@@ -84,6 +87,17 @@ class ProbeInputs(Probe):
         conditions = [[[random(1, 8, 768), {"pooled_output": random(1, 768)}]] for _ in range(2)]
         image = random(shape[0], shape[-2] * 8, shape[-1] * 8, 3).sigmoid()
         return (*conditions, {"samples": random(*shape)}, image)
+
+
+class ProbeAudio(Probe):
+    """A second of noise. `nonce` defeats the cache."""
+
+    RETURN_TYPES = ("AUDIO",)
+    inputs = (("nonce", "INT"),)
+
+    def run(self, nonce):
+        waveform = torch.randn(1, 1, 16000, generator=torch.Generator().manual_seed(0))
+        return ({"waveform": waveform, "sample_rate": 16000},)
 
 
 class ProbeFault(Probe):
