@@ -23,7 +23,8 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Geometry:
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+        size = tuple(tensor.size())  # a GGUF weight's `shape` is that of its unpacked values
+        return cls(size, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
     @property
     def nbytes(self) -> int:

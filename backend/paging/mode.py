@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import UnsupportedError
@@ -37,6 +38,11 @@ class _Thread(threading.local):
 THREAD = _Thread()
 
 
+def _dispatches(kind: Any) -> bool:
+    """For `.data` and `detach`, torch also names subclasses that have no dispatch of their own."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 class _Mode(TorchDispatchMode):
     """Takes operations apart until each is a view, or one kernel whose memory can be foreseen."""
 
@@ -52,8 +58,11 @@ class _Mode(TorchDispatchMode):
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pager, kwargs = self._pager, kwargs or {}
-        if types and any(kind is not torch.Tensor for kind in types):
+        if types and any(map(_dispatches, types)):
             return NotImplemented  # a subclass goes first, and we see what it does to plain tensors
+        if has_torch_function(args):  # it has had its turn, or torch meant it to have none
+            with torch._C.DisableTorchFunction():
+                return self.__torch_dispatch__(func, types, args, kwargs)
         if pager.is_moving:
             return func(*args, **kwargs)
         traits = traits_of(func, self._device_type)

@@ -96,7 +96,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
 def signature(values: Iterable[Any]) -> tuple[Any, ...]:
     """Equal for arguments that need the same memory."""
     return tuple(
-        (value.shape, value.stride(), value.dtype, value.device.type)
+        (value.size(), value.stride(), value.dtype, value.device.type)
         if isinstance(value, torch.Tensor)
         else signature(value)
         if isinstance(value, list | tuple)

@@ -172,6 +172,24 @@ def test_a_conjugate_view_keeps_its_sign(gpu):
         assert x[5:].is_conj()
 
 
+class Tagged(torch.Tensor):
+    shape = (1, 2, 3)  # as a GGUF weight claims the shape of its unpacked values
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("wrap", [nn.Parameter, lambda x: x.as_subclass(Tagged)])
+def test_subclasses_with_no_dispatch_of_their_own_are_ordinary_tensors(gpu, mode, wrap):
+    source = ramp("cpu", 32, 256)
+    earlier = wrap(source.to(gpu.device))
+    with mode(), paged_activations(256 * KB, gpu.device):
+        later = wrap(source.to(gpu.device))
+        for x in (earlier, later):
+            for use in (lambda x: x.data, torch.Tensor.detach, wrap, lambda x: x * 1):
+                crowd_out(gpu.device, 256 * KB)
+                assert torch.equal(use(x).cpu(), source)
+            assert type(torch.Tensor(x)) is torch.Tensor
+
+
 def test_random_numbers_and_fused_paths_are_those_of_an_unpaged_run(gpu):
     layer = seeded(nn.TransformerEncoderLayer, 64, 4, 128, 0.0, "relu", 1e-5, True).eval()
     layer, x = layer.to(gpu.device), ramp(gpu.device, 1, 64, 64)

@@ -9,7 +9,7 @@ from memory_mode.backend.planning.sizes import MB
 from support.files import replace, shorten
 from support.fixtures import thorough
 from support.server import Graph, PromptError, Server, gguf_models, output
-from support.workflows import lora, sample, unet
+from support.workflows import budgeted, lora, sample, unet
 
 pytestmark = pytest.mark.optional
 not_on_windows = pytest.mark.skipif(os.name == "nt", reason="Windows guards an open file itself")
@@ -68,6 +68,20 @@ def test_every_mode_equals_stock_with_and_without_a_lora(server):
     assert want[1.0] != want[None] and got == [want[strength] for _, strength in runs]
     # On a GPU, the stock branch has left the weights in RAM, where only their values identify them.
     assert sampled(server, "flux_q4", 1.0, mode="disk", ram_budget="8 MB") == want[1.0]
+
+
+@on("sim")
+@pytest.mark.parametrize("strength", [thorough(None), 1.0])
+def test_a_paged_step_equals_stock(server, strength):
+    def run(graph):
+        model = graph.add("UnetLoaderGGUF", unet_name="flux_q4.gguf")
+        model = lora(graph, model, "flux", strength) if strength else model
+        return server.digests(graph, sample(graph, model, steps=1, cfg=1.0, shape="1 16 40 48"))
+
+    want, before = run(Graph()), len(server.log())
+    server.unload()
+    assert run(budgeted("5 MB", "auto")) == want
+    assert "wait in RAM" in server.log()[before:]
 
 
 @on("sim")
