@@ -13,12 +13,15 @@ import torch
 
 from ..errors import PolicyError
 from ..planning.plan import Topology
-from . import ram
+from . import nvml, ram
 
 DeviceLike = torch.device | str | int
 
 _LARGEST_SPLIT_MB = 24  # torch takes nothing below 20
 _TRIAL_PIECES = 8  # a driver may refuse one block that is larger than the card
+# Windows moves other programs' memory off the card for one that needs it. So a card that they have
+# filled still runs a workflow, and we count on this much of it.
+_SURE_SHARE = 1 / 4
 _caps: dict[torch.device, int] = {}
 
 
@@ -217,6 +220,8 @@ class Device:
         else:
             free, total = self._drivers_figures()
             allowed = int(total * self._allowed_share())
+            if (beside_others := self._free_beside_others(free)) is not None:
+                free = min(free, max(beside_others, int(total * _SURE_SHARE) - reserved))
         # Some Intel drivers report the same free memory whatever has been allocated.
         return min(free, max(allowed - reserved, 0)) + idle_cache
 
@@ -230,6 +235,13 @@ class Device:
         if getattr(properties, "is_integrated", False) and not torch.version.hip:
             free = ram.available_bytes()
         return int(free), int(total)
+
+    def _free_beside_others(self, free: int) -> int | None:
+        """What other programs leave, where the driver's `free` does not count them."""
+        properties = self.module.get_device_properties(self.target)
+        if not hasattr(properties, "uuid") or getattr(properties, "is_integrated", False):
+            return None
+        return nvml.free_bytes(str(properties.uuid), free)  # it knows no other maker's card
 
     def _allowed_share(self) -> float:
         """As set by `set_per_process_memory_fraction`. Unset, some allocators give 0 or over 1."""
