@@ -57,6 +57,12 @@ def hold_until_unloaded(holder: Holder, models: list[Any]) -> None:
             loaded.memory_mode_last_held = models
 
 
+def _may_pin() -> bool:
+    """Newer hosts also turn pinning off by themselves, on a GPU whose memory is the RAM."""
+    by_flag = args.disable_pinned_memory
+    return not getattr(comfy.model_management, "DISABLE_PINNED_MEMORY", by_flag)
+
+
 class ComfyHost:
     """ComfyUI, as the memory manager needs it."""
 
@@ -86,7 +92,7 @@ class ComfyHost:
         The watcher sees that growth, and has our idle models unpin.
         """
         limit = int(comfy.model_management.MAX_PINNED_MEMORY)
-        return 0 if args.disable_pinned_memory else limit - limit // 8 if limit > 0 else None
+        return (limit - limit // 8 if limit > 0 else None) if _may_pin() else 0
 
     def pinned_bytes(self) -> int:
         return int(comfy.model_management.TOTAL_PINNED_MEMORY) - self._our_pins
@@ -98,7 +104,7 @@ class ComfyHost:
     def unpin_idle(self, nbytes: int) -> None:
         """Only Dynamic VRAM can, and only in newer versions."""
         unpin = getattr(comfy.model_management, "free_registrations", None)
-        if unpin is not None and not args.disable_pinned_memory:
+        if unpin is not None and _may_pin():
             unpin(nbytes, evict_active=False)
 
     def owns(self, module: torch.nn.Module) -> bool:

@@ -256,6 +256,15 @@ def test_the_host_counts_our_pins_and_gets_them_from_an_idle_model(sim):
     assert sampled(sim, "flux_deep", policy, ONE_STEP, on_demand=True) == want
 
 
+def test_nothing_is_pinned_where_the_host_has_turned_pinning_off_by_itself(sim):
+    scenario(sim, "host_turns_pinning_off")
+    try:
+        sampled(sim, "flux_deep", {"mode": "stream", "vram_budget": "12 MB"}, ONE_STEP)
+        assert sim.call("machine")["pinned"] == 0
+    finally:
+        scenario(sim, "host_turns_pinning_on")
+
+
 def test_weights_wait_in_ram_as_narrow_as_their_file_whatever_their_loader_holds(sim):
     def uploaded(on_demand):
         policy = {"mode": "disk", "vram_budget": "2 MB", "ram_budget": "16 MB"}

@@ -166,6 +166,15 @@ def host_pins_up_to_its_limit(machine):
     management.MAX_PINNED_MEMORY = management.TOTAL_PINNED_MEMORY
 
 
+def host_turns_pinning_off(machine):
+    """As newer hosts do on an integrated GPU, without the user's flag."""
+    comfy.model_management.DISABLE_PINNED_MEMORY = True
+
+
+def host_turns_pinning_on(machine):
+    del comfy.model_management.DISABLE_PINNED_MEMORY
+
+
 def host_unpins(machine):
     comfy.model_management.unpin_memory(kept.pop("pinned"))
     comfy.model_management.MAX_PINNED_MEMORY = kept.pop("limit")
