@@ -6,25 +6,21 @@ Mapped pages would count against the RAM budget, and kill the process if the fil
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import functools
 import io
-import mmap
 import os
 import sys
 import threading
 import weakref
 import zlib
 from pathlib import Path
-from typing import Any
-
-import numpy
-import psutil
 
 from ..errors import CheckpointError
 from ..planning.plan import PAGE_BYTES
-from . import windows
+from . import ram, windows
+from .descriptors import open_to_keep
+from .page_cache import PageCache
 
 PathLike = str | os.PathLike[str]
 
@@ -39,19 +35,20 @@ class ReadOnlyFile:
         self.name = Path(path).name
         self.remedy = "Load the model again."  # should it change
         try:
-            self._file = open(path, "rb", buffering=0)  # noqa: SIM115 - closed with this object
+            self._file = io.FileIO(path, opener=open_to_keep)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "no file can have that name"
-            raise CheckpointError(
-                f"{self.name} cannot be opened: {cause}. Check the file's name and folder."
-            ) from None
+            remedy = "Check the file's name and folder."
+            if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                remedy = "Load fewer models at once, or raise the limit that `ulimit -Hn` shows."
+            raise CheckpointError(f"{self.name} cannot be opened: {cause}. {remedy}") from None
+        self._path = os.path.abspath(path)
         weakref.finalize(self, self._file.close)
         self._seeking = threading.Lock()
         status = os.fstat(self._file.fileno())
         self.size, self._written_at = status.st_size, status.st_mtime_ns
         self._vouched_at = status.st_ctime_ns
         self._samples: dict[tuple[int, int], int] = {}  # checksums, by offset and length
-        self._direct = self._open_direct(path)
         self._idle: dict[bool, list[io.FileIO]] = {
             False: [],
             True: [],
@@ -59,21 +56,26 @@ class ReadOnlyFile:
         for handles in self._idle.values():
             weakref.finalize(self, _close_all, handles)
 
-    def _open_direct(self, path: PathLike) -> int | None:
+    @functools.cached_property
+    def _direct(self) -> int | None:
+        """Opened when it is first needed, since most files are never read past the cache."""
+        own = self._file.fileno()
         if sys.platform == "win32":
-            return self._file.fileno()  # each reader opens its own handle from this one
+            return own  # each reader opens its own handle from this one
         if sys.platform != "darwin" and not (sys.platform == "linux" and hasattr(os, "O_DIRECT")):
             return None
         try:
-            descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+            # Only Linux can open a file again whatever has become of its name.
+            path = self._path if sys.platform == "darwin" else f"/proc/self/fd/{own}"
+            descriptor = open_to_keep(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
             weakref.finalize(self, os.close, descriptor)
             if sys.platform == "darwin":
                 import fcntl
 
                 fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-        except OSError:  # the file system has no direct I/O
+        except OSError:  # as where the file system has no direct I/O
             return None
-        return descriptor if os.path.sameopenfile(descriptor, self._file.fileno()) else None
+        return descriptor if os.path.sameopenfile(descriptor, own) else None
 
     def read(self, offset: int, nbytes: int) -> bytes:
         """For a header: as much of the range as the file has."""
@@ -123,10 +125,9 @@ class ReadOnlyFile:
 
         None means that an ordinary read is called for: the range is cached, or this failed.
         """
-        descriptor = self._direct
         lead = offset % PAGE_BYTES
         always = always and sys.platform != "darwin"  # macOS serves cached pages to any read
-        if descriptor is None or (not always and self._is_cached(offset, nbytes)):
+        if (not always and self._is_cached(offset, nbytes)) or (descriptor := self._direct) is None:
             return None
         span = -(-(lead + nbytes) // PAGE_BYTES) * PAGE_BYTES
         try:
@@ -141,36 +142,25 @@ class ReadOnlyFile:
         return lead
 
     @functools.cached_property
-    def _mapped(self) -> numpy.ndarray[Any, Any] | None:
-        """Never touched; it only gives addresses to ask the system about."""
-        try:
-            mapping = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
-        except (OSError, ValueError):
-            return None
-        return numpy.frombuffer(mapping, numpy.uint8)
+    def _cache(self) -> PageCache:
+        return PageCache(self._file.fileno(), self.size)
 
     def _is_cached(self, offset: int, nbytes: int) -> bool:
-        if sys.platform == "win32":  # which cannot say, so a file that fits is left to its cache
-            return self.size <= psutil.virtual_memory().available
-        if self._mapped is None:
-            return False
-        lead = offset % mmap.PAGESIZE
-        flags = ctypes.create_string_buffer(-(-(lead + nbytes) // mmap.PAGESIZE))
-        address = ctypes.c_void_p(self._mapped.ctypes.data + offset - lead)
-        _libc().mincore(address, ctypes.c_size_t(lead + nbytes), flags)
-        return flags.raw.count(0) <= len(flags) // 20
+        """Where the system does not tell, a file that fits in the cache is left to it."""
+        is_cached = self._cache.holds(offset, nbytes)
+        return self.size <= ram.cache_room_bytes() if is_cached is None else is_cached
 
     def mappings(self) -> list[range] | None:
         """The addresses at which this process maps this very file. None if the system won't say."""
-        if sys.platform != "linux" or self._mapped is None:
+        cache = self._cache
+        if sys.platform != "linux" or cache.address is None:
             return None
         files: dict[range, list[bytes]] = {}
         with contextlib.suppress(OSError):
             for row in map(bytes.split, Path("/proc/self/maps").read_bytes().split(b"\n")[:-1]):
                 files[range(*(int(end, 16) for end in row[0].split(b"-")))] = row[3:5]
         # Compared with our own mapping, since fstat names another device on some file systems.
-        address = self._mapped.ctypes.data
-        own = next((file for span, file in files.items() if address in span), None)
+        own = next((file for span, file in files.items() if cache.address in span), None)
         return [span for span, file in files.items() if file == own] or None
 
     def has_changed(self) -> bool:
@@ -212,8 +202,3 @@ class ReadOnlyFile:
 def _close_all(handles: list[io.FileIO]) -> None:
     for handle in handles:
         handle.close()
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)

@@ -44,10 +44,15 @@ def total_bytes() -> int:
     return min([_installed_bytes(), *limits])
 
 
-def available_bytes() -> int:
+def cache_room_bytes() -> int:
+    """What the system's file cache can grow to."""
     in_groups = (group.available_bytes() for group in CONTAINER.groups())
+    return min([psutil.virtual_memory().available, *in_groups])
+
+
+def available_bytes() -> int:
     commit = [windows.commit_left_bytes()] if sys.platform == "win32" else []
-    return min([psutil.virtual_memory().available, *in_groups, *commit])
+    return min([cache_room_bytes(), *commit])
 
 
 def trim_heap() -> None:

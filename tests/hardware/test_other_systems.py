@@ -13,10 +13,11 @@ import psutil
 import pytest
 import torch
 
-from memory_mode.backend.hardware import files, ram, windows
+from memory_mode.backend.hardware import files, page_cache, ram, windows
 from memory_mode.backend.hardware.files import ReadOnlyFile
 from memory_mode.backend.planning.plan import PAGE_BYTES
 from memory_mode.backend.planning.sizes import GB, MB
+from support.files import read_direct
 from support.models import Stack, inputs, managed, saved, seeded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stands in with Linux's calls")
@@ -72,7 +73,7 @@ def system(monkeypatch):
     monkeypatch.setitem(sys.modules, "msvcrt", runtime)
     monkeypatch.setattr(windows, "io", types.SimpleNamespace(FileIO=Handle))
     monkeypatch.delattr(os, "preadv")
-    for module in (files, ram):
+    for module in (files, page_cache, ram):
         monkeypatch.setattr(module, "sys", types.SimpleNamespace(platform="win32"))
     yield system
     windows._kernel.cache_clear()
@@ -82,12 +83,6 @@ def system(monkeypatch):
 def path(tmp_path):
     (tmp_path / "file").write_bytes(CONTENT)
     return tmp_path / "file"
-
-
-def read_direct(file, offset, nbytes, **options):
-    pages = ram.page_aligned(nbytes + 2 * PAGE_BYTES).numpy().data
-    lead = file.read_direct(pages, offset, nbytes, **options)
-    return None if lead is None else bytes(pages[lead : lead + nbytes])
 
 
 @pytest.mark.parametrize("read", [read_direct, ReadOnlyFile.read])
@@ -156,7 +151,7 @@ def test_on_macos_only_what_is_not_cached_is_read_past_the_cache(path, monkeypat
     monkeypatch.setattr(os, "preadv", lambda *given: used.append(given[0]) or read(*given))
     file = ReadOnlyFile(path)
     assert read_direct(file, 7, 9, always=True) is None  # it would time the cache as the disk
-    monkeypatch.setattr(files, "_libc", lambda: types.SimpleNamespace(mincore=lambda *_: 0))
+    monkeypatch.setattr(page_cache._libc(), "mincore", lambda *_: 0)
     assert read_direct(file, 7, 9) == (None if is_refused else CONTENT[7:16])
     assert used == list(uncached)
     assert file.read(7, 9) == CONTENT[7:16] and used[-1] not in uncached

@@ -7,6 +7,8 @@ import os
 import safetensors
 import torch
 
+from memory_mode.backend.hardware import ram
+from memory_mode.backend.planning.plan import PAGE_BYTES
 from memory_mode.backend.weights.formats.safetensors import open_checkpoint
 
 DTYPE_BITS = {
@@ -61,6 +63,19 @@ def by_us(path):
     checkpoint = open_checkpoint(path)
     tensors = [(key, _described(source.read())) for key, source in checkpoint.tensors.items()]
     return tensors, checkpoint.metadata
+
+
+def drop_from_cache(path):
+    if hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_direct(file, offset, nbytes, **options):
+    pages = ram.page_aligned(nbytes + 2 * PAGE_BYTES).numpy().data
+    lead = file.read_direct(pages, offset, nbytes, **options)
+    return None if lead is None else bytes(pages[lead : lead + nbytes])
 
 
 def overwrite(path, content):

@@ -13,14 +13,8 @@ from torch import nn
 
 import memory_mode
 from memory_mode.backend.hardware.device import Device
+from support.files import drop_from_cache
 from support.models import Stack, expected, inputs, managed, saved, seeded
-
-
-def drop_from_cache(path):
-    if hasattr(os, "posix_fadvise"):
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def like_windows(monkeypatch):
