@@ -12,12 +12,23 @@ export default [
       eqeqeq: "error",
       "prefer-const": "error",
       "no-eval": "error",
+      "no-restricted-syntax": [
+        "error",
+        {
+          selector: "AssignmentExpression > MemberExpression.left[property.name=/^on[a-z]+$/]",
+          message: "Use addEventListener: a handler that returns false swallows the key or click.",
+        },
+      ],
       "no-restricted-properties": [
         "error",
         ...["innerHTML", "outerHTML", "insertAdjacentHTML"].map((property) => ({
           property,
           message: asText,
         })),
+        {
+          property: "link",
+          message: "Newer frontends deprecate a slot's link. Use node.isInputConnected(slot).",
+        },
       ],
     },
   },

@@ -35,14 +35,18 @@ export function ourPlaces(nodes = app.rootGraph.nodes, outer = []) {
  * @returns {{node: GraphNode, widget: NonNullable<GraphNode["widgets"]>[number]} | undefined}
  */
 export function widgetFor({ node, outer }, name) {
-  const input = node.inputs.find((slot) => slot.name === name);
-  if (input?.link === null || input?.link === undefined) {
+  const slot = node.findInputSlot(name);
+  const [input, around] = [node.inputs[slot], outer.at(-1)];
+  if (!input || !node.isInputConnected(slot)) {
     const widget = (input && node.getWidgetFromSlot(input)) ?? widgetNamed(node, name);
     return widget && { node, widget };
   }
-  const [link, around] = [node.graph?.getLink(input.link), outer.at(-1)];
-  const promoted = link?.originIsIoNode && around?.inputs[link.origin_slot];
-  if (!promoted || !around) return undefined; // another node gives the value
+  if (!around?.isSubgraphNode()) return undefined; // another node gives the value
+  // `node.getInputLink` will not do: on a subgraph's node it answers for an output.
+  const promoted = around.subgraph.inputs.find((socket) =>
+    socket.getLinks().some((link) => link.target_id === node.id && link.target_slot === slot),
+  );
+  if (!promoted) return undefined;
   return widgetFor({ node: around, outer: outer.slice(0, -1) }, promoted.name);
 }
 

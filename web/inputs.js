@@ -17,7 +17,7 @@ const ROW_GAP = 4;
 export function tuckInputs(node) {
   const mode = node.widgets?.find(({ name }) => name === "mode");
   const isLinked = (/** @type {string} */ name) =>
-    node.inputs.some((input) => input.name === name && input.link !== null);
+    node.inputs.some((input, slot) => input.name === name && node.isInputConnected(slot));
   const unused = (!isLinked("mode") && UNUSED_BY_MODE[String(mode?.value)]) || [];
   for (const widget of node.widgets?.filter(({ name }) => BUDGETS.includes(name)) ?? []) {
     const isAuto = ["", "auto"].includes(String(widget.value).trim().toLowerCase());

@@ -34,12 +34,12 @@ export class TopBarMeter {
       this.#socket = null;
     } else if (!this.#socket) {
       const socket = (this.#socket = openMeterSocket());
-      socket.onmessage = ({ data }) => this.#draw(JSON.parse(data));
-      socket.onclose = () => {
+      socket.addEventListener("message", ({ data }) => this.#draw(JSON.parse(data)));
+      socket.addEventListener("close", () => {
         if (this.#socket !== socket) return;
         this.#socket = null;
         this.element.classList.add("mm-offline");
-      };
+      });
     }
   }
 

@@ -33,9 +33,13 @@ export class Setting {
       html("label", { class: "mm-row" }, words, this.#input),
       this.#status,
     );
-    this.#input.oninput = () => (this.#isEdited = true);
-    this.#input.onblur = () => this.#save();
-    this.#input.onkeydown = ({ key }) => key === "Enter" && this.#save();
+    // What is typed replaces the value, as in ComfyUI's own fields on the canvas.
+    this.#input.addEventListener("focus", () => this.#input.select());
+    this.#input.addEventListener("input", () => (this.#isEdited = true));
+    this.#input.addEventListener("blur", () => this.#save());
+    this.#input.addEventListener("keydown", ({ key, isComposing }) => {
+      if (key === "Enter" && !isComposing) this.#save();
+    });
   }
 
   /**

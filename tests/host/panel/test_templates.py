@@ -49,7 +49,7 @@ SMALL = {
 }
 _ADD_DIGEST = """() => {
     const saver = app.rootGraph.nodes.find(({ type }) => type.startsWith("Save"));
-    const link = app.rootGraph.links.get(saver.inputs[0].link);
+    const link = saver.getInputLink(0);
     const digest = app.rootGraph.add(LiteGraph.createNode("ProbeDigest"));
     app.rootGraph.getNodeById(link.origin_id).connect(link.origin_slot, digest, 0);
     return String(digest.id);
