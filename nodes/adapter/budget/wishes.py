@@ -27,12 +27,22 @@ def wish_of(graph: Any, node_id: str) -> Wish:
 
 def _typed(graph: Any, name: str, value: Any) -> Any:
     """The host reads a number that is given for a text input as text, and so do we."""
+    passed: set[str] = set()
     while is_link(value):
-        source = graph.get_node(value[0])
+        # The host drops an output whose links are broken, but leaves its nodes in the prompt.
+        source_id = value[0]
+        if not graph.has_node(source_id):
+            raise _unknown(name, f"node #{source_id}, which is not in the workflow")
+        if source_id in passed:
+            raise _unknown(name, f"{node_of(graph, source_id)}, whose links form a loop")
+        passed.add(source_id)
+        source = graph.get_node(source_id)
         if not source["class_type"].startswith("Primitive") or "value" not in source["inputs"]:
-            raise PolicyError(
-                f"{name} comes from {node_of(graph, value[0])}, but a Memory Budget must be known "
-                "before any node runs. Type it in, or connect a String primitive."
-            )
+            early = "but a Memory Budget must be known before any node runs"
+            raise _unknown(name, f"{node_of(graph, source_id)}, {early}")
         value = source["inputs"]["value"]
     return str(value)
+
+
+def _unknown(name: str, source: str) -> PolicyError:
+    return PolicyError(f"{name} comes from {source}. Type it in, or connect a String primitive.")
