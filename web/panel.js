@@ -8,7 +8,7 @@ import { html, show } from "./dom.js";
 import { asGone, freeButton, modelCards } from "./models.js";
 import { Notice } from "./notice.js";
 import { free, getHistory, getSettings, getStats } from "./server.js";
-import { otherSettings } from "./settings.js";
+import { otherSettings, showProblems } from "./settings.js";
 import { timeline } from "./timeline.js";
 
 const POLL_MS = 1000;
@@ -20,6 +20,7 @@ const SPANS = [
 
 export class Panel {
   #notice = new Notice();
+  #problems = html("div", { class: "mm-problems", role: "alert", hidden: true });
   #bars = html("div", { class: "mm-stack" });
   #models = html("div", { class: "mm-stack" });
   #timeline = html("div", { class: "mm-timeline" });
@@ -45,6 +46,7 @@ export class Panel {
     html(
       "div",
       { class: "mm-body" },
+      this.#problems,
       section("Budget for every workflow", this.#budgets.element),
       section("In use now", this.#bars),
       section("Timeline", this.#span, this.#timeline),
@@ -69,6 +71,10 @@ export class Panel {
   constructor() {
     this.#root.addEventListener("click", (event) => this.#clicked(event));
     this.#span.addEventListener("change", () => this.#draw());
+    // The host spares only text fields its one-key shortcuts, but a list is typed into as well.
+    this.#span.addEventListener("keydown", (event) => {
+      if (!event.ctrlKey && !event.metaKey && !event.altKey) event.stopPropagation();
+    });
     document.addEventListener("visibilitychange", () => this.#poll());
     api.addEventListener("reconnected", () => {
       this.#history = null; // a restarted server has another history
@@ -112,6 +118,7 @@ export class Panel {
     for (const setting of [...this.#budgets.settings, ...this.#settings]) {
       if (settings) setting.follow(settings, asked);
     }
+    if (settings) showProblems(this.#problems, settings);
     this.#timer = setTimeout(() => this.#poll(), POLL_MS);
     this.#draw();
   }

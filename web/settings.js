@@ -1,9 +1,11 @@
 // The settings' fields. The server keeps the values, so they hold with no browser open.
 
-import { html } from "./dom.js";
+import { html, show } from "./dom.js";
 import { changeSettings } from "./server.js";
 
 const SAVED_SHOWN_MS = 4000;
+const UNKNOWN = "unknown";
+const REFUSING = "Until both budgets are known, a workflow runs only with a Memory Budget node.";
 
 /** One field. It follows the server's value, except while it holds what the user has typed. */
 export class Setting {
@@ -48,7 +50,8 @@ export class Setting {
    */
   follow(settings, asked) {
     if (asked < this.#savedAt) return;
-    const value = String(settings[this.#name]);
+    const value = String(settings[this.#name] ?? "");
+    this.#input.placeholder = value ? "" : UNKNOWN;
     const isBeingTyped = this.#isEdited && document.activeElement === this.#input;
     if (value !== this.#known && !isBeingTyped) this.#take(value, "");
     else if (!this.#isEdited && asked > this.#savedAt + SAVED_SHOWN_MS) this.#say("");
@@ -63,7 +66,7 @@ export class Setting {
       if (this.#input.value === typed) this.#take(String(settings[this.#name]), "Saved.");
     } catch (error) {
       const cause = /** @type {Error} */ (error).message.replace(this.#name, this.#label);
-      this.#say(`Not saved, so it is still ${this.#known}. ${cause}`, "mm-error");
+      this.#say(`Not saved, so it is still ${this.#known || UNKNOWN}. ${cause}`, "mm-error");
     }
   }
 
@@ -82,6 +85,21 @@ export class Setting {
     this.#status.className = style;
     this.#status.textContent = text;
   }
+}
+
+/**
+ * Shows what the server could not use of its settings file.
+ * @param {HTMLElement} element
+ * @param {MemorySettings} settings
+ */
+export function showProblems(element, { problems, vram_budget, ram_budget }) {
+  const isRefusing = vram_budget === null || ram_budget === null;
+  const texts = [...problems, ...(isRefusing ? [REFUSING] : [])];
+  show(
+    element,
+    texts.map((text) => html("p", { class: "mm-error" }, text)),
+  );
+  element.hidden = !texts.length;
 }
 
 /**

@@ -127,11 +127,13 @@ interface MemoryHistory {
   late_frees: { time: number; text: string }[];
 }
 
+/** A value is null while the settings file leaves it unknown. */
 interface MemorySettings {
-  idle_release_minutes: number;
-  reserved_vram: string;
-  vram_budget: string;
-  ram_budget: string;
+  idle_release_minutes: number | null;
+  reserved_vram: string | null;
+  vram_budget: string | null;
+  ram_budget: string | null;
+  problems: string[];
 }
 
 interface Meter {

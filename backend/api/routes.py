@@ -18,12 +18,14 @@ from ..manager.manager import MANAGER
 from ..monitor.application import Application
 from ..monitor.freeing import FreeRequest
 from ..monitor.results import RESULTS
+from ..monitor.settings import NAMES
 from ..monitor.watcher import Watcher
 from . import snapshot
 
 _DEVICE_PATIENCE_SECONDS = 0.25
 _METER_SECONDS = 1.0
-_LARGEST_BODY_BYTES = 4096
+_LARGEST_BODY_BYTES = 65536
+_READ_ONLY = ("reserved_vram_bytes", "problems")  # of the settings' answer
 _HEADERS = {"Cache-Control": "no-store"}
 
 
@@ -156,12 +158,18 @@ class _Routes:
         return _answer(asdict(freed) | {"text": str(freed)})
 
     async def settings(self, request: web.Request) -> web.Response:
-        await asyncio.to_thread(self._watcher.apply_saved_reserve)
-        in_bytes = {"reserved_vram_bytes": MANAGER.reserved_device_bytes}
-        return _answer(asdict(self._watcher.settings) | in_bytes)
+        saved = await asyncio.to_thread(self._watcher.read_settings)
+        unknown = {name: None for problem in saved.problems for name in problem.names}
+        read_only = {
+            "reserved_vram_bytes": MANAGER.reserved_device_bytes,
+            "problems": [problem.text for problem in saved.problems],
+        }
+        return _answer(asdict(saved.settings) | unknown | read_only)
 
     async def change_settings(self, request: web.Request) -> web.Response:
-        changes = await _body_of(request, list(asdict(self._watcher.settings)))
+        """An answer can be posted back, and then overwrites nothing that was not understood."""
+        body = await _body_of(request, (*NAMES, *_READ_ONLY))
+        changes = {name: body[name] for name in NAMES if body.get(name) is not None}
         try:
             await asyncio.to_thread(self._watcher.change_settings, changes)
         except MemoryModeError as error:

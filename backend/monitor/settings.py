@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import json
-import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from ..errors import PolicyError
 from ..hardware.device import Device
 from ..planning.sizes import format_size, parse_budget
 
-log = logging.getLogger("memory_mode")
-
-FORMAT_VERSION = 1
 OFF = "off"
+BUDGETS = ("vram_budget", "ram_budget")
 _MOST_MINUTES = 7 * 24 * 60
 
 
@@ -54,7 +49,8 @@ class Settings:
                 f"reserved_vram is {self.reserved_vram!r}. Give text such as '2 GB', '10%' or '0'."
             )
         parse_budget(self.reserved_vram, "reserved_vram", ["1 GB", "512 MB", "10%"])
-        for name in ("vram_budget", "ram_budget"):
+        object.__setattr__(self, "reserved_vram", self.reserved_vram.strip() or "0")
+        for name in BUDGETS:
             object.__setattr__(self, name, _checked_total(getattr(self, name), name))
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
@@ -76,30 +72,4 @@ class Settings:
         return nbytes
 
 
-def load_settings(path: Path) -> Settings:
-    """What cannot be used is reported, the rest is used, and the file is left as it is."""
-    settings = Settings()
-    try:
-        stored = json.loads(path.read_bytes())  # as bytes, so that an editor's BOM does no harm
-        if not isinstance(stored, dict) or stored.pop("version", None) != FORMAT_VERSION:
-            raise PolicyError(f"It is not in format {FORMAT_VERSION}.")
-    except FileNotFoundError:
-        return settings
-    except (OSError, ValueError, RecursionError) as error:
-        log.warning("Memory Mode ignores %s: %s Set the settings again in its panel.", path, error)
-        return settings
-    for name, value in stored.items():
-        try:
-            settings = settings.changed({name: value})
-        except PolicyError as error:
-            log.warning("Memory Mode ignores one setting in %s: %s", path, error)
-    return settings
-
-
-def save_settings(settings: Settings, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")  # a crash must not leave half a file
-    # An earlier release refuses a file with a name that it does not know.
-    values = {name: value for name, value in asdict(settings).items() if value != OFF}
-    partial.write_text(json.dumps({"version": FORMAT_VERSION, **values}, indent=2))
-    partial.replace(path)
+NAMES = tuple(asdict(Settings()))

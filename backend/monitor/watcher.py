@@ -16,7 +16,8 @@ from .freeing import Freed, FreeRequest, free
 from .history import History
 from .report import report
 from .run import ModelUse, Run
-from .settings import Settings, load_settings, save_settings
+from .settings import Settings
+from .settings_file import Saved, SettingsFile
 
 log = logging.getLogger("memory_mode")
 
@@ -30,9 +31,12 @@ class Watcher:
 
     def __init__(self, application: Application, settings_path: Path | None = None) -> None:
         self.history = History()
-        self.settings = Settings()
         self.run: Run | None = None  # the prompt that is running
-        self._application, self._settings_path = application, settings_path
+        self._application = application
+        self._file = SettingsFile(settings_path) if settings_path else None
+        # The device is not asked yet: a pack that loads later may still choose another.
+        self.saved = self._file.read() if self._file else Saved()
+        self._logged: set[str] = set()  # the file's problems
         self._prompts = 0
         self._pending: list[FreeRequest] = []
         self._last_busy = time.perf_counter()
@@ -42,9 +46,12 @@ class Watcher:
         self._freeing = threading.RLock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
-        if settings_path is not None:
-            self.settings = load_settings(settings_path)
-        self._is_reserve_due = self.settings.reserved_vram != Settings().reserved_vram
+        self._applied_reserve = Settings().reserved_vram
+        self._log_problems()
+
+    @property
+    def settings(self) -> Settings:
+        return self.saved.settings
 
     def start(self) -> None:
         """The thread starts when there is first something to watch."""
@@ -93,28 +100,40 @@ class Watcher:
     def change_settings(self, changes: dict[str, object]) -> None:
         with self._lock:
             settings = self.settings.changed(changes)
-            reserved = MANAGER.reserved_device_bytes
             if "reserved_vram" in changes:  # one saved for a larger device must not block the rest
-                reserved = settings.reserved_bytes(MANAGER.compute_device())
-            if self._settings_path is not None:
-                save_settings(settings, self._settings_path)
-            self.settings, MANAGER.reserved_device_bytes = settings, reserved
+                settings.reserved_bytes(MANAGER.compute_device())
+            if self._file is None:
+                self.saved = Saved(settings)
+            elif changes:
+                self._file.change({name: getattr(settings, name) for name in changes})
+        self.read_settings()
         self.start()
 
-    def apply_saved_reserve(self) -> None:
-        """Once, and not while packs load: one of them may yet choose another device."""
+    def read_settings(self) -> Saved:
+        """Puts in force what the file says now."""
         with self._lock:
-            if self._is_reserve_due:
-                self._is_reserve_due = False
+            saved = self._file.read() if self._file else self.saved
+            if saved.settings.reserved_vram != self._applied_reserve:
                 try:
-                    reserved = self.settings.reserved_bytes(MANAGER.compute_device())
+                    reserved = saved.settings.reserved_bytes(MANAGER.compute_device())
                 except PolicyError as error:  # saved for a larger device
-                    log.warning("Memory Mode ignores a saved setting: %s", error)
-                else:
-                    MANAGER.reserved_device_bytes = reserved
+                    saved, reserved = saved.without("reserved_vram", error), 0
+                MANAGER.reserved_device_bytes = reserved
+                self._applied_reserve = saved.settings.reserved_vram
+            self.saved = saved
+            self._log_problems()
+        return saved
+
+    def _log_problems(self) -> None:
+        """Each once, though the panel has the file read every second."""
+        texts = [problem.text for problem in self.saved.problems]
+        for text in texts:
+            if text not in self._logged:
+                log.warning("Memory Mode: %s", text)
+        self._logged = set(texts)
 
     def prompt_started(self) -> None:
-        self.apply_saved_reserve()
+        self.read_settings()
         self._free_pending()
         self._prompts += 1
         self.history.begin_prompt()

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import threading
 
 import pytest
@@ -13,8 +14,8 @@ from memory_mode.backend.monitor.watcher import Watcher
 from support.fuzzing import mutations
 
 
-def served(visit):
-    watcher = Watcher(Application())
+def served(visit, settings_path=None):
+    watcher = Watcher(Application(), settings_path)
 
     async def run():
         routes, application = web.RouteTableDef(), web.Application()
@@ -73,6 +74,31 @@ def post(route, data, **headers):
 def test_a_bad_request_gets_one_clear_error(route, data, status, words):
     got, answer = post(route, data)
     assert got == status and words in answer["error"]
+
+
+@pytest.mark.parametrize(
+    ("text", "budgets", "cause"),
+    [
+        ('{"version": 1, "vram_budget": "6 GB"}', ["6 GB", "off"], None),
+        ('{"vram_budget": "6 GB", "ram_budget": "12 GV"}', ["6 GB", None], "'12 GV' is not a size"),
+        ('{"vram_budget": "6 GB", "note": "mine"}', ["6 GB", "off"], "no setting 'note'"),
+        ('{"vram_budget": "6 GB"', [None, None], "line 1, column 23"),
+    ],
+)
+def test_the_settings_answer_can_be_posted_back_and_loses_nothing(tmp_path, text, budgets, cause):
+    path = tmp_path / "settings.json"
+    path.write_text(text)
+
+    async def visit(client):
+        answer = await (await client.get("/memory_mode/settings")).json()
+        return answer, await (await client.post("/memory_mode/settings", json=answer)).json()
+
+    answer, again = served(visit, path)
+    assert answer == again and [answer["vram_budget"], answer["ram_budget"]] == budgets
+    assert [cause in problem for problem in answer["problems"]] == [True] * bool(cause)
+    assert str(tmp_path) not in str(answer)
+    stored = path.read_text()
+    assert stored == text or json.loads(stored).items() >= json.loads(text).items()
 
 
 @pytest.mark.parametrize("route", ["free", "settings"])

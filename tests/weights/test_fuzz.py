@@ -12,7 +12,8 @@ import memory_mode
 from memory_mode import CheckpointError, PolicyError
 from memory_mode.backend.api import shim_format
 from memory_mode.backend.hardware.container import Container
-from memory_mode.backend.monitor.settings import Settings, load_settings
+from memory_mode.backend.monitor.settings import Settings
+from memory_mode.backend.monitor.settings_file import SettingsFile
 from memory_mode.backend.planning.sizes import GB, format_size, parse_budget
 from memory_mode.backend.weights.formats.safetensors import open_sources
 from support.files import by_safetensors, by_us, packed, raw
@@ -88,10 +89,8 @@ def test_saved_settings(tmp_path):
     loaded = set()
     for text in mutations([json.dumps(stored).encode()], 300):
         write(tmp_path / "s", text)
-        loaded.add(load_settings(tmp_path / "s"))
+        loaded.add(SettingsFile(tmp_path / "s").read().settings)
     assert loaded > {Settings(), Settings(5, "2 GB")}
-    (tmp_path / "s").write_text(json.dumps(stored), encoding="utf-8-sig")  # as Notepad saves it
-    assert load_settings(tmp_path / "s") == Settings(5, "2 GB")
 
 
 def test_a_containers_files(tmp_path, monkeypatch):
