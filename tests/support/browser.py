@@ -1,8 +1,11 @@
 """ComfyUI's real frontend in the system's Chromium."""
 
 import os
+import re
 import shutil
 import uuid
+
+from playwright.sync_api import expect
 
 from .watching import until
 
@@ -23,6 +26,24 @@ _BUILD = """([prompt, gap]) => {
             if (widget.name === "control_after_generate") widget.value = "fixed";
         above = node;
     });
+}"""
+# Scrolls the canvas to a node, and gives the point in the page of a widget, or else of its title.
+_POINT = """async (node, name) => {
+    const { canvas } = app;
+    canvas.centerOnNode(node);
+    for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+    canvas.draw(true, true);
+    const y = name ? node.widgets.find((widget) => widget.name === name).last_y + 10 : -15;
+    if (Number.isNaN(y)) return null; // it has not been drawn yet
+    return app.canvasPosToClientPos([node.pos[0] + node.size[0] / 2, node.pos[1] + y]);
+}"""
+_FAIL_ON_DEPRECATED = """() => {
+    LiteGraph.alwaysRepeatWarnings = true;
+    LiteGraph.onDeprecationWarning = [(message) => {
+        const error = new Error(message);
+        const caller = error.stack.split("\\n")[4]; // of what is deprecated
+        if (caller?.includes("/extensions/Memory-Mode")) reportError(error);
+    }];
 }"""
 
 
@@ -49,6 +70,7 @@ class Frontend:
         self.page.goto(self.server.url)
         self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
         self.page.wait_for_selector("#splash-loader", state="hidden")
+        self.page.evaluate(_FAIL_ON_DEPRECATED)
 
     def _note_error(self, error):
         if "/extensions/Memory-Mode" in (error.stack or ""):
@@ -89,13 +111,61 @@ class Frontend:
             [str(node_id), given],
         )
 
-    def set_widget(self, node_id, name, value):
-        script = """(node, name, value) => {
-            const widget = node.widgets.find((widget) => widget.name === name);
-            widget.value = value;
-            widget.callback?.(value);
-        }"""
-        self.node(node_id, script, name, value)
+    def _is_vue(self):
+        return self.page.evaluate("app.extensionManager.setting.get('Comfy.VueNodes.Enabled')")
+
+    def select(self, node_id):
+        self.page.mouse.click(*self.node(node_id, _POINT))
+
+    def show_advanced(self, node_id):
+        """The canvas shows a node's advanced inputs anyway."""
+        if self._is_vue():
+            self.node(node_id, _POINT)
+            self.page.get_by_test_id("advanced-inputs-button").click()
+
+    def enter(self, node_id, name, value):
+        """Gives a node's field a value as a person does, with clicks and keys."""
+        script = "(node, name) => node.widgets.find((widget) => widget.name === name).type"
+        kind = self.node(node_id, script, name)
+        if self._is_vue():
+            self.node(node_id, _POINT)
+            node = self.page.locator(f'[data-node-id="{node_id}"]').first
+            self._enter_in_vue(node, name, kind, str(value))
+        else:
+            point = until(lambda: self.node(node_id, _POINT, name))
+            self._enter_on_canvas(point, kind, str(value))
+
+    def _enter_in_vue(self, node, name, kind, text):
+        role = {"combo": "combobox", "toggle": "switch", "text": "textbox"}[kind]
+        field = node.get_by_role(role, name=name, exact=True)
+        field.click()
+        if kind == "combo":
+            option = self.page.get_by_role("option", name=text, exact=True)
+            option.click()
+            expect(option).to_be_hidden()
+        elif kind == "text":
+            self._type_over(field, text, "Tab")
+            expect(field).not_to_be_focused()
+
+    def _enter_on_canvas(self, point, kind, text):
+        self.page.mouse.click(*point)
+        if kind == "combo":
+            self.page.locator(".litecontextmenu").get_by_text(text, exact=True).click()
+        elif kind != "toggle":
+            self._type_over(self.page.locator(".graphdialog input"), text, "Enter")
+
+    def _type_over(self, field, text, last_key):
+        expect(field).to_be_focused()
+        self.page.keyboard.press("ControlOrMeta+a")
+        self.page.keyboard.type(text)
+        self.page.keyboard.press(last_key)
+
+    def enter_setting(self, label, text):
+        """Types into a field of the panel. Returns the field with the line that answers it."""
+        field = self.panel.get_by_label(re.compile(f"^{label}"))
+        field.click()
+        self._type_over(field, text, "Enter")
+        return field.locator("xpath=../..")
 
     def box(self, node_id):
         """The text box of a node, if it is in the page."""
@@ -113,21 +183,16 @@ class Frontend:
     def prompt(self):
         return self.page.evaluate("async () => (await app.graphToPrompt()).output")
 
-    def set_widgets(self, class_type, **values):
-        self.page.evaluate(
-            """([type, values]) => {
-                for (const node of app.rootGraph.nodes.filter((node) => node.type === type))
-                    for (const widget of node.widgets.filter(({ name }) => name in values)) {
-                        widget.value = values[widget.name];
-                        widget.callback?.(widget.value);
-                    }
-            }""",
-            [class_type, values],
-        )
+    def enter_in(self, class_type, **values):
+        """In the workflow's one node of that type."""
+        script = "(type) => app.rootGraph.findNodesByType(type).map(({ id }) => id)"
+        (node_id,) = self.page.evaluate(script, class_type)
+        for name, value in values.items():
+            self.enter(node_id, name, value)
 
     def queue(self):
         with self.page.expect_response("**/api/prompt") as response:
-            self.page.evaluate("app.queuePrompt(0, 1)")
+            self.page.get_by_test_id("queue-button").click()
         answer = response.value.json()
         assert response.value.ok and not answer["node_errors"], answer
         return answer["prompt_id"]

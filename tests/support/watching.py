@@ -64,6 +64,10 @@ def settings(server, **changes):
         server.request("/memory_mode/settings", asdict(Settings()))
 
 
+def settings_file(server):
+    return server.base / "user" / "__memory_mode" / "settings.json"
+
+
 @contextlib.contextmanager
 def paced_disk(server, bytes_per_second):
     if not hasattr(os, "preadv"):

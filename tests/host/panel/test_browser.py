@@ -29,9 +29,9 @@ def polls(frontend):
 def test_an_example_runs_and_the_panel_shows_and_frees_what_the_endpoint_reports(frontend, sim):
     page, panel = frontend.page, frontend.panel
     frontend.load(example("Low VRAM"))
-    frontend.set_widgets("EmptyLatentImage", width=32, height=32)
-    frontend.set_widgets("KSampler", steps=1)
-    frontend.set_widgets("MemoryMode", vram_budget="32 MB")
+    frontend.enter_in("EmptyLatentImage", width=32, height=32)
+    frontend.enter_in("KSampler", steps=1)
+    frontend.enter_in("MemoryMode", vram_budget="32 MB")
     frontend.run()
 
     stats = sim.stats()
@@ -90,8 +90,8 @@ def test_every_example_is_a_template_with_a_thumbnail_and_is_valid(frontend, sim
     frontend.load(example("One budget"))
     assert frontend.prompt()["1"]["inputs"] == {"vram_budget": "3 GB", "ram_budget": "auto"}
     frontend.load(example("Low RAM"))
-    frontend.set_widgets("EmptyLatentImage", width=32, height=32)
-    frontend.set_widgets("KSampler", steps=1)
+    frontend.enter_in("EmptyLatentImage", width=32, height=32)
+    frontend.enter_in("KSampler", steps=1)
     assert "Ran as disk" in json.dumps(frontend.run())
 
 
@@ -108,13 +108,12 @@ def test_a_budget_that_the_mode_does_not_use_is_tucked_away_unless_set(frontend,
             return node.isWidgetVisible(node.widgets.find(({ name }) => name === "vram_budget"));
         }""")
 
-    for budget, mode, wanted in (
-        ("auto", "layer", False),
-        ("auto", "stream", True),
-        ("2 GB", "layer", True),
+    for entered, budget, wanted in (
+        ({"vram_budget": "auto", "mode": "layer"}, "auto", False),
+        ({"mode": "stream"}, "auto", True),
+        ({"vram_budget": "2 GB", "mode": "layer"}, "2 GB", True),
     ):
-        frontend.set_widgets("MemoryMode", vram_budget=budget)
-        frontend.set_widgets("MemoryMode", mode=mode)
+        frontend.enter_in("MemoryMode", **entered)
         until(lambda wanted=wanted: is_shown() == wanted, seconds=10)
         assert frontend.prompt()["2"]["inputs"]["vram_budget"] == budget
 
@@ -160,14 +159,12 @@ def test_a_hidden_panel_does_not_poll(frontend):
 @pytest.mark.thorough
 def test_settings_are_checked_and_outlive_a_restart_as_does_the_panel(frontend, sim):
     panel = frontend.panel
-    reserve = panel.get_by_label("VRAM for other programs")
     sampled(sim, sampler={"steps": 1})
     expect(panel.locator(".mm-card")).to_contain_text("flux.safetensors")
     with settings(sim):
         for text, answer in (("plenty", "is not a size"), ("64 MB", "Saved.")):
-            reserve.fill(text)
-            reserve.press("Enter")
-            expect(panel.locator('[data-setting="reserved_vram"]')).to_contain_text(answer)
+            expect(frontend.enter_setting("VRAM for other programs", text)).to_contain_text(answer)
+        frontend.page.mouse.move(900, 500)  # under the pointer, the panel keeps its old cards
         sim.stop()
         try:
             expect(panel.locator(".mm-notice")).to_contain_text("not answering")

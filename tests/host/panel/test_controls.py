@@ -1,7 +1,5 @@
 """The panel's controls: the budgets, the other settings, and the buttons on the cards."""
 
-import re
-
 import pytest
 from playwright.sync_api import expect
 
@@ -11,31 +9,24 @@ from support.watching import settings
 from support.workflows import sample, sampled, unet
 
 
-def enter(frontend, label, text):
-    field = frontend.panel.get_by_label(re.compile(f"^{label}"))
-    field.fill(text)
-    field.press("Enter")
-    return field.locator("xpath=../..")
-
-
 def test_settings_are_saved_refused_by_their_label_and_followed(frontend, sim):
     panel = frontend.panel
     with settings(sim, idle_release_minutes=30):
         expect(panel.locator("label").first).to_contain_text("VRAM budget")
         expect(panel.get_by_label("Free the GPU when idle")).to_have_value("30")
-        expect(enter(frontend, "VRAM budget", "6 GB")).to_contain_text("Saved.")
-        refused = enter(frontend, "VRAM budget", "lots")
+        expect(frontend.enter_setting("VRAM budget", "6 GB")).to_contain_text("Saved.")
+        refused = frontend.enter_setting("VRAM budget", "lots")
         expect(refused).to_contain_text("still 6 GB. VRAM budget 'lots' is not a size")
-        refused = enter(frontend, "Free the GPU when idle", "1e")
+        refused = frontend.enter_setting("Free the GPU when idle", "1e")
         expect(refused).to_contain_text("still 30. Free the GPU when idle is '1e'")
         kept = sim.get("/memory_mode/settings")
         assert (kept["vram_budget"], kept["idle_release_minutes"]) == ("6 GB", 30)
 
         frontend.page.route("**/memory_mode/settings", lambda route: route.abort())
         try:
-            refused = enter(frontend, "VRAM for other programs", "1 MB")
+            refused = frontend.enter_setting("VRAM for other programs", "1 MB")
             expect(refused).to_contain_text("ComfyUI is not answering")
-            enter(frontend, "VRAM for other programs", "0")
+            frontend.enter_setting("VRAM for other programs", "0")
         finally:
             frontend.page.unroute("**/memory_mode/settings")
     expect(panel.get_by_label("VRAM budget")).to_have_value("off")
@@ -109,7 +100,7 @@ def test_a_budget_typed_in_the_panel_holds_and_its_peak_is_drawn(frontend, sim):
     shown = frontend.panel.locator(".mm-budgets")
     with settings(sim):
         for label, text in (("VRAM budget", "6 MB"), ("RAM budget", "4 MB")):
-            expect(enter(frontend, label, text)).to_contain_text("Saved.")
+            expect(frontend.enter_setting(label, text)).to_contain_text("Saved.")
         sim.call("machine", capacity=GB)
         sampled(sim, sampler={"steps": 1})
         budget = sim.stats()["budget"]

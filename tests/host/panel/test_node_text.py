@@ -24,7 +24,7 @@ def opened(frontend, is_vue, **layout):
     frontend.build(graph, **layout)
 
 
-def in_a_subgraph(frontend):
+def in_a_subgraph(frontend, node_id=POLICY):
     """Packs the Memory Mode node with its budget promoted. Returns the outer and inner places."""
     script = """(node) => {
         const { subgraph, node: outer } = node.graph.convertToSubgraph(new Set([node]));
@@ -33,7 +33,7 @@ def in_a_subgraph(frontend):
         subgraph.addInput("vram_budget", "STRING").connect(slot, inner);
         return [`${outer.id}`, `${outer.id}:${inner.id}`];
     }"""
-    return frontend.node(POLICY, script)
+    return frontend.node(node_id, script)
 
 
 def shows(frontend, node, text):
@@ -53,13 +53,13 @@ def refused(frontend):
 def test_a_subgraph_shows_its_nodes_result_and_takes_the_offer_of_a_refusal(frontend, is_vue):
     opened(frontend, is_vue)
     outer, inner = in_a_subgraph(frontend)
-    frontend.set_widget(outer, "vram_budget", "3 MB")
+    frontend.enter(outer, "vram_budget", "3 MB")
     frontend.run()
     shows(frontend, outer, f"Memory Mode #{inner}")
     shows(frontend, outer, "does not fit in 3 MB")
     assert "changed" not in frontend.box(outer).inner_text()
 
-    frontend.set_widget(outer, "vram_budget", "1 KB")
+    frontend.enter(outer, "vram_budget", "1 KB")
     shows(frontend, outer, "The inputs have changed")
     refused(frontend)
     box = shows(frontend, outer, "vram_budget is 1 KB")
@@ -78,14 +78,29 @@ def test_a_subgraph_shows_its_nodes_result_and_takes_the_offer_of_a_refusal(fron
     shows(frontend, inner, f"does not fit in {offered}")
 
 
+def test_an_offer_is_taken_by_key_and_reaches_a_budget_promoted_twice(frontend):
+    opened(frontend, is_vue=False)
+    outer, _ = in_a_subgraph(frontend, in_a_subgraph(frontend)[0])
+    frontend.enter(outer, "vram_budget", "1 KB")
+    refused(frontend)
+    box = shows(frontend, outer, "vram_budget is 1 KB")
+    offered = box.get_by_role("button").inner_text().removeprefix("Set vram_budget to ")
+    box.get_by_text("Memory Mode #").first.click()
+    frontend.page.keyboard.press("Tab")
+    frontend.page.keyboard.press("Enter")
+    (policy,) = (n for n in frontend.prompt().values() if n["class_type"] == "MemoryMode")
+    assert policy["inputs"]["vram_budget"] == offered
+
+
 @pytest.mark.parametrize("is_vue", [CANVAS, slow(VUE)])
 def test_a_result_outlives_undo_and_follows_bypass_and_paste(frontend, is_vue):
     opened(frontend, is_vue)
     frontend.run()
     shows(frontend, POLICY, "flux.safetensors: Ran as stream")
-    frontend.node(POLICY, "(node) => { node.mode = 4 }")
+    frontend.select(POLICY)
+    frontend.page.keyboard.press("ControlOrMeta+b")
     assert "Ran as" not in shows(frontend, POLICY, "is bypassed").inner_text()
-    frontend.page.evaluate("app.extensionManager.command.execute('Comfy.Undo')")
+    frontend.page.keyboard.press("ControlOrMeta+z", delay=100)
     shows(frontend, POLICY, "Ran as stream")
 
     paste = """(node) => {

@@ -105,11 +105,8 @@ def test_a_template_is_the_same_under_a_budget_typed_once(frontend, sim, name):
     sim.unload()
     sim.call("machine", capacity=1 << 31)
     with settings(sim, vram_budget="off"):  # which restores the settings afterwards
-        for memory, size in (("vram", VRAM), ("ram", RAM)):
-            field = frontend.panel.locator(f'[data-budget="{memory}"]')
-            field.locator("input").fill(f"{size} MB")
-            field.locator("input").press("Enter")
-            expect(field).to_contain_text("Saved.")
+        for label, size in (("VRAM budget", VRAM), ("RAM budget", RAM)):
+            expect(frontend.enter_setting(label, f"{size} MB")).to_contain_text("Saved.")
         prompt_id = frontend.queue()
         assert sim.wait(prompt_id)[digest] == want
     figures = account(sim)
