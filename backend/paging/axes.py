@@ -1,7 +1,8 @@
 """Along which axes each kind of operation can run in pieces, and whether that keeps its bits.
 
 A kernel that sums chooses its order by the shapes that it is given. So only work in which each
-element, or each attention head, is computed by itself counts as exact.
+element, or each attention head, is computed by itself counts as exact, and only in pieces that are
+large enough to get the kernel that the whole would.
 """
 
 from __future__ import annotations
@@ -12,9 +13,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+
+from . import kitchen
+from .geometry import Geometry
 from .operations import ATTENTION, CONVOLUTIONS, FACTORIES, PRODUCTS, REDUCTIONS, Operand, Operation
 
 _VECTOR = 64  # a CPU rounds the elements after its last whole vector differently
+_FLASH_BLOCK = 64  # the queries in one unit of flash attention's work, and the fewest keys
 _BY_CHANNEL = (
     "upsample_",
     "_upsample_",
@@ -58,6 +64,7 @@ class Axis:
     is_exact: bool = True
     step: int = 1  # pieces are best a multiple of this
     halo: Halo | None = None
+    least_share: float = 0  # of the whole operation: a smaller piece is not exact
 
 
 def axes_of(operation: Operation) -> list[Axis]:
@@ -70,8 +77,11 @@ def axes_of(operation: Operation) -> list[Axis]:
         rule = _by_channel
     elif name in FACTORIES:
         rule = _factory
-    is_foreseen = operation.outputs or (rule is _elementwise and _keeps_its_shape(operation))
-    if rule is None or not is_foreseen or (traits.written and rule is not _elementwise):
+    if traits.written:
+        is_foreseen = rule in (_elementwise, _kitchen_rows) and _keeps_its_shape(operation)
+    else:
+        is_foreseen = bool(operation.outputs)
+    if rule is None or not is_foreseen:
         return []
     return [axis for axis in rule(operation) if axis.size > 1]
 
@@ -119,13 +129,19 @@ def _over(operation: Operation, dims: Any, operands: list[Operand], is_exact: bo
 def _elementwise(operation: Operation) -> list[Axis]:
     written = (operand.geometry for operand in operation.operands if operand.is_written)
     result = next(written, None) or operation.outputs[0]
-    shape, order, axes = result.shape, result.order, []
-    for position, dim in enumerate(order):
-        inner = math.prod(shape[d] for d in order[position + 1 :])
+    shape, axes = result.shape, []
+    for dim in result.order:
         operands = _broadcast(operation.operands, shape, dim)
         outputs = [Along(dim)] * len(operation.outputs)
-        axes.append(Axis(shape[dim], operands, outputs, step=_VECTOR // math.gcd(_VECTOR, inner)))
+        axes.append(Axis(shape[dim], operands, outputs, step=_whole_vectors(result, dim)))
     return axes
+
+
+def _whole_vectors(geometry: Geometry, dim: int) -> int:
+    """The fewest indices of that dimension whose elements fill whole vectors."""
+    order = geometry.order
+    inner = math.prod(geometry.shape[d] for d in order[order.index(dim) + 1 :])
+    return _VECTOR // math.gcd(_VECTOR, inner)
 
 
 def _factory(operation: Operation) -> list[Axis]:
@@ -166,8 +182,40 @@ def _attention(operation: Operation) -> list[Axis]:
             operands = {number: Along(along.dim, group) for number, along in operands.items()}
             operands |= {key.number: Along(dim), given["value"].number: Along(dim)}
             axes.append(Axis(shared, operands, [Along(dim, group)]))
+    axes = [replace(axis, least_share=_least_exact_attention(operation)) for axis in axes]
     if not given["is_causal"]:
         axes += _over(operation, [rows], [query, mask] if mask else [query], False)
+    return axes
+
+
+def _least_exact_attention(operation: Operation) -> float:
+    """Flash attention also divides the keys if heads and queries are too few to fill the card.
+
+    Into how many parts depends on their number, and so does the order of its sums. Torch's
+    `num_splits_heuristic` leaves the keys whole from 1.6 units of work for each multiprocessor.
+    """
+    query, key = (operation.arguments[name].geometry for name in ("query", "key"))
+    if operation.traits.device_type != "cuda":
+        return 0
+    if len(query.shape) != 4 or query.dtype == torch.float64:  # it runs as plain products
+        return math.inf
+    (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+    if query.dtype == torch.float32 or keys <= _FLASH_BLOCK:
+        return 0
+    # With one query, the heads that share a key count as one.
+    units = batch * (key_heads if queries == 1 else heads) * -(-queries // _FLASH_BLOCK)
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    processors: float = max((card.multi_processor_count for card in cards), default=math.inf)
+    return 1.6 * processors / max(units, 1)
+
+
+def _kitchen_rows(operation: Operation) -> list[Axis]:
+    x, axes = operation.operands[0].geometry, []
+    share = kitchen.least_exact_share(operation)
+    for dim, places in kitchen.row_dims(operation):
+        operands = {number: Along(place) for number, place in places.items()}
+        outputs, step = [Along(dim)] * len(operation.outputs), _whole_vectors(x, dim)
+        axes.append(Axis(x.shape[dim], operands, outputs, step=step, least_share=share))
     return axes
 
 
@@ -251,4 +299,5 @@ _RULES: dict[str, Callable[[Operation], list[Axis]]] = {
     **dict.fromkeys(("native_layer_norm", "_fused_rms_norm"), _rows),
     **dict.fromkeys((*REDUCTIONS, "_softmax", "_safe_softmax", "_log_softmax"), _reduction),
     **dict.fromkeys(CONVOLUTIONS, _convolution),
+    **dict.fromkeys(kitchen.ROW_OPERATORS, _kitchen_rows),
 }

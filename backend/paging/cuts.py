@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ..weights.sources import ALIGNMENT, aligned
 from .axes import Axis, axes_of
 from .geometry import Box, Geometry
+from .kitchen import unfused_bytes
 from .operations import Operation
 
 _MOST_CHOICES = 4  # the largest tensors, of which every selection is tried on the device
@@ -47,7 +48,9 @@ class Cut:
     @cached_property
     def is_exact(self) -> bool:
         if self.axes:
-            return all(axis.is_exact for axis in self.axes)
+            pairs = zip(self.axes, self.lengths, strict=True)
+            last = math.prod(((axis.size - 1) % length + 1) / axis.size for axis, length in pairs)
+            return all(axis.is_exact and last >= axis.least_share for axis in self.axes)
         traits = self.operation.traits  # a kernel may sum in another order once the gaps are gone
         return traits.is_elementwise or all(part.is_compact for _, part, _ in self._passing_parts())
 
@@ -123,7 +126,7 @@ class Cut:
             # A part is seldom contiguous, and these kernels copy one that is not.
             parts = (operation.operands[n].geometry.part(box) for n, box in piece.operands.items())
             moving += sum(aligned(part.nbytes) for part in parts if not part.is_dense)
-        temporaries = aligned(int(operation.work_bytes * share))
+        temporaries = aligned(int((operation.work_bytes + unfused_bytes(operation)) * share))
         return moving * (1 + self.overlaps) + temporaries + self.window_bytes
 
     @cached_property

@@ -73,6 +73,8 @@ class _Mode(TorchDispatchMode):
         if self._is_moving_weights():
             return pager.run_aside(traits, args, kwargs)
         if traits.body is not None and self._is_ours(args):
+            if unwatched(pager.needs_pieces, traits, args, kwargs):
+                return unwatched(pager.run, traits, args, kwargs)
             pager.enter_kernel(traits.name, is_compiled=False)
             try:
                 with self, self._as_called(traits):

@@ -35,6 +35,7 @@ class Traits:
         schema, has_kernel = func._schema, functools.partial(_has_kernel, func)
         backend = torch._C._dispatch_key_for_device(device_type)
         self.func, self.name = func, schema.name.removeprefix("aten::")
+        self.device_type = device_type
         self.parameters = [argument.name for argument in schema.arguments]
         self.defaults = {a.name: a.default_value for a in schema.arguments if a.has_default_value()}
         self.written = {

@@ -12,8 +12,10 @@ import torch
 from ..errors import MemoryModeError, UnsupportedError
 from ..planning.sizes import format_size
 from ..weights.sources import aligned
+from .axes import axes_of
 from .cuts import Cut
 from .geometry import Geometry
+from .kitchen import ROW_OPERATORS
 from .operations import Operation, Traits, storage_of, tensors_in
 from .pieces import PiecewiseRun
 from .planner import Step, Use
@@ -136,6 +138,16 @@ class Pager:
             kernel.held.extend(pages)
 
     # Operations
+
+    def needs_pieces(self, traits: Traits, args: Any, kwargs: Any) -> bool:
+        """Whether a library's operator is too large to run whole, and can be cut from outside."""
+        if traits.name not in ROW_OPERATORS:
+            return False
+        operation = self._catalogue.operation(traits, args, kwargs)
+        pages = map(self.table.page_of, tensors_in((*args, *kwargs.values())))
+        movable = [page for page in pages if page and not page.holder]
+        self.table.bury_dead()
+        return whole_bytes(operation, movable) > self.table.room and bool(axes_of(operation))
 
     def run_aside(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         """For the engine's own work on weights, which has its own room and is never paged."""

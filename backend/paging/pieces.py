@@ -87,7 +87,7 @@ class PiecewiseRun:
             new = [value for value in tensors_in([result]) if id(value) not in wholes]
             for number, value in enumerate(new if operation.outputs else ()):
                 wholes[id(value)] = self._store(number, piece, value)
-            if not operation.outputs:
+            if result is not None and not operation.outputs:
                 written = next(o.number for o in operation.operands if o.is_written)
                 return self._operands[written].tensor
         return map_tensors(lambda value: wholes.get(id(value), value), result)

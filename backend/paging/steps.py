@@ -9,6 +9,7 @@ import torch
 
 from ..weights.sources import aligned
 from .cuts import Cut, Large, choose_cut
+from .kitchen import fused_bytes
 from .operations import Operation, Traits, describe, signature
 from .planner import PageId, Step, Use
 
@@ -41,6 +42,7 @@ class Catalogue:
             if len(self._operations) > _MOST_OPERATIONS:
                 self._operations, self._cuts = {}, {}
             operation = self._operations[key] = describe(traits, args, kwargs, self._device)
+            operation.work_bytes += fused_bytes(operation)
         return operation
 
     def cut(self, operation: Operation, pages: Pages, room: int) -> Cut | None:

@@ -97,6 +97,14 @@ def restore_private_name(machine):
     comfy.model_patcher.ModelPatcher._load_list = kept.pop("hidden")
 
 
+def kitchen_in_pieces(machine):
+    return importlib.import_module(".fused", __package__).kitchen_in_pieces(machine)
+
+
+def key_splits(machine):
+    return importlib.import_module(".fused", __package__).key_splits()
+
+
 def become_newer(machine):
     kept["newer"] = contextlib.ExitStack()
     kept["newer"].enter_context(newer_host.behaviours())
@@ -104,6 +112,14 @@ def become_newer(machine):
 
 def become_older(machine):
     kept.pop("newer").close()
+
+
+def recorded_bytes(machine):
+    return sum(graph.physical_bytes for graph in comfy.model_prefetch.MALLOC_GRAPHS.values())
+
+
+def drop_recording(machine):
+    comfy.model_prefetch.cleanup_malloc_graph()
 
 
 def bytes_read(machine, after=None):
