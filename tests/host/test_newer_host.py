@@ -1,10 +1,12 @@
 """ComfyUI 0.33 with the behaviours of 0.45 that concern us."""
 
+import functools
 import sys
 
 import pytest
 
 from memory_mode.backend.planning.sizes import KB, MB
+from support import paged_prompts
 from support.server import Graph
 from support.workflows import NONCES, model_chain, sample, sampled, scenario
 
@@ -63,3 +65,17 @@ def test_the_allocation_compilers_pages_count_as_room_for_activations(newer):
         newer.digests(graph, sample(graph, model, steps=steps))
         kept.append(newer.entry("flux_deep")["held_device_bytes"])
     assert kept[1] > kept[0] - 2 * MB
+
+
+def test_a_paged_step_stays_out_of_the_allocation_compiler_and_has_its_memory(newer):
+    want = paged_prompts.sampled(newer, "flux")
+    peak = newer.call("machine")["peak"] - 8 * MB  # without the compiler's own pages
+    scenario(newer, "drop_recording")
+    newer.unload()
+    newer.call("machine", capacity=peak // 2, activation_bytes=peak // 2)
+    sampled_here = functools.partial(paged_prompts.sampled, newer, "flux", {"mode": "auto"})
+    sampled_here(shape="1 16 8 8")
+    assert scenario(newer, "recorded_bytes") > 0
+    assert sampled_here() == want and scenario(newer, "recorded_bytes") == 0
+    sampled_here(shape="1 16 8 8")
+    assert scenario(newer, "recorded_bytes") > 0  # a step that fits is recorded again

@@ -5,6 +5,7 @@ The host is told that such memory is free, so each call into the model must firs
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER
+from ....backend.paging.mode import THREAD
 from ....backend.planning.policy import Mode, Policy
 from ....backend.runtime.dividing import divide_room, give_up, most_room, must_page
 from ....backend.runtime.guard import MayRedo, guarded
@@ -25,6 +27,7 @@ from ....backend.runtime.unchanged import Unchanged
 from ..monitoring.showing import refusing_for
 from .activations import StepTraces, least_bytes, shapes_of, with_margin
 from .attachment import Attachment
+from .while_paging import pageable_host
 
 _ESTIMATES_ERROR = 8  # the host's estimate is trusted to within this factor
 _TILED = "it did not fit even with paging, so ComfyUI worked in tiles, which can leave seams"
@@ -93,7 +96,8 @@ class RoomGuard:
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         def attempt() -> Any:
-            return call(*map(_unspent, args), **{k: _unspent(v) for k, v in kwargs.items()})
+            with pageable_host() if THREAD.pager else contextlib.nullcontext():
+                return call(*map(_unspent, args), **{k: _unspent(v) for k, v in kwargs.items()})
 
         def prepare() -> tuple[Callable[[], Any], MayRedo | None]:
             if self._model.device.is_cpu:

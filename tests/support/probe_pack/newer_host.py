@@ -5,10 +5,13 @@ import functools
 import threading
 from unittest import mock
 
+import comfy.model_management
+import comfy.model_prefetch
 import comfy.ops
 import comfy.sd
 import torch
 from comfy.ldm.flux.model import Flux
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 
 def _asking_for_storages(builder):
@@ -45,9 +48,8 @@ def _fused_linear(linear, x, activation):
 class AllocationGraph:
     """The allocation compiler's recording. It keeps pages between steps, outside torch's cache."""
 
-    physical_bytes = 8 << 20
-
     def __init__(self, device):
+        self.physical_bytes = min(8 << 20, comfy.model_management.get_total_memory(device) // 4)
         self.is_open = False
         self.pages = torch.empty(self.physical_bytes, dtype=torch.uint8, device=device)
 
@@ -55,6 +57,10 @@ class AllocationGraph:
 def _recording(graphs, forward):
     @functools.wraps(forward)
     def step(self, x, *args, **kwargs):
+        if x.is_meta or not comfy.model_prefetch.malloc_graph_enabled(x.device):
+            return forward(self, x, *args, **kwargs)
+        if _get_current_dispatch_mode() is not None:
+            raise RuntimeError("paging inside the allocation compiler aborts the process")
         graph = graphs.get(threading.get_ident()) or AllocationGraph(x.device)
         graphs[threading.get_ident()] = graph
         if graph.is_open:
@@ -71,6 +77,7 @@ def _recording(graphs, forward):
 def allocation_compiler():
     graphs = {}
     names = {"MALLOC_GRAPHS": graphs, "cleanup_malloc_graph": graphs.clear}
+    names["malloc_graph_enabled"] = lambda device: True
     with (
         mock.patch.multiple("comfy.model_prefetch", create=True, **names),
         mock.patch.object(Flux, "forward", _recording(graphs, Flux.forward)),
