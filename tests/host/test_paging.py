@@ -11,7 +11,7 @@ from support.fixtures import thorough
 from support.paged_prompts import LATENTS, model_of, our_entry, sampled
 from support.server import Graph, PromptError, output
 from support.stand_in import Card
-from support.stand_in.prompts import sample_published
+from support.stand_in.prompts import sample_published, sample_under_budget
 from support.watching import results, texts
 from support.workflows import NONCES, coded
 
@@ -208,6 +208,32 @@ def test_720p_wan_samples_on_a_4_gb_card_where_stock_runs_out(stand_in):
     assert run.steps[-1].uploaded / 12e9 < compute_seconds / 3
     assert run.figures["uploaded_pageable"] < run.figures["uploaded"] / 10
     assert stand_in.entry("wan14_short")["inexact_operations"] == []
+
+
+@pytest.mark.parametrize(
+    ("file", "latent_frames", "card"),
+    [
+        ("wan14_short_int8.safetensors", 21, 4),
+        ("wan14_short_q4.gguf", 21, 4),
+        ("wan14_short_fp8.safetensors", 26, 4),
+        thorough("wan14_short_fp8.safetensors", 61, 8),
+        thorough("wan14_full_fp8.safetensors", 21, 4),
+        thorough("wan14_full_q4.gguf", 21, 4),
+    ],
+)
+def test_a_typed_budget_samples_720p_wan_from_a_stock_loader(
+    stand_in, host, request, file, latent_frames, card
+):
+    if file.endswith(".gguf") and not (host.path / "custom_nodes" / "ComfyUI-GGUF").exists():
+        request.node.add_marker(pytest.mark.optional)
+        pytest.skip("ComfyUI-GGUF is not installed in this ComfyUI")
+    stand_in.call("machine", capacity=card * GB, skips_downloads=True)
+    ram = f"{latent_frames // 3 + 3} GB"
+    run = sample_under_budget(stand_in, file, f"{card} GB", ram, f"1 16 {latent_frames} 90 160")
+    budget, entry = stand_in.stats()["budget"], stand_in.entry(file.partition(".")[0])
+    assert len(run.steps) == 1 and budget["beyond"] == []
+    assert 0 < entry["paged_ram_bytes"] <= budget["peak_ram_bytes"] <= budget["ram_bytes"]
+    assert entry["inexact_operations"] == []
 
 
 def refused_for_ram(stand_in, **changes):

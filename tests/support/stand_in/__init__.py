@@ -3,6 +3,7 @@
 Allocators, streams, events and pinning are torch's own. Bytes, calls and host time are real, and
 values mean nothing: whatever is read from the device is zero. Events measure a virtual clock, on
 which uploads move 12 GB/s (half that from pageable memory) and matrix products run at 50 TFLOPS.
+Under ComfyUI, comfy-kitchen's CUDA backend is on, and its kernels do nothing and take no time.
 It has no cuDNN, Triton or CUDA graphs, sees no races, and its pool does not fragment.
 
 The runtime must be preloaded, so it needs a process of its own:

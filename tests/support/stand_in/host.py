@@ -1,10 +1,10 @@
-"""Keeps a ComfyUI on the stand-in away from kernels that reach past it, to the driver."""
+"""Has a ComfyUI on the stand-in run what it runs on an NVIDIA card, short of the driver."""
 
 import contextlib
 import functools
 
 import comfy.ops
-import comfy_kitchen
+import comfy_kitchen.backends.cuda
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -17,12 +17,18 @@ def _attention(query, *args, **kwargs):
         return torch.nn.functional.scaled_dot_product_attention(query, *args, **kwargs)
 
 
+class _NoKernels:
+    """comfy-kitchen's compiled module. Its Python still allocates, and takes every address."""
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: True  # those that may decline a case say that they took it
+
+
 def avoid_the_driver():
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     comfy.ops.scaled_dot_product_attention = _attention  # the host's own asks for cuDNN first
-    for backend in ("cuda", "triton"):
-        comfy_kitchen.registry.disable(backend)
+    comfy_kitchen.backends.cuda._C = _NoKernels()
 
 
 @functools.cache

@@ -4,6 +4,7 @@ Run with ComfyUI's Python: make_published.py COMFYUI_DIR MODELS_DIR
 """
 
 import importlib
+import importlib.util
 import json
 import math
 import sys
@@ -80,6 +81,26 @@ def write(folder, name, tensors):
         file.truncate(8 + len(text) + end)
 
 
+def write_gguf(name, shapes):
+    """As a published Q4_K_S file: the blocks' matrices are quantised, and vectors are float32."""
+    import gguf
+
+    path, kinds = OUT / "diffusion_models" / f"{name}.gguf", gguf.GGMLQuantizationType
+    writer, nbytes = gguf.GGUFWriter(path, "wan"), 0
+    for key, shape in shapes.items():
+        kind = kinds.F32 if len(shape) != 2 else kinds.Q4_K if "blocks" in key else kinds.F16
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size = math.prod(shape) // block * block_bytes
+        writer.add_tensor_info(key, shape, None, size, kind)
+        nbytes += writer.ggml_pad(size, writer.data_alignment)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with open(path, "ab") as file:
+        file.truncate(writer.ggml_pad(file.tell(), writer.data_alignment) + nbytes)
+
+
 def quantised(plain, matrices, dtype, host_format):
     tensors = dict(plain)
     for layer, shape in matrices.items():
@@ -110,6 +131,8 @@ if __name__ == "__main__":
         for kind, formats in QUANTISED.items():
             write("diffusion_models", f"{family}_{kind}", quantised(plain, matrices, *formats))
         write("loras", family, lora(matrices))
+        if family.startswith("wan") and importlib.util.find_spec("gguf"):
+            write_gguf(f"{family}_q4", shapes)
     config = json.loads((HOST / "comfy/text_encoders/t5_config_xxl.json").read_text())
     encoder = T5(config, None, **ON_META).state_dict()
     write("text_encoders", "t5xxl_fp8", {key: ("F8_E4M3", t.shape) for key, t in encoder.items()})

@@ -59,6 +59,18 @@ def sample_published(
     return sample_model(server, graph, model, steps, given)
 
 
+def sample_under_budget(server, file, vram, ram, shape):
+    """One step of a Wan of `make_published`, from its usual loader, beside a Memory Budget."""
+    graph = workflows.budgeted(vram, ram)
+    if file.endswith(".gguf"):
+        model = graph.add("UnetLoaderGGUF", unet_name=file)
+    else:
+        model = graph.add("UNETLoader", unet_name=file, weight_dtype="default")
+    sizes = {"context": INPUTS["wan14"][0], "shape": shape}
+    given = graph.add("ProbeZeroInputs", **sizes, nonce=next(workflows.NONCES))
+    return sample_model(server, graph, model, 1, given)
+
+
 def sample_model(server, graph, model, steps=3, given=None, cfg=1.0):
     """By default at 1024 x 1024, and without guidance, so that a step is one call of the model."""
     given = given or graph.add("ProbeFluxInputs", nonce=next(workflows.NONCES))
