@@ -7,7 +7,7 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB, format_size
 from support.server import Graph
-from support.watching import free, held_open, history, now, settings, until
+from support.watching import free, held_open, history, now, settings, settings_file, until
 from support.workflows import NONCES, model_chain, sample, sampled, unet
 
 ONE_STEP = {"steps": 1}
@@ -169,10 +169,11 @@ def test_an_idle_device_is_released_with_no_browser(sim):
     sampled(sim, sampler=ONE_STEP)
     since = now(sim)
     assert used(sim) > 0
+    settings_file(sim).unlink(missing_ok=True)
     with settings(sim, idle_release_minutes=0.005):
         until(lambda: used(sim) == 0)
-        stored = json.loads((sim.base / "user/__memory_mode/settings.json").read_text())
-    assert stored == {"version": 1, "idle_release_minutes": 0.005, "reserved_vram": "0"}
+        stored = json.loads(settings_file(sim).read_text())
+    assert stored == {"version": 1, "idle_release_minutes": 0.005}
     assert "nothing had run" in until(lambda: history(sim, since)["events"])[0]["text"]
 
 
