@@ -60,9 +60,10 @@ def paged_activations(
     if nbytes is None:
         reserves = MANAGER.headroom(target) + MANAGER.reserved_device_bytes
         nbytes = max(MANAGER.room(target, 0, reserves), target.free_bytes() // 2)
-    pager = Pager(Swap(target, MANAGER), is_strict=not wanted.is_auto)
+    swap = Swap(target, MANAGER, check_cancel=MANAGER.check_cancel)
+    pager = Pager(swap, is_strict=not wanted.is_auto)
     ram_limit = max(ram.spare_bytes(), ram.available_bytes() // 2)
     with contextlib.ExitStack() as stack:
-        stack.callback(pager.swap.release)
+        stack.callback(swap.release)
         stack.enter_context(paging(pager, nbytes, ram_limit, is_moving_weights))
         yield PagedActivations(pager)

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -38,6 +38,7 @@ class MemoryManager:
 
     def __init__(self) -> None:
         self.host: Host | None = None
+        self.check_cancel: Callable[[], None] = lambda: None  # the host's, which raises to cancel
         self.reserved_device_bytes = 0  # the user's: what `auto` budgets leave for other programs
         self.totals: Totals | None = None  # while a prompt runs under a Memory Budget
         self._lock = threading.RLock()

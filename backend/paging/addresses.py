@@ -2,7 +2,8 @@
 
 Triton, DLPack and ctypes ask the tensor for its address, so those methods are watched. A compiled
 extension is handed the tensor itself and asks nothing, so calls of such functions are watched too,
-through the interpreter's profile hook. Both last only while something is paged.
+through the interpreter's profile hook. A few more methods are mended, which torch keeps from a
+dispatch mode or breaks under one. All of it lasts only while something is paged.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import Any, Protocol
 import torch
 
 _METHODS = ("data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__")
+_CONVERSIONS = ("__float__", "__index__", "__complex__", "__bool__")
 # From Python 3.12 on, removing the hook rewrites all running code, so a free function stands in.
 _NO_HOOK: Any = slice if sys.version_info >= (3, 12) else None
 _DEPTH = 3  # of containers and attributes, through which a caller's tensors are looked for
@@ -82,6 +84,30 @@ def _printing(method: Callable[..., str]) -> Callable[..., str]:
     return call
 
 
+def _converting(method: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    """`torch.tensor([x[0], x[1]])` turns dispatch modes off while it reads those numbers."""
+
+    def call(tensor: torch.Tensor) -> Any:
+        if threading.get_ident() not in _keepers:
+            return method(tensor)
+        keys, set_excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with set_excluded(keys.Python, False), set_excluded(keys.PythonTLSSnapshot, False):
+            return method(tensor)
+
+    return call
+
+
+def _constructing(new: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Under a dispatch mode, `Subclass(data)` fails: the mode has already made it a `Tensor`."""
+
+    def call(kind: type[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        if kind is torch.Tensor or threading.get_ident() not in _keepers:
+            return new(kind, *args, **kwargs)
+        return new(torch.Tensor, *args, **kwargs).as_subclass(kind)
+
+    return call
+
+
 def _patch(name: str, wrap: Callable[[Any], Any]) -> None:
     own = vars(torch.Tensor).get(name)
     setattr(torch.Tensor, name, wrap(getattr(torch.Tensor, name)))
@@ -115,6 +141,29 @@ def _within_reach(values: Iterable[Any], depth: int = _DEPTH) -> Iterator[torch.
             yield from _within_reach(list(vars(value).values()), depth - 1)
 
 
+@contextlib.contextmanager
+def _surviving_errors(caller: FrameType, undo: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """An error in the hook stops the call, as it must, but Python then removes the hook.
+
+    The caller may catch the error and go on, so a trace function, which is shown the error before
+    the caller is, puts the hook back.
+    """
+    try:
+        yield
+    except BaseException:
+        hook, tracer, callers_tracer = sys.getprofile(), sys.gettrace(), caller.f_trace
+
+        def put_back(frame: FrameType, event: str, error: Any) -> Any:
+            frame.f_trace = callers_tracer
+            sys.settrace(tracer)
+            sys.setprofile(hook)
+
+        undo()
+        caller.f_trace = put_back
+        sys.settrace(lambda *_: None)
+        raise
+
+
 def _profile_hook(keeper: Keeper) -> Callable[[FrameType, str, Any], None]:
     """The hook is not shown a call's arguments, so it takes all that the caller could pass."""
     began, to_dlpack = [keeper.clock], torch._C._to_dlpack
@@ -131,12 +180,14 @@ def _profile_hook(keeper: Keeper) -> Callable[[FrameType, str, Any], None]:
                 kernels.pop()
                 keeper.leave_kernel()
         elif function is to_dlpack:  # its capsule outlasts the call
-            keeper.hold(tensors_of(frame), _asker(frame), began[-1])
+            with _surviving_errors(frame):
+                keeper.hold(tensors_of(frame), _asker(frame), began[-1])
         elif _is_pybinds(type(function.__self__).__name__) and _takes_tensors(function):
             name = f"{function.__module__}.{function.__name__}"
             keeper.enter_kernel(name)
+            with _surviving_errors(frame, keeper.leave_kernel):
+                keeper.hold(tensors_of(frame), name, began[-1])
             kernels.append(function)
-            keeper.hold(tensors_of(frame), name, began[-1])
 
     def tensors_of(frame: FrameType) -> list[torch.Tensor]:
         names = frame.f_locals
@@ -167,7 +218,10 @@ def watching_addresses(keeper: Keeper) -> Iterator[None]:
         if not _keepers:
             for name in (name for name in _METHODS if hasattr(torch.Tensor, name)):
                 _patch(name, _watched)
+            for name in _CONVERSIONS:
+                _patch(name, _converting)
             _patch("__repr__", _printing)
+            _patch("__new__", _constructing)
         _keepers[thread] = keeper
     try:
         if not is_profiled:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,15 +17,13 @@ from ..errors import UnsupportedError
 from ..planning.sizes import format_size
 from ..weights.compiling import never_compiled
 from .addresses import unwatched, watching_addresses
-from .geometry import Geometry, view_without_data
-from .operations import Traits, map_tensors, traits_of
+from .operations import tensors_in, traits_of
 from .pager import Pager
+from .views import change_view, view
 
 log = logging.getLogger("memory_mode")
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_callers_state = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
-_ONLY_RELABEL = ("view_as_real", "view_as_complex", "_conj", "_neg_view", "detach", "alias")
 
 
 class _Thread(threading.local):
@@ -46,6 +43,8 @@ def _dispatches(kind: Any) -> bool:
 class _Mode(TorchDispatchMode):
     """Takes operations apart until each is a view, or one kernel whose memory can be foreseen."""
 
+    supports_higher_order_operators = True  # so that they are refused in our words
+
     def __init__(self, pager: Pager, is_moving_weights: Callable[[], bool]) -> None:
         super().__init__()
         self._is_moving_weights = is_moving_weights
@@ -53,7 +52,7 @@ class _Mode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way imports the whole compiler; `never_compiled` does the same job
+        return False  # `never_compiled` does the same job, at no cost for each operation
 
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,53 +64,38 @@ class _Mode(TorchDispatchMode):
                 return self.__torch_dispatch__(func, types, args, kwargs)
         if pager.is_moving:
             return func(*args, **kwargs)
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            raise UnsupportedError(
+                f"'{func.name()}' cannot run while activations are paged, since it is compiled. "
+                "Turn off the option that brings it, such as an attention mode, or allow more VRAM."
+            )
         traits = traits_of(func, self._device_type)
+        if traits.is_view and not traits.is_composite:
+            return unwatched(view, pager.table, traits, args, kwargs)
+        if not unwatched(self._is_ours, args, kwargs):
+            return unwatched(traits.run, args, kwargs)
         if traits.is_composite:
-            return self._take_apart(traits, args, kwargs)
-        if traits.is_view:
-            return unwatched(self._view, traits, args, kwargs)
+            with self, traits.in_parts():
+                return func._op_dk(COMPOSITE, *args, **kwargs)
         if self._is_moving_weights():
             return pager.run_aside(traits, args, kwargs)
-        if traits.body is not None and self._is_ours(args):
-            if unwatched(pager.needs_pieces, traits, args, kwargs):
-                return unwatched(pager.run, traits, args, kwargs)
+        if traits.changes_view and unwatched(change_view, pager.table, traits, args, kwargs):
+            return args[0]
+        if traits.body is not None and not unwatched(pager.needs_pieces, traits, args, kwargs):
             pager.enter_kernel(traits.name, is_compiled=False)
             try:
-                with self, self._as_called(traits):
+                with self, traits.in_parts():
                     return traits.body(*args, **kwargs)
             finally:
                 pager.leave_kernel()
         return unwatched(pager.run, traits, args, kwargs)
 
-    def _is_ours(self, args: Any) -> bool:
-        target = self._pager.device.target
-        return any(isinstance(arg, torch.Tensor) and arg.device == target for arg in args)
-
-    def _take_apart(self, traits: Traits, args: Any, kwargs: Any) -> Any:
-        with self, self._as_called(traits):
-            return traits.func._op_dk(COMPOSITE, *args, **kwargs)
-
-    @contextlib.contextmanager
-    def _as_called(self, traits: Traits) -> Iterator[None]:
-        """Torch's own choice of kernels depends on state that it hides from a dispatch mode."""
-        with _callers_state(), contextlib.ExitStack() as stack:
-            # A rule that has been applied to the whole must not be applied to the parts again.
-            if traits.has_autocast_rule:
-                stack.enter_context(torch._C._DisableAutocast())
-            if traits.has_view_rule:
-                stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
-            yield
-
-    def _view(self, traits: Traits, args: Any, kwargs: Any) -> Any:
-        """A view of a page that is away needs no data."""
-        base, func = args[0], traits.func
-        page = self._pager.table.page_of(base)
-        is_relabelling = traits.name in _ONLY_RELABEL or func is torch.ops.aten.view.dtype
-        if page is None or page.is_on_device or is_relabelling:
-            return func(*args, **kwargs)
-        whole = torch.empty(page.nbytes // base.itemsize, dtype=base.dtype, device="meta")
-        views = func(whole.as_strided(*Geometry.of(base)[:3]), *args[1:], **kwargs)
-        return map_tensors(lambda view: view_without_data(base, Geometry.of(view)), views)
+    def _is_ours(self, args: Any, kwargs: Any) -> bool:
+        """Whether it uses our device, or names it as the place for its result."""
+        values, target = (*args, *kwargs.values()), self._pager.device.target
+        return any(tensor.device == target for tensor in tensors_in(values)) or any(
+            isinstance(value, torch.device) and value.type == target.type for value in values
+        )
 
 
 @contextlib.contextmanager
@@ -129,8 +113,9 @@ def paging(
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(pager.device.keeping_blocks_whole())
-            if "torch._dynamo" in sys.modules:  # compiled code would allocate and compute unseen
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # Compiled code would allocate and compute unseen. This also imports the compiler, as
+            # runs on shapes soon would, before there are patched methods for it to remember.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             # As in inference mode, so that attention arrives whole under `no_grad` too.
             stack.enter_context(torch._C._AutoDispatchBelowAutograd())
             stack.enter_context(_Mode(pager, is_moving_weights))

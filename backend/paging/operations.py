@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +24,16 @@ _FILLS = ("empty", "zeros", "ones", "full")
 FACTORIES = {*_FILLS, *(f"new_{name}" for name in _FILLS)}
 # These look only at their operand's shape, dtype and device.
 _BLIND = {f"{name}_like" for name in (*_FILLS, "rand", "randn")} | FACTORIES - {*_FILLS}
-_BLIND |= {"new_empty_strided", "_has_compatible_shallow_copy_type", "is_pinned"}
+_BLIND |= {"new_empty_strided", "_has_compatible_shallow_copy_type", "is_pinned", "is_set_to"}
+# Their schemas do not say that they return views, or that batch norms write these.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_UNDECLARED_WRITES = {"running_mean", "running_var"}
+# These are made of other operators, but choose other ones if they can see a dispatch mode.
+_NOT_TAKEN_APART = {"linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_matrix_rank"}
+
+_FOR_PARTS = ("Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor")
+_AUTOCAST = [key for key in torch._C.DispatchKey.__members__ if "Autocast" in key]
+_callers_state = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 
 # The plain method, which `addresses` does not watch.
 storage_of: Callable[[torch.Tensor], torch.UntypedStorage] = torch._C.TensorBase.untyped_storage
@@ -41,19 +52,25 @@ class Traits:
         self.written = {
             a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write
         }
-        self.is_view = func.is_view or self.name == "_unsafe_view"
+        self.is_view = func.is_view or self.name in _UNDECLARED_VIEWS
+        self.changes_view = torch.Tag.inplace_view in func.tags
         self.is_blind = self.name in _BLIND
         self.is_long = self.name in {ATTENTION, *PRODUCTS, *CONVOLUTIONS}
         self.is_elementwise = self.name in COPIES or (
             torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
         )
-        self.has_autocast_rule = has_kernel(f"Autocast{backend}")
-        self.has_view_rule = self.is_view and has_kernel("ADInplaceOrView")
+        has_parts = has_kernel("CompositeImplicitAutograd")
         # Attention stays whole, so that one rule splits it whichever kernel it would choose.
         self.is_composite = (
-            self.name != ATTENTION
-            and has_kernel("CompositeImplicitAutograd")
+            self.name not in {ATTENTION, *_NOT_TAKEN_APART}
+            and has_parts
             and not any(map(has_kernel, (backend, "CompositeExplicitAutograd")))
+        )
+        # A rule that has been applied to the whole must not be applied to the parts again.
+        rules = (*_AUTOCAST, "ADInplaceOrView") if has_parts else _AUTOCAST
+        due = (*_FOR_PARTS, *(key for key in rules if not has_kernel(key)))
+        self._keys_for_parts = functools.reduce(
+            operator.or_, (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(k)) for k in due)
         )
         bodies = getattr(OPDEFS.get(func.name()), "_backend_fns", {})
         # Of an operator that is written in Python, whose temporaries can then be paged too.
@@ -61,6 +78,24 @@ class Traits:
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+    # Torch turns off autocast, conjugate views and more while a dispatch mode has an operation.
+    # Kernels call other operators, and would compute something else without them.
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """From inside a dispatch mode, as it would have run without that mode."""
+        with _callers_state():
+            off = torch._C._dispatch_tls_local_exclude_set()
+        off |= torch._C._dispatch_tls_local_exclude_set() - self._keys_for_parts
+        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), off):
+            return self.func(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def in_parts(self) -> Iterator[None]:
+        """The same state, for a mode that has entered itself again in order to see the parts."""
+        off = torch._C._dispatch_tls_local_exclude_set() - self._keys_for_parts
+        with _callers_state(), torch._C._ExcludeDispatchKeyGuard(off):
+            yield
 
 
 traits_of = functools.cache(Traits)
@@ -71,6 +106,11 @@ def _has_kernel(func: Any, key: str) -> bool:
         return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
     except RuntimeError:  # no such key, or an operator that only TorchScript knows
         return False
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a `Geometry` and its storage say all that there is to it."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -118,6 +158,9 @@ class Operation:
     outputs: list[Geometry]  # its new tensors; empty also if they cannot be foreseen
     output_bytes: list[int]  # of each of them; empty if they are made on another device
     work_bytes: int  # its kernel's temporaries. It grows if the device runs out all the same.
+    # The operands that no copy can stand in for: it may write them unannounced, keep or change
+    # their views, or look beyond those.
+    bound: set[int]
 
 
 @dataclass(frozen=True)
@@ -150,26 +193,30 @@ def describe(traits: Traits, args: Any, kwargs: Any, device: torch.device) -> Op
     target = torch.device(kwargs.get("device") or device)
     if target.type == device.type and target.index is None:
         target = device
-    outputs, growth = _run_on_shapes(traits, args, kwargs)
+    outputs, growth, bound = _run_on_shapes(traits, args, kwargs)
+    bound |= {named[name].number for name in _UNDECLARED_WRITES if named.get(name)}
+    if traits.changes_view or "as_strided" in traits.name:
+        bound = set(range(len(operands)))
     work = growth + sum(_copy_bytes(traits, one, operands, target != device) for one in operands)
     if traits.name == ATTENTION:  # a float for each row, and the mask in the query's dtype
         query, mask = named["query"].geometry, named["attn_mask"]
         work += aligned(query.nbytes // query.dtype.itemsize // max(query.shape[-1], 1) * 4)
         work += aligned(mask.geometry._replace(dtype=query.dtype).nbytes) if mask else 0
     sizes = [aligned(output.nbytes) for output in outputs] if target == device else []
-    return Operation(traits, named, operands, outputs, sizes, work)
+    return Operation(traits, named, operands, outputs, sizes, work, bound)
 
 
-def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometry], int]:
-    """The new outputs, and the bytes by which it enlarges its operands."""
+def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometry], int, set[int]]:
+    """The new outputs, the bytes by which it enlarges its operands, and those that are bound."""
     if traits.name == ATTENTION:  # on meta it would be the matrix of all pairs, and contiguous
         query, value = Geometry.of(args[0]), args[2]
-        return [query._replace(shape=(*query.shape[:-1], value.shape[-1])).packed()], 0
+        return [query._replace(shape=(*query.shape[:-1], value.shape[-1])).packed()], 0, set()
     args, kwargs = map_tensors(lambda tensor: Geometry.of(tensor).on_meta(), (args, kwargs))
     if "device" in traits.parameters:
         kwargs |= {"device": torch.device("meta")}
     kwargs = {k: v for k, v in kwargs.items() if k not in ("generator", "pin_memory")}
-    given = [storage_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))]
+    operands = tensors_in((*args, *kwargs.values()))
+    given, views = list(map(storage_of, operands)), list(map(Geometry.of, operands))
     before = sum(storage.nbytes() for storage in given)
     try:
         if traits.name == "cudnn_convolution":  # it has no meta kernel
@@ -179,11 +226,19 @@ def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometr
         else:
             result = traits.func(*args, **kwargs)
     except Exception:  # noqa: BLE001 - its shapes depend on values, or the real call will say why
-        return [], 0
-    known = {storage._cdata for storage in given}
-    new = [t for t in tensors_in([result]) if t.layout == torch.strided]
-    outputs = [Geometry.of(t) for t in new if storage_of(t)._cdata not in known]
-    return outputs, sum(storage.nbytes() for storage in given) - before
+        keeps_shapes = traits.is_elementwise and "out" not in traits.written
+        named = traits.named(args, kwargs)
+        resized = [] if keeps_shapes else tensors_in(map(named.get, traits.written))
+        return [], 0, {n for n, one in enumerate(operands) if any(one is t for t in resized)}
+    known = {storage._cdata: number for number, storage in enumerate(given)}
+    bound = {number for number, one in enumerate(operands) if Geometry.of(one) != views[number]}
+    outputs = []
+    for tensor in filter(is_plain, tensors_in([result])):
+        if (number := known.get(storage_of(tensor)._cdata)) is None:
+            outputs.append(Geometry.of(tensor))
+        elif tensor is not operands[number]:
+            bound.add(number)
+    return outputs, sum(storage.nbytes() for storage in given) - before, bound
 
 
 def _copy_bytes(traits: Traits, operand: Operand, operands: list[Operand], leaves: bool) -> int:
@@ -192,7 +247,8 @@ def _copy_bytes(traits: Traits, operand: Operand, operands: list[Operand], leave
     if name in COPIES and (leaves or not all(other.is_on_device for other in operands)):
         is_direct = len({other.geometry for other in operands}) == 1 and geometry.is_dense
         return 0 if is_direct or not operand.is_on_device else aligned(geometry.nbytes)
-    if traits.is_elementwise or traits.is_blind or name in REDUCTIONS or name == "cat":
+    takes_any_strides = traits.is_elementwise or name in REDUCTIONS or name == "cat"
+    if takes_any_strides or traits.is_blind or traits.changes_view:
         return 0
     steps = [stride for size, stride in zip(*geometry[:2], strict=True) if size > 1]
     if name in PRODUCTS or name == ATTENTION:

@@ -16,7 +16,7 @@ from .axes import axes_of
 from .cuts import Cut
 from .geometry import Geometry
 from .kitchen import ROW_OPERATORS
-from .operations import Operation, Traits, storage_of, tensors_in
+from .operations import Operation, Traits, is_plain, storage_of, tensors_in
 from .pieces import PiecewiseRun
 from .planner import Step, Use
 from .steps import Catalogue, distinct, step_of, whole_bytes
@@ -152,24 +152,22 @@ class Pager:
     def run_aside(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         """For the engine's own work on weights, which has its own room and is never paged."""
         self.hold(tensors_in((*args, *kwargs.values())), "a weight's loading", None)
-        return traits.func(*args, **kwargs)
+        return traits.run(args, kwargs)
 
     def run(self, traits: Traits, args: Any, kwargs: Any) -> Any:
-        tensors, target = tensors_in((*args, *kwargs.values())), self.device.target
-        given = kwargs.get("device")
-        if not (given and torch.device(given).type == target.type):
-            if not any(tensor.device == target for tensor in tensors):
-                return traits.func(*args, **kwargs)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        tensors = tensors_in((*args, *kwargs.values()))
+        # Autocast turns gradients on while it casts a weight, also under `no_grad`.
+        is_recording = torch.is_grad_enabled() and traits.name != "_to_copy"
+        if is_recording and any(tensor.requires_grad for tensor in tensors):
             raise UnsupportedError(
                 f"Paged activations are for inference, and '{traits.name}' would record a "
                 "gradient. Run it under torch.no_grad() or torch.inference_mode()."
             )
         pages = [None if traits.is_blind else self.table.page_of(tensor) for tensor in tensors]
-        is_plain = all(t.layout == torch.strided and not t.is_nested for t in tensors)
-        if traits.name == "record_stream" or not is_plain or not self._is_at_home():
-            self._hold(filter(None, pages), "another stream" if is_plain else traits.name, None)
-            return traits.func(*args, **kwargs)
+        are_plain = all(map(is_plain, tensors))
+        if traits.name == "record_stream" or not are_plain or not self._is_at_home():
+            self._hold(filter(None, pages), "another stream" if are_plain else traits.name, None)
+            return traits.run(args, kwargs)
         if self._kernels and self._kernels[-1].is_compiled:
             self._hold(filter(None, pages), self._kernels[-1].name, self._kernels[-1])
         movable = [None if page is None or page.holder else page for page in pages]
@@ -196,7 +194,7 @@ class Pager:
                 has_begun = True
                 sizes = [storage_of(t).nbytes() for t in tensors] if traits.written else ()
                 if cut is None:
-                    result = traits.func(*args, **kwargs)
+                    result = traits.run(args, kwargs)
                 else:
                     result = self._run_in_pieces(cut, step, args, kwargs, pages)
                 self._adopt(result, tensors, sizes, number, step)
@@ -277,6 +275,7 @@ class Pager:
         given = [storage_of(tensor) for tensor in operands]
         outputs = [t for t in tensors_in([result]) if torch._C._has_storage(t)]
         new = [s for s in map(storage_of, outputs) if not any(s is other for other in given)]
+        odd = [storage_of(tensor)._cdata for tensor in outputs if not is_plain(tensor)]
         for storage, size in zip(given, sizes, strict=False):
             if storage.nbytes() != size:
                 if page := table.pages.get(storage._cdata):
@@ -286,7 +285,8 @@ class Pager:
         for index, storage in enumerate(new):
             if storage.device != target or table.knows(storage):
                 continue
-            if not (storage.resizable() and table.is_large(storage.nbytes())):
+            can_move = storage.resizable() and storage._cdata not in odd
+            if not (can_move and table.is_large(storage.nbytes())):
                 table.add_small(storage)
                 continue
             if table.history.count == number:  # its size was not foreseen, so no step has a number

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +65,7 @@ class PiecewiseRun:
     def _run(self, piece: Piece, following: Piece | None, args: Any, kwargs: Any) -> Any:
         """Returns the whole operation's result, as far as it is filled."""
         operation = self._cut.operation
+        self._swap.check_cancel()
         if following is None and not self._arriving:
             self._finish_downloads()
         boxes = [piece.operands.get(number, ()) for number in range(len(self._operands))]
@@ -75,7 +76,7 @@ class PiecewiseRun:
         args, kwargs = map_tensors(lambda _: next(numbered), (list(args), kwargs))
         if self._cut.axes and operation.outputs:
             args = resized(operation, args, list(operation.outputs[0].part(piece.outputs[0]).shape))
-        result = operation.traits.func(*args, **kwargs)
+        result = operation.traits.run(args, kwargs)
         self._finish_downloads()  # the last piece's, which ran beside this kernel
         wholes = {id(part): whole.tensor for part, whole in zip(parts, self._operands, strict=True)}
         for operand, whole, box, part in zip(
@@ -91,6 +92,11 @@ class PiecewiseRun:
                 written = next(o.number for o in operation.operands if o.is_written)
                 return self._operands[written].tensor
         return map_tensors(lambda value: wholes.get(id(value), value), result)
+
+    def _windows(self, part: Geometry) -> Iterator[Box]:
+        for window in part.windows(self._cut.window_bytes):
+            self._swap.check_cancel()
+            yield window
 
     # Operands
 
@@ -122,7 +128,7 @@ class PiecewiseRun:
             flight = self._arriving.pop(number) if is_ordered else self._upload(whole.away, part)
             return self._arrived(flight, part)
         gathered = part.packed().empty(self._device)
-        for window in part.windows(self._cut.window_bytes):
+        for window in self._windows(part):
             inner = part.part(window)
             narrowed(gathered, window).copy_(self._arrived(self._upload(whole.away, inner), inner))
         return gathered
@@ -159,7 +165,7 @@ class PiecewiseRun:
             start = Geometry.of(value).start_byte
             self._download(whole.away, part, span[start : start + part.nbytes])
             return
-        for window in part.windows(self._cut.window_bytes):
+        for window in self._windows(part):
             self._finish_downloads()
             self._write_window(whole.away, part.part(window), narrowed(value, window))
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from ..weights.sources import aligned
+from .axes import axes_of
 from .cuts import Cut, Large, choose_cut
 from .kitchen import fused_bytes
 from .operations import Operation, Traits, describe, signature
@@ -43,13 +44,19 @@ class Catalogue:
                 self._operations, self._cuts = {}, {}
             operation = self._operations[key] = describe(traits, args, kwargs, self._device)
             operation.work_bytes += fused_bytes(operation)
+            # A library's schema is not to be trusted: SageAttention's omits what it writes.
+            if traits.func.namespace != "aten" and not axes_of(operation):
+                operation.bound = set(range(len(operation.operands)))
         return operation
 
     def cut(self, operation: Operation, pages: Pages, room: int) -> Cut | None:
         """None if no pieces of it fit."""
+        staying = distinct([pages[number] for number in operation.bound])
+        room = max(room - sum(aligned(page.nbytes) for page in staying), 0)
         operands = tuple(
             Large(aligned(page.nbytes), tuple(n for n, other in enumerate(pages) if other is page))
             for page in distinct(pages)
+            if page not in staying
         )
         room -= room % max((1 << room.bit_length()) // 2 // _ROOM_STEPS, 1)
         key = id(operation), operation.work_bytes, operands, room
@@ -80,6 +87,7 @@ def step_of(
     may_be_away = [pages[large.operands[0]] for large in passing if large.operands]
     in_ram = [large.output for large in passing]
     written = [pages[operand.number] for operand in operation.operands if operand.is_written]
+    written += [pages[number] for number in operation.bound]
     uses = [
         Use(page.id, aligned(page.nbytes), page not in may_be_away, page in written)
         for page in distinct(pages)

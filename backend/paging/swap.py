@@ -54,7 +54,7 @@ class Page:
     """The storage of one large tensor and all its views."""
 
     id: PageId
-    storage: torch.UntypedStorage
+    storage: torch.UntypedStorage = field(repr=False)  # it would print each byte
     nbytes: int
     last_use: tuple[int, int]
     is_on_device: bool = True
@@ -73,9 +73,17 @@ class Swap:
     """The RAM that pages wait in. It is in equal chunks, so that any page fits any free ones."""
 
     def __init__(
-        self, device: Device, allowance: Allowance, on_ram: Callable[[int], None] = lambda _: None
+        self,
+        device: Device,
+        allowance: Allowance,
+        on_ram: Callable[[int], None] = lambda _: None,
+        check_cancel: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_ram` is told how much RAM it will hold, before it takes more."""
+        """`on_ram` is told how much RAM it will hold, before it takes more.
+
+        `check_cancel` may raise. It is called at each round of work that can take long.
+        """
+        self.check_cancel = check_cancel
         self.device, self._pins, self._on_ram = device, Pins(device, allowance), on_ram
         self._up, self._down = CopyStream(device), CopyStream(device)
         self._free: list[torch.Tensor] = []
@@ -176,6 +184,7 @@ class Swap:
 
     def _grow(self) -> None:
         """Once a pin has been refused, it asks for no more."""
+        self.check_cancel()
         is_pinning = self._pins.nbytes == self.ram_bytes
         self._on_ram(self.ram_bytes + self._chunk_bytes)
         self._free.append((self._pins.allocate if is_pinning else ram.allocate)(self._chunk_bytes))

@@ -73,7 +73,8 @@ class PagedCalls:
             self._peak_ram_bytes = max(self._peak_ram_bytes, nbytes)
 
         if self._pager is None:
-            self._pager = Pager(Swap(self._device, MANAGER, on_ram), is_strict=False)
+            swap = Swap(self._device, MANAGER, on_ram, MANAGER.check_cancel)
+            self._pager = Pager(swap, is_strict=False)
         return self._pager
 
     @property

@@ -11,6 +11,7 @@ from torch.nn import functional
 import memory_mode
 from memory_mode import paged_activations
 from memory_mode.backend.hardware.pinning import pinned_bytes
+from memory_mode.backend.manager.manager import MANAGER
 from support.faults import failing_allocation
 from support.fixtures import thorough
 from support.models import seeded
@@ -165,6 +166,53 @@ def test_views_follow_their_base_out_and_back(gpu):
     assert early.device == gpu.device and torch.equal(early.cpu(), source[1] + 1)
 
 
+CHANGES = {
+    "transpose_": lambda view: view.transpose_(0, 2),
+    "squeeze_": lambda view: view.squeeze_(0).t_(),
+    "unsqueeze_": lambda view: view.unsqueeze_(1),
+    "as_strided_": lambda view: view.as_strided_((3, 5), (7, 2), 11),
+    "resize_": lambda view: view.resize_(3, 64),
+    "set_": lambda view: view.new_empty(0).set_(view),
+    "unsafe_chunk": lambda view: view.unsafe_chunk(2, 1)[1],
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_view_of_a_tensor_larger_than_the_budget_changes_in_place(gpu, name):
+    def work():
+        x = ramp(gpu.device, 4, 64, 64)
+        view = CHANGES[name](x[1:2, :8])
+        view += 1
+        layouts.append((view.shape, view.stride(), view.storage_offset()))
+        return x
+
+    layouts = []
+    want = work().cpu()
+    assert torch.equal(paged_run(gpu, 48 * KB, work)[0], want) and layouts[0] == layouts[1]
+
+
+def fill(scale):
+    scale.fill_(7)
+
+
+LIBRARY = torch.library.Library("memory_mode_tests", "FRAGMENT")
+LIBRARY.define("fill_unannounced(Tensor scale) -> ()")  # as SageAttention's Windows build has
+LIBRARY.impl("fill_unannounced", fill, "CompositeExplicitAutograd")
+
+
+def test_a_write_that_no_schema_declares_is_kept_or_refused(gpu):
+    def work(rows):
+        x = ramp(gpu.device, rows, 256)
+        crowd_out(gpu.device, 256 * KB)
+        torch.ops.memory_mode_tests.fill_unannounced(x[:32])
+        crowd_out(gpu.device, 256 * KB)
+        return x
+
+    assert paged_run(gpu, 256 * KB, lambda: work(32))[0].eq(7).all()
+    with pytest.raises(memory_mode.BudgetError, match="fill_unannounced' needs"):
+        paged_run(gpu, 256 * KB, lambda: work(512))
+
+
 def test_a_conjugate_view_keeps_its_sign(gpu):
     with paged_activations(256 * KB, gpu.device):
         x = torch.view_as_complex(ramp(gpu.device, 32, 256).view(-1, 2)).conj()
@@ -177,7 +225,7 @@ class Tagged(torch.Tensor):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("wrap", [nn.Parameter, lambda x: x.as_subclass(Tagged)])
+@pytest.mark.parametrize("wrap", [nn.Parameter, Tagged, lambda x: x.as_subclass(Tagged)])
 def test_subclasses_with_no_dispatch_of_their_own_are_ordinary_tensors(gpu, mode, wrap):
     source = ramp("cpu", 32, 256)
     earlier = wrap(source.to(gpu.device))
@@ -231,6 +279,30 @@ def test_a_compiled_function_finds_its_arguments_on_the_device(gpu, simulated_on
         crowd_out(gpu.device, 256 * KB)  # it is free to leave again
 
 
+def test_compiled_functions_are_still_noticed_after_one_was_refused(
+    gpu, simulated_only, monkeypatch
+):
+    """ComfyUI catches an error in SageAttention and goes on."""
+    monkeypatch.setattr(
+        "memory_mode.backend.paging.addresses._takes_tensors",
+        lambda function: function is torch._C._data_address,
+    )
+
+    def address_of(x):
+        return torch._C._data_address(x)
+
+    tracer = sys.gettrace()
+    with paged_activations(256 * KB, gpu.device) as paged:
+        small, large = ramp(gpu.device, 32, 256), ramp(gpu.device, 512, 256)
+        for _ in range(2):
+            with pytest.raises(memory_mode.BudgetError, match="_data_address"):
+                address_of(large)
+        crowd_out(gpu.device, 256 * KB)
+        assert address_of(small) and sys.gettrace() is tracer
+        large.neg_()  # inside a kernel that had never ended, it could not be split
+    assert "neg_" in paged.split_operations
+
+
 @torch.library.custom_op("memory_mode_tests::wasteful", mutates_args=())
 def wasteful(x: torch.Tensor) -> torch.Tensor:
     return (x.double() * x.double()).float()
@@ -247,7 +319,11 @@ def test_printing_and_copying_read_the_true_values(gpu):
     want = repr(source.to(gpu.device))
     with paged_activations(256 * KB, gpu.device):
         x = source.to(gpu.device)
-        for read, expected in ((repr, want), (torch.Tensor.tolist, source.tolist())):
+        for read, expected in (
+            (repr, want),
+            (torch.Tensor.tolist, source.tolist()),
+            (lambda x: torch.tensor([x[0, 0], x[0, 1]]).tolist(), source[0, :2].tolist()),
+        ):
             crowd_out(gpu.device, 256 * KB)
             assert read(x) == expected
 
@@ -284,6 +360,29 @@ def test_an_interrupted_call_leaves_nothing_behind(gpu, error):
         model(x, stop)
     assert torch.equal(kept.pop().cpu(), kept[0])
     assert (gpu.used(), pinned_bytes()) == (used, pinned)
+
+
+@pytest.mark.parametrize("name", ["in place", "part in place", "transposed", "cat"])
+def test_cancel_is_heard_all_through_an_operation_in_pieces(gpu, monkeypatch, name):
+    """Between two checks it moves about one piece and takes one chunk of RAM."""
+    source, work, seen = ramp("cpu", 256, 256), (EXACT | CLOSE)[name], []
+    budget, before, cancel_at = source.nbytes // 2, (gpu.used(), pinned_bytes()), None
+
+    def check_cancel():
+        seen.append((paged.moved_bytes, pinned_bytes()))
+        if len(seen) == cancel_at:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(MANAGER, "check_cancel", check_cancel)
+    with paged_activations(budget, gpu.device) as paged:
+        work(source.to(gpu.device))
+        check_cancel()
+    moved, pinned = torch.tensor(seen).diff(dim=0).amax(0)
+    assert 0 < moved <= budget and pinned <= budget // 16
+    cancel_at = len(seen) * 7 // 4
+    with pytest.raises(KeyboardInterrupt), paged_activations(budget, gpu.device) as paged:
+        work(source.to(gpu.device))
+    assert (gpu.used(), pinned_bytes()) == before
 
 
 @pytest.mark.parametrize("nth", [3, 42, 81, *map(thorough, range(16, 120, 13))])
@@ -323,11 +422,13 @@ def test_what_cannot_be_split_is_refused_with_a_budget_that_works(gpu):
         work()
 
 
-def test_gradients_nesting_and_bad_budgets_are_refused(gpu):
+def test_gradients_higher_order_operators_nesting_and_bad_budgets_are_refused(gpu):
     weight = torch.ones(4, device=gpu.device, requires_grad=True)
     with paged_activations("1 MB", gpu.device):
         with pytest.raises(memory_mode.UnsupportedError, match="no_grad"), torch.enable_grad():
             weight * 2
+        with pytest.raises(memory_mode.UnsupportedError, match="'cond' cannot run"):
+            torch.ops.higher_order.cond(weight[0] > 0, torch.sin, torch.cos, (weight,))
         with pytest.raises(memory_mode.UnsupportedError, match="already"):
             paged_activations("1 MB", gpu.device).__enter__()
     with pytest.raises(memory_mode.PolicyError, match="budget 'lots'"):

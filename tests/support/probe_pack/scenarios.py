@@ -41,6 +41,18 @@ def imports(machine):
     return {"managers": managers, "device": str(memory_mode.get_torch_device())}
 
 
+def cancel_in_pieces(machine):
+    """No layer runs, so only the pager can hear it."""
+    import memory_mode
+
+    with memory_mode.paged_activations("64 KB"):
+        x = torch.ones(256, 256, device=memory_mode.get_torch_device())
+        comfy.model_management.interrupt_current_processing()
+        x.neg_()
+        comfy.model_management.interrupt_current_processing(False)
+    return {}
+
+
 def patcher_class(machine, value):
     patcher = getattr(value, "patcher", value)
     return {"name": type(patcher).__name__, "dynamic": patcher.is_dynamic()}
