@@ -227,7 +227,8 @@ def test_a_typed_budget_samples_720p_wan_from_a_stock_loader(
     if file.endswith(".gguf") and not (host.path / "custom_nodes" / "ComfyUI-GGUF").exists():
         request.node.add_marker(pytest.mark.optional)
         pytest.skip("ComfyUI-GGUF is not installed in this ComfyUI")
-    stand_in.call("machine", capacity=card * GB, skips_downloads=True)
+    request.addfinalizer(lambda: stand_in.call("machine", ram_bytes=0))
+    stand_in.call("machine", capacity=card * GB, skips_downloads=True, ram_bytes=32 * GB)
     ram = f"{latent_frames // 3 + 3} GB"
     run = sample_under_budget(stand_in, file, f"{card} GB", ram, f"1 16 {latent_frames} 90 160")
     budget, entry = stand_in.stats()["budget"], stand_in.entry(file.partition(".")[0])

@@ -8,7 +8,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 TOKENS, HEADS, HEAD = 1500, 4, 32
 WIDTH = HEADS * HEAD
-KITCHEN = torch.ops.comfy_kitchen
 
 
 def _random(*shape, dtype=torch.bfloat16):
@@ -36,9 +35,8 @@ def _cases():
 
         return call
 
-    def int8(**options):
-        code = comfy_kitchen.DTYPE_TO_CODE[torch.bfloat16]
-        return lambda *tensors: KITCHEN.int8_linear(*tensors, code, **options)
+    def int8(**options):  # the function, which the host calls in place of the operator
+        return lambda *tensors: comfy_kitchen.int8_linear(*tensors, **options)
 
     return {
         "quantize_fp8": (comfy_kitchen.quantize_per_tensor_fp8, x, scale),
@@ -63,7 +61,12 @@ def _cases():
         "adaln": (comfy_kitchen.adaln, x, _random(2, 1, WIDTH), _random(WIDTH)),
         "rms_adaln": (comfy_kitchen.rms_adaln, x, _random(TOKENS, WIDTH), _random(2, 1, WIDTH)),
         "int8_linear": (int8(), x, *weight, _random(48)),
-        "int8_linear, after GELU": (int8(input_act="gelu_tanh"), x, *weight, _random(48)),
+        "int8_linear, after GELU": (
+            int8(input_act="gelu_tanh", out_dtype=torch.half),
+            x,
+            *weight,
+            _random(48),
+        ),
         "int8_linear, rotated": (int8(convrot=True, convrot_groupsize=64), x, *weight, _random(48)),
     }
 
@@ -71,6 +74,7 @@ def _cases():
 def kitchen_in_pieces(machine):
     """Each case whole, and with a budget below its tensors, on the library's plain torch code."""
     import memory_mode
+    from memory_mode.nodes.adapter.patching.while_paging import pageable_host
 
     device, found = memory_mode.get_torch_device(), {}
 
@@ -82,7 +86,7 @@ def kitchen_in_pieces(machine):
     for name, case in _cases().items():
         want, before, budget = run(*case), machine.used, 900 << 10
         torch.get_device_module(device).reset_peak_memory_stats()
-        with memory_mode.paged_activations(budget, device) as paged:
+        with memory_mode.paged_activations(budget, device) as paged, pageable_host():
             got = run(*case)
         found[name] = {
             "split": paged.split_operations,

@@ -1,11 +1,13 @@
 """The probe's nodes and route for a server on the CUDA stand-in."""
 
+import contextlib
 import functools
 import importlib
 import math
 import threading
 import time
 from typing import ClassVar
+from unittest import mock
 
 import comfy.model_management
 import torch
@@ -15,6 +17,7 @@ from support.stand_in import machine
 from support.stand_in.checkpoints import CONTEXT, POOLED, TOKENS
 
 marks = []
+pretence = contextlib.ExitStack()
 
 
 @functools.cache
@@ -35,10 +38,12 @@ def mark(on_device=math.nan):
 
 
 def pretend_ram(nbytes):
-    """From now on Memory Mode sees a machine of that size, which holds only what is pinned."""
-    ram = importlib.import_module("memory_mode.backend.hardware.ram")
-    ram.total_bytes = lambda: nbytes
-    ram.available_bytes = lambda: max(nbytes - machine.figures()["pinned"], 0)
+    """Memory Mode sees a machine of that size, which holds only what is pinned. 0 ends that."""
+    pretence.close()
+    if nbytes:
+        figures = {"total_bytes": lambda: nbytes}
+        figures["available_bytes"] = lambda: max(nbytes - machine.figures()["pinned"], 0)
+        pretence.enter_context(mock.patch.multiple("memory_mode.backend.hardware.ram", **figures))
 
 
 async def get_machine(request):
@@ -49,8 +54,8 @@ async def get_machine(request):
         settings.pop("reset", None)
         if settings.pop("clock_attention", False):
             importlib.import_module("support.stand_in.host").clock_attention()
-        if nbytes := settings.pop("ram_bytes", None):
-            pretend_ram(nbytes)
+        if "ram_bytes" in settings:
+            pretend_ram(settings.pop("ram_bytes"))
         management = comfy.model_management
         management.MAX_PINNED_MEMORY = settings.pop("pin_allowance", management.MAX_PINNED_MEMORY)
         machine.reset(**settings)
