@@ -150,4 +150,6 @@ def _forget_locals(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
+        for frame, _line in traceback.walk_tb(error.__traceback__):
+            _ = frame.f_locals  # before Python 3.13, an earlier reading left a copy; this renews it
         error = error.__cause__ or error.__context__

@@ -237,6 +237,15 @@ def test_a_typed_budget_samples_720p_wan_from_a_stock_loader(
     assert entry["inexact_operations"] == []
 
 
+def test_a_paged_step_that_runs_out_of_ram_stays_inside_the_vram_budget(stand_in, request):
+    request.addfinalizer(lambda: stand_in.call("machine", ram_bytes=0))
+    stand_in.call("machine", capacity=4 * GB, skips_downloads=True, ram_bytes=32 * GB)
+    with pytest.raises(PromptError, match="ram_budget of 7 GB in the Memory Budget"):
+        sample_under_budget(stand_in, "wan14_short_fp8.safetensors", "3 GB", "7 GB", VIDEO["shape"])
+    assert stand_in.entry("wan14_short")["paged_bytes"] > 0
+    assert stand_in.call("machine")["peak"] <= 3 * GB
+
+
 def refused_for_ram(stand_in, **changes):
     """The RAM that pages took before the refusal, and the budget that it offers."""
     stand_in.call("machine", capacity=4 * GB, skips_downloads=True)
