@@ -22,6 +22,7 @@ export function isOurs(node) {
  */
 export function ourPlaces(nodes = app.rootGraph.nodes, outer = []) {
   return nodes.flatMap((node) => {
+    if (outer.includes(node)) return []; // a saved subgraph can contain itself
     const path = [...outer, node];
     if (node.isSubgraphNode()) return ourPlaces(node.subgraph.nodes, path);
     return isOurs(node) ? [{ id: path.map(({ id }) => id).join(":"), node, outer }] : [];

@@ -91,6 +91,12 @@ class Frontend:
     def load(self, workflow):
         self.page.evaluate("async (workflow) => { await app.loadGraphData(workflow) }", workflow)
 
+    def reopen(self):
+        """Loads what is saved into its own tab. Frontend 1.62 gives a copy in another a new id."""
+        tab = "app.extensionManager.workflow.activeWorkflow"
+        script = f"async (saved) => {{ await app.loadGraphData(saved, true, true, {tab}) }}"
+        self.page.evaluate(script, self.saved())
+
     def build(self, graph, gap=200):
         """Opens an API prompt as a new workflow, in columns of two nodes that are `gap` apart."""
         self.load({"nodes": [], "links": [], "version": 0.4, "id": str(uuid.uuid4())})

@@ -1,5 +1,7 @@
 """Each node's latest result, in the real frontend: in both renderers, and with subgraphs."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -71,7 +73,7 @@ def test_a_subgraph_shows_its_nodes_result_and_takes_the_offer_of_a_refusal(fron
     shows(frontend, outer, f"does not fit in {offered}")
 
     prompt = frontend.prompt()
-    frontend.load(frontend.saved())
+    frontend.reopen()
     assert frontend.prompt() == prompt and "Ran as" not in str(frontend.saved())
     shows(frontend, outer, f"does not fit in {offered}")
     frontend.node(outer, "(node) => app.canvas.openSubgraph(node.subgraph, node)")
@@ -90,6 +92,18 @@ def test_an_offer_is_taken_by_key_and_reaches_a_budget_promoted_twice(frontend):
     frontend.page.keyboard.press("Enter")
     (policy,) = (n for n in frontend.prompt().values() if n["class_type"] == "MemoryMode")
     assert policy["inputs"]["vram_budget"] == offered
+
+
+def test_the_walk_ends_in_a_subgraph_that_contains_itself(frontend, sim):
+    """Frontend 1.62 opens such a workflow. 1.48 does not, so these nodes are plain objects."""
+    (module,) = (url for url in sim.get("/extensions") if re.search("Memory-Mode.*/graph.js", url))
+    script = """async (module) => {
+        const ours = { id: 2, comfyClass: "MemoryMode", isSubgraphNode: () => false };
+        const looped = { id: 1, subgraph: { nodes: [ours] }, isSubgraphNode: () => true };
+        looped.subgraph.nodes.push(looped);
+        return (await import(module)).ourPlaces([looped]).map(({ id }) => id);
+    }"""
+    assert frontend.page.evaluate(script, module) == ["1:2"]
 
 
 @pytest.mark.parametrize("is_vue", [CANVAS, slow(VUE)])
@@ -128,8 +142,7 @@ def test_a_result_outlives_a_reload(frontend, is_vue):
     frontend.run()
     shows(frontend, outer, "Ran as stream")
     workflow = frontend.saved()["id"]
-    stored = "(id) => Object.values(localStorage).some((text) => text.includes(id))"
-    until(lambda: frontend.page.evaluate(stored, workflow))
+    until(lambda: workflow in str(frontend.page.context.storage_state(indexed_db=True)))
     frontend.page.wait_for_timeout(1500)  # the frontend saves its draft after a pause
     frontend.reload()
     until(lambda: frontend.saved()["id"] == workflow)
