@@ -7,6 +7,7 @@ presence turns off fused kernels, which changes the output.
 from __future__ import annotations
 
 import copy
+import gc
 import sys
 import weakref
 from collections.abc import Callable
@@ -23,6 +24,7 @@ Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _MODULE_FILE = nn.Module._call_impl.__code__.co_filename
 _REDUCE = "__reduce_ex__"
+_ONE_HOLDER = 2  # `sys.getrefcount` counts its own argument too
 _NO_PICKLING = (
     "A module under Memory Mode cannot be pickled. "
     "Save its state_dict, or call remove() on its handle first."
@@ -53,7 +55,7 @@ class Interception:
         if self.shadowed is None and not hasattr(type(module), name):
             self.shadowed = getattr(module, name, None)
         vars(module)[name] = self
-        vars(module).setdefault(_REDUCE, _Copying(module))
+        self._copying = weakref.ref(vars(module).setdefault(_REDUCE, _Copying(module)))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -92,6 +94,8 @@ class Interception:
         try:
             called = _called_module(sys._getframe(1))
             is_copy = called is not self.module() and self is getattr(called, self._name, None)
+            if called is not self.module() and not is_copy:
+                self._refuse_if_shared()
             call = self._method_of_copy(called) if is_copy else self.__wrapped__
             if compiler is not None:
                 call = CompiledCall(call, compiler)
@@ -101,8 +105,21 @@ class Interception:
 
     never_compiled(__call__, nor_callees=False)
 
+    def _refuse_if_shared(self) -> None:
+        """In a direct call, as `twin.forward(x)` is, nothing tells whose method was meant."""
+        twins = _twins_by(self._copying, is_calling=True)
+        sharers = [twin for twin in twins if vars(twin).get(self._name) is self]
+        _give_own_interceptions(twins)
+        if sharers:
+            raise UnsupportedError(
+                f"A {type(sharers[0]).__name__} under Memory Mode was copied attribute by "
+                f"attribute, so a direct call of its {self._name} could mean either module. "
+                "Call the module itself, as in twin(x), or copy it before it is managed."
+            )
+
     def remove(self) -> None:
         """If someone has wrapped it since, it stays in their chain and does nothing."""
+        _give_own_interceptions(_twins_by(self._copying, is_calling=False))
         self.around = None
         module = self.module()
         if module is None:
@@ -131,6 +148,36 @@ def _interceptions_of(module: nn.Module) -> list[Interception]:
     return [value for value in list(vars(module).values()) if isinstance(value, Interception)]
 
 
+def _twins_by(marker: weakref.ref[_Copying], is_calling: bool) -> list[nn.Module]:
+    """The modules that were given the attributes among which that `_Copying` stands.
+
+    Only one module refers to it, and to those attributes, so the heap is rarely searched.
+    """
+    holders, copying = sys.getrefcount(marker()), marker()
+    if copying is None:
+        return []
+    module = copying.module()
+    shares = sys.getrefcount(vars(module)) if module is not None and is_calling else _ONE_HOLDER
+    if module is not None and (holders, shares) in copying.harmless_counts:
+        return []
+    if is_calling:
+        gc.collect()  # a copy that was dropped cannot be the one that is meant
+    modules = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
+    twins = [found for found in modules if vars(found).get(_REDUCE) is copying]
+    # Two of one class that share one table of attributes are as good as one module.
+    twins = [t for t in twins if not (type(t) is type(module) and vars(t) is vars(module))]
+    if not twins:
+        copying.harmless_counts[1] = holders, shares
+    return twins
+
+
+def _give_own_interceptions(twins: list[nn.Module]) -> None:
+    for twin in twins:
+        inherited, twin.__dict__ = _interceptions_of(twin), without_interceptions(vars(twin))
+        for interception in inherited:
+            interception.repeat_on(twin)
+
+
 def without_interceptions(attributes: dict[str, Any]) -> dict[str, Any]:
     plain = {}
     for name, value in attributes.items():
@@ -157,7 +204,9 @@ class _Copying:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = weakref.ref(module)
+        self.module = weakref.ref(module)
+        # Its reference counts when it is alone, and when a search last found no twin.
+        self.harmless_counts = [(_ONE_HOLDER, _ONE_HOLDER)] * 2
 
     def __call__(self, protocol: int) -> Any:
         caller = sys._getframe(1)
@@ -181,7 +230,7 @@ class _Copying:
 
     def _reduce_unchanged(self, protocol: int) -> Any:
         """Other callers, such as pickle, do not say which module they mean."""
-        module = self._module()
+        module = self.module()
         if getattr(module, _REDUCE) is not self:  # so they mean one that took its attributes
             raise UnsupportedError(_NO_PICKLING)
         return _reduce_by_class(module)(protocol)
@@ -191,4 +240,4 @@ class _Copying:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """For a class that makes its deep copies itself, attribute by attribute."""
-        return _reduce_by_class(copy.deepcopy(self._module(), memo))
+        return _reduce_by_class(copy.deepcopy(self.module(), memo))

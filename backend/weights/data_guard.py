@@ -1,8 +1,9 @@
-"""Refuses `tensor.data = lazy`, after which torch would follow a null pointer and end the process.
+"""Catches two uses of a lazy tensor in which torch would follow a null pointer and end the process.
 
-Torch first asks whether the two tensors are compatible, and answers that itself before a subclass
-is asked. So lazy tensors carry a dispatch key of higher rank, which torch leaves unused. It answers
-this one question, lets every other operation pass, and concerns no tensor that lacks it.
+For `tensor.data = lazy`, torch asks whether the two are compatible, and answers that itself before
+a subclass is asked. For `torch.tensor([lazy[0]])`, it reads the number with subclasses turned off.
+So lazy tensors carry a dispatch key of higher rank, which torch leaves unused. It answers these two
+questions, lets every other operation pass, and concerns no tensor that lacks it.
 """
 
 from __future__ import annotations
@@ -33,5 +34,6 @@ def guarded_keys() -> torch._C.DispatchKeySet:
         every, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))  # type: ignore[no-untyped-call]
         every.fallback(torch.library.fallthrough_kernel, _KEY_NAME)  # type: ignore[no-untyped-call]
         aten.impl("_has_compatible_shallow_copy_type", _may_take_data, _KEY_NAME)  # type: ignore[no-untyped-call]
+        aten.impl("_local_scalar_dense", lambda lazy: lazy.read().item(), _KEY_NAME)  # type: ignore[no-untyped-call]
         _libraries.extend((every, aten))
     return torch._C.DispatchKeySet(_KEY)

@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, cast
@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from ..hardware.files import ReadOnlyFile
 from ..planning.sizes import MB, format_size
 from .lazy import LazyTensor, Origin, aten, become, replay
+from .mapped import MappedTensors
 from .sources import FileSource, Layout, Part, is_dense
 
 log = logging.getLogger("memory_mode")
@@ -36,26 +37,19 @@ _USUAL_SHARE = 0.1  # of a file: a loader needs its tokenizer, scales and marker
 class Deferral:
     """One loader's run: what it has deferred, and what it has read, by the function that did.
 
-    `for_any_code` is for a loader that may keep what it builds. It gets the devices that it asks
-    for, and no lazy tensor until `has_begun` is set.
+    With `mapped`, it is not one of our own loaders. It gets the devices that it asks for, and no
+    lazy tensor until `has_begun` is set. Copying one of those mapped tensors is deferred too.
     """
 
-    def __init__(self, for_any_code: bool = False) -> None:
-        self.keeps_devices, self.has_begun = for_any_code, not for_any_code
+    def __init__(self, mapped: MappedTensors | None = None) -> None:
+        self.keeps_devices, self.has_begun = mapped is not None, mapped is None
         self.origins: weakref.WeakSet[Origin] = weakref.WeakSet()
-        self._mapped: dict[int, tuple[Callable[[], Any], FileSource]] = {}
+        self._mapped = mapped or MappedTensors()
         self._by_file: dict[ReadOnlyFile, Counter[str]] = {}
 
-    def add_mapped(self, pairs: Iterable[tuple[torch.Tensor, FileSource]]) -> None:
-        """Copying one of these read-only views of a file is deferred too."""
-        self._mapped |= {id(tensor): (weakref.ref(tensor), source) for tensor, source in pairs}
-
     def lazy_twin(self, tensor: Any) -> Any:
-        if id(tensor) in self._mapped:
-            reference, source = self._mapped[id(tensor)]
-            if Layout.of(tensor) == source.layout and reference() is tensor:
-                return lazy_tensor(source)
-        return tensor
+        source = self._mapped.source_of(tensor)
+        return tensor if source is None else lazy_tensor(source)
 
     def defers(self, device: Any) -> bool:
         kind = torch.device(device or "cpu").type
@@ -91,6 +85,10 @@ def _current() -> Deferral | None:
     return getattr(_thread, "deferral", None)
 
 
+def is_deferring() -> bool:
+    return _current() is not None
+
+
 class Deferred(Origin):
     """A CPU tensor that is still in its file, still blank, or, once written to, in RAM."""
 
@@ -119,8 +117,11 @@ class Deferred(Origin):
 
     @contextmanager
     def edit(self) -> Iterator[torch.Tensor]:
-        self.data, self.source = self.read(), None
-        yield self.data
+        yield self.share()
+
+    def share(self) -> torch.Tensor:
+        self.data, self.source, self.writes = self.read(), None, self.writes + 1
+        return self.data
 
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
         if (deferral := _current()) is None:
@@ -137,12 +138,12 @@ class Deferred(Origin):
             layout = Layout.of(aten._to_copy.default(Layout.of(tensor).meta(), **options))
             source = _source_for_cast(tensor, layout.dtype)
             if source is not None or self.source is None:
-                return LazyTensor(Deferred(layout, source))
+                return LazyTensor.of(Deferred(layout, source))
         return NotImplemented
 
 
 def lazy_tensor(source: FileSource) -> LazyTensor:
-    return LazyTensor(Deferred(source.layout, source))
+    return LazyTensor.of(Deferred(source.layout, source))
 
 
 def file_part(tensor: torch.Tensor) -> Part | None:
@@ -181,7 +182,7 @@ class _Deferring(TorchFunctionMode):
         if func is torch.empty and kwargs.keys() <= {"dtype", "device", "size"}:
             like = func(*args, **{**kwargs, "device": "meta"})
             if like.numel() and deferral.defers(kwargs.get("device")):
-                return LazyTensor(Deferred(Layout.of(like)))
+                return LazyTensor.of(Deferred(Layout.of(like)))
         if func is torch.Tensor.clone:
             args = deferral.lazy_twin(args[0]), *args[1:]
         if func is torch.Tensor.copy_ and len(args) > 1:
@@ -191,7 +192,7 @@ class _Deferring(TorchFunctionMode):
             is_alike = source is not None and source.layout.shape == args[0].shape
             if is_alike and is_dense(args[0]) and deferral.defers(args[0].device):
                 with suppress(RuntimeError):  # something else holds it, so fill it as asked
-                    become(args[0], LazyTensor(Deferred(Layout.of(args[0]), source)))
+                    become(args[0], LazyTensor.of(Deferred(Layout.of(args[0]), source)))
                     return args[0]
         if func == _SET_DATA and isinstance(args[1], LazyTensor):
             with suppress(RuntimeError):  # as above

@@ -50,7 +50,7 @@ class Form:
         return tensors[0]
 
     def placeholder(self, origins: Sequence[Origin]) -> torch.Tensor:
-        return self.assemble([LazyTensor(origin) for origin in origins])
+        return self.assemble([LazyTensor.of(origin) for origin in origins])
 
 
 PLAIN = Form()
@@ -100,7 +100,7 @@ class _Tagged(Form):
         return tensor
 
     def placeholder(self, origins: Sequence[Origin]) -> torch.Tensor:
-        tensor = _TaggedPlaceholder(origins[0])
+        tensor = _TaggedPlaceholder.of(origins[0])
         tensor.__dict__.update(self.attributes, tagged_shape=self.shape)
         return tensor
 

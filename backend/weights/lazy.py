@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -31,6 +31,7 @@ class Origin(ABC):
 
     layout: Layout
     device: torch.device
+    writes = 0  # counted where nobody else is told of them
 
     @abstractmethod
     def read(self) -> torch.Tensor: ...
@@ -45,6 +46,10 @@ class Origin(ABC):
 
     def hold(self) -> torch.Tensor | None:
         """The data, if this origin keeps it alive for code that holds only its address."""
+        return None
+
+    def share(self) -> torch.Tensor | None:
+        """The data, if it can stay in one place for good, so that other code may write to it."""
         return None
 
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
@@ -96,6 +101,13 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __new__(
+        cls: Any, data: torch.Tensor | None = None, requires_grad: bool = True, **attributes: Any
+    ) -> Any:
+        """Code that replaces a weight with `type(weight)(data)`, as accelerate does, means this."""
+        return torch.nn.Parameter(data, requires_grad)  # type: ignore[arg-type]
+
+    @classmethod
+    def of(
         cls: Any, origin: Origin, steps: tuple[Step, ...] = (), like: torch.Tensor | None = None
     ) -> LazyTensor:
         """`like` is a meta tensor with the geometry that `steps` lead to."""
@@ -129,9 +141,11 @@ class LazyTensor(torch.Tensor):
         """The lazy result of `step`."""
         result = step(replay(self.steps, self.origin.layout.meta()))
         if isinstance(result, torch.Tensor):
-            return LazyTensor(self.origin, (*self.steps, step), result)
+            return LazyTensor.of(self.origin, (*self.steps, step), result)
         return [
-            LazyTensor(self.origin, (*self.steps, Step(step.func, step.args, step.kwargs, i)), like)
+            LazyTensor.of(
+                self.origin, (*self.steps, Step(step.func, step.args, step.kwargs, i)), like
+            )
             for i, like in enumerate(result)
         ]
 
@@ -156,7 +170,7 @@ class LazyTensor(torch.Tensor):
 
     def _without_data(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in (aten.detach.default, aten.alias.default):
-            return LazyTensor(self.origin, self.steps, self)
+            return LazyTensor.of(self.origin, self.steps, self)
         if func.is_view:
             # `reshape` or `to` may copy; their decompositions say whether this call does.
             answer = func.decompose(*args, **kwargs)
@@ -214,6 +228,21 @@ class LazyTensor(torch.Tensor):
         storage = self.untyped_storage().real()
         return torch.TypedStorage(wrap_storage=storage, dtype=self.dtype, _internal=True)
 
+    def new(self, *args: Any, **kwargs: Any) -> torch.Tensor:  # type: ignore[override]
+        """Torch finds the device for these two from the dispatch keys, of which ours names none."""
+        return self.new_empty(0).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.new_empty(0).new_tensor(*args, **kwargs)
+
+    def apply_(self, callable: Callable[[Any], Any]) -> LazyTensor:
+        with self.origin.edit() as data:
+            replay(self.steps, data).apply_(callable)
+        return self
+
+    def __format__(self, format_spec: str) -> str:
+        return format(str(self) if self.dim() else self.item(), format_spec)
+
     def is_shared(self) -> bool:
         return False
 
@@ -222,8 +251,18 @@ class LazyTensor(torch.Tensor):
         with torch.no_grad():
             return replay(self.steps, self.origin.lend()).__dlpack__(*args, **kwargs)
 
-    def numpy(self, *, force: bool = False) -> ReadOnlyArray:
+    def numpy(self, *, force: bool = False) -> Any:
+        if (shared := self.origin.share()) is not None:
+            return replay(self.steps, shared).numpy(force=force)
         return ReadOnlyArray.of(self.private_copy().numpy(force=force))
+
+    def as_subclass(self, cls: Any) -> Any:
+        if (shared := self.origin.share()) is None:
+            raise UnsupportedError(
+                "A weight that Memory Mode streams has no memory that a tensor of another class "
+                "could share. Call as_subclass on its clone()."
+            )
+        return replay(self.steps, shared).as_subclass(cls)
 
     def tolist(self) -> Any:
         return self.private_copy().tolist()
@@ -233,6 +272,11 @@ class LazyTensor(torch.Tensor):
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(copy, self.requires_grad)
         return copy
+
+    def __copy__(self) -> LazyTensor:
+        twin = LazyTensor.of(self.origin, self.steps, self).requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return cast(LazyTensor, twin)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self._plain()
@@ -289,7 +333,7 @@ class _Recast(Origin):
 
 def recast(frozen: torch.Tensor, device: torch.device, dtype: torch.dtype | None) -> LazyTensor:
     """A copy that is made again at each use. Autograd would keep a real one for every layer."""
-    return LazyTensor(_Recast(frozen, device, dtype))
+    return LazyTensor.of(_Recast(frozen, device, dtype))
 
 
 def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:

@@ -1,7 +1,8 @@
-"""Finds the file behind a tensor that a loader made from a `numpy.memmap`, as ComfyUI-GGUF does.
+"""Finds the file behind a tensor that lies in a mapping of it.
 
-Such a loader records no path, and a tensor does not lead back to its array. But the array lives as
-long as the tensor, and knows its file and its address, on every system.
+A loader that makes its tensors from a `numpy.memmap`, as ComfyUI-GGUF does, records no path, and a
+tensor does not lead back to its array. But the array lives as long as the tensor, and knows its
+file and its address, on every system.
 """
 
 from __future__ import annotations
@@ -10,14 +11,51 @@ import gc
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 
+from ..hardware.pages import is_surely_unwritten
+from .locate import holds_same
+from .sources import FileSource, Layout
+
 # The arrays that map a file read-only, by their first address. One that has gone maps nothing.
 _arrays: weakref.WeakValueDictionary[int, numpy.memmap[Any, Any]] = weakref.WeakValueDictionary()
+
+
+class MappedTensors:
+    """Ordinary tensors that were opened from a checkpoint. Other code may have changed them."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[torch.Tensor], int, FileSource, bool]] = {}
+
+    def add(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        sources: Mapping[str, FileSource],
+        is_read_only: bool,
+    ) -> None:
+        for key in tensors.keys() & sources.keys():
+            tensor = tensors[key]
+            entry = weakref.ref(tensor), tensor.data_ptr(), sources[key], is_read_only
+            self._known[id(tensor)] = entry
+
+    def __contains__(self, tensor: object) -> bool:
+        return id(tensor) in self._known and self._known[id(tensor)][0]() is tensor
+
+    def source_of(self, tensor: Any) -> FileSource | None:
+        """Its place in the file, if that still holds its values."""
+        if tensor not in self:
+            return None
+        _, address, source, is_read_only = self._known[id(tensor)]
+        if type(tensor) is not torch.Tensor or vars(tensor) or tensor.requires_grad:
+            return None
+        if (tensor.data_ptr(), Layout.of(tensor)) != (address, source.layout):
+            return None
+        is_unwritten = is_read_only or is_surely_unwritten(address, tensor.nbytes)
+        return source if is_unwritten or holds_same(source, tensor) else None
 
 
 def mapped_paths(tensors: Sequence[torch.Tensor]) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
+import os
 import weakref
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
 
@@ -10,6 +12,7 @@ from memory_mode.backend.hardware.files import ReadOnlyFile
 from memory_mode.backend.weights.deferred import deferring, file_part, lazy_tensor, settle
 from memory_mode.backend.weights.formats.safetensors import open_checkpoint
 from memory_mode.backend.weights.locate import Locator
+from memory_mode.backend.weights.mapped import MappedTensors
 
 STORED = torch.randn(12, 8, generator=torch.Generator().manual_seed(0))
 CONVERSIONS = {
@@ -117,3 +120,23 @@ def test_a_loader_may_assign_a_files_tensor_to_data(source, context, is_held):
     settle(layer)
     assert torch.equal(layer.weight, STORED) and isinstance(layer.weight, nn.Parameter)
     assert holder() is layer.weight if is_held else file_part(layer.weight) is not None
+
+
+@pytest.mark.parametrize("knows_pages", [True, False])
+@pytest.mark.parametrize("row", [None, 0, 2047])
+def test_a_mapped_tensor_stands_for_its_file_only_while_it_equals_it(
+    tmp_path, monkeypatch, row, knows_pages
+):
+    save_file({"w": torch.zeros(2048, 64)}, tmp_path / "f")
+    sources, mapped = open_checkpoint(tmp_path / "f").tensors, MappedTensors()
+    with safe_open(tmp_path / "f", "pt") as file:
+        tensor = file.get_tensor("w")
+    mapped.add({"w": tensor}, sources, is_read_only=False)
+    if row is not None:
+        tensor.numpy()[row, -1] = 1
+    if not knows_pages:
+        monkeypatch.setattr(f"{MappedTensors.__module__}.is_surely_unwritten", lambda *_: False)
+    elif row is None and os.path.exists("/proc/self/pagemap"):
+        monkeypatch.delattr(ReadOnlyFile, "read_into")
+    assert mapped.source_of(tensor) is (sources["w"] if row is None else None)
+    assert mapped.source_of(tensor.clone()) is None
