@@ -16,6 +16,7 @@ from .adapter.dynamic_vram import Reserve
 from .adapter.following import Follower
 from .adapter.host import ComfyHost
 from .adapter.monitoring.watching import Watching, the_watcher
+from .adapter.other_packs import OtherPacks
 from .adapter.patching.after_use import KEEPER
 from .budget_node import MemoryModeBudget
 from .loader_nodes import LOADER_NODES
@@ -39,7 +40,7 @@ class MemoryModeExtension(ComfyExtension):
                 stream.reconfigure(errors="backslashreplace")
         # Watching comes first, so that a node's account includes what the others do for it.
         watching, budget = Watching(the_watcher()), Enforcer(the_watcher())
-        listeners = [watching, CACHED_FREES, KEEPER, Reserve(), budget, SCOPES]
+        listeners = [watching, CACHED_FREES, KEEPER, Reserve(), budget, SCOPES, OtherPacks()]
         await ComfyAPI().caching.register_provider(Follower(listeners))
         server = getattr(PromptServer, "instance", None)
         if server is not None:

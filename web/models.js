@@ -149,10 +149,7 @@ function comparison(model) {
 
 /** @param {ModelEntry} model */
 function modeSentence({ owner, mode, effective_mode, reason }) {
-  if (owner === "comfyui") return `${reason}.`;
-  if (owner === "scope" && !effective_mode) {
-    return "A memory scope took it off the GPU. It returns when it is next used.";
-  }
+  if (owner === "comfyui" || owner === "scope") return `${reason}.`;
   if (!effective_mode) return `Its mode is ${mode}, and it has not run yet.`;
   if (mode === effective_mode) return `Its mode is ${mode}: ${reason}.`;
   return `Its mode is ${mode}. Its latest plan is ${effective_mode}, because ${reason}.`;

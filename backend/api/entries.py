@@ -166,15 +166,6 @@ def _vacate(model: ManagedModel) -> None:
     _stop_noticing(model)
 
 
-def release_scoped(module: nn.Module) -> None:
-    """A scope's hold is only a default, and yields to a policy that someone asks for."""
-    inside = set(module.modules())
-    for model in MANAGER.ours():
-        if isinstance(model, ManagedModel) and model.label.owner == "scope":
-            if (held := model.module) is not None and held in inside:
-                _vacate(model)
-
-
 def transfer(
     module: nn.Module, model: ManagedModel, device: Device, moves_inputs: bool = False
 ) -> ManagedModel:

@@ -17,12 +17,13 @@ from ..manager.manager import MANAGER
 from ..planning.policy import LoraMode, Mode, Policy
 from ..runtime.inventory import Rules
 from ..runtime.report import Label
+from ..runtime.scoped import scoped_modules
 from ..runtime.serving import ManagedModel
 from ..weights.adapters import Merger
 from ..weights.compiling import uncompiled
 from ..weights.formats.safetensors import PathLike, open_sources
 from ..weights.units import ModuleClasses
-from .entries import admit, release, release_scoped, take_over, transfer
+from .entries import admit, release, take_over, transfer
 from .loras import LoraSet, read_lora
 from .memory import resolve_device
 from .sourcing import Keys, Sourcing
@@ -172,8 +173,11 @@ def check_manageable(module: nn.Module) -> None:
             f"manage() takes a torch.nn.Module, not a {type(module).__name__}. "
             "For a pipeline, manage each of its modules."
         )
-    release_scoped(module)
-    if MANAGER.managed_modules().intersection(module.modules()):
+    inside = set(module.modules())
+    for scoped in scoped_modules():  # a scope's hold is only a default, and yields to a policy
+        if scoped.module is not None and not inside.isdisjoint(scoped.module.modules()):
+            scoped.let_go()
+    if MANAGER.managed_modules() & inside:
         raise PolicyError(
             f"This {type(module).__name__}, or a part of it, is already managed. "
             "Call remove() on its handle first."

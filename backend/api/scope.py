@@ -7,25 +7,18 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import MemoryModeError
 from ..hardware.device import Device, DeviceLike
 from ..manager.events import Why, because
-from ..manager.manager import MANAGER, UNLIMITED
-from ..planning.policy import Policy
+from ..manager.manager import UNLIMITED
+from ..planning.plan import Topology
 from ..planning.sizes import GB, format_size
-from ..runtime.inventory import Rules
-from ..runtime.placeholders import origin_of
-from ..runtime.report import Label
-from ..runtime.serving import ManagedModel
-from ..weights.units import find_bindings
-from ..weights.weight import Binding
-from .entries import admit, take_over
+from ..runtime.scoped import ScopedModule, has_weights_on, scoped_modules
 from .manual_cast import cleanup_cache
 from .memory import free_memory, resolve_device
 from .patching import Replacement, ThreadPatch
@@ -86,43 +79,27 @@ def automatic_memory_management(
 def _managing(
     memory_required: float | str, device: DeviceLike | None, node_id: str | None
 ) -> Iterator[Scope]:
-    target, scope = resolve_device(device), Scope()
+    target = resolve_device(device)
     with because(Why.SCOPE_BEGAN):
         free_memory(memory_required, target.target)
     entered = time.perf_counter()
     try:
-        with _PATCH.active(scope):
+        with following_modules(target, node_id) as scope:
             yield scope
     finally:
         with because(Why.SCOPE_ENDED):
-            _clean_up(scope, target, entered, node_id)
+            _clean_up(target, entered, node_id)
 
 
-@contextmanager
-def _or_it_stays(name: str, device: Device) -> Iterator[None]:
-    """Other people's modules may fail in any way, which must not stop the rest from leaving."""
-    try:
-        yield
-    except Exception as error:  # noqa: BLE001
-        cause = error if isinstance(error, MemoryModeError) else f"Moving it raised {error!r}."
-        log.warning("Memory Mode: %s stays on %s. %s", name, device.target, cause)
-
-
-def _clean_up(scope: Scope, device: Device, entered: float, node_id: str | None) -> None:
+def _clean_up(device: Device, entered: float, node_id: str | None) -> None:
     started = time.perf_counter()
-    recorded = {id(module) for module in scope.modules}
-    moved = []
-    for model in MANAGER.ours():
-        if isinstance(model, ManagedModel) and model.label.owner == "scope":
-            is_used = model.last_used >= entered or id(model.module) in recorded
-            if model.device == device and is_used:
-                with _or_it_stays(model.label.name, device):
-                    moved.append(model.evict(UNLIMITED))
-    if not device.is_cpu:
-        moved += _adopt_all(scope.modules, device, node_id)
+    moved: list[int] = []
+    for model in scoped_modules():
+        if model.device == device and model.last_used >= entered:
+            model.is_only_followed = False
+            moved += filter(None, [model.evict(UNLIMITED)])
     cleanup_cache()
     device.empty_cache()
-    moved = list(filter(None, moved))
     log.log(
         logging.INFO if moved or node_id is None else logging.DEBUG,
         "Memory Mode: the scope moved %d module(s), %s, off %s in %.2f s.",
@@ -133,41 +110,44 @@ def _clean_up(scope: Scope, device: Device, entered: float, node_id: str | None)
     )
 
 
-def _adopt_all(recorded: list[nn.Module], device: Device, node_id: str | None) -> list[int]:
-    """The bytes that each outermost module had on the device."""
+@contextmanager
+def following_modules(device: Device, node_id: str | None) -> Iterator[Scope]:
+    """Modules that are left on the device inside can be evicted later. None is changed now."""
+    scope = Scope()
+    try:
+        with _PATCH.active(scope):
+            yield scope
+    finally:
+        if device.topology is Topology.DISCRETE:  # elsewhere, leaving for RAM would free nothing
+            for root in _outermost(scope.modules):
+                _follow(root, device, node_id)
+        for model in scoped_modules():
+            model.is_in_use = False
+
+
+def _outermost(recorded: list[nn.Module]) -> list[nn.Module]:
     # One whose constructor failed has no children to ask for.
-    built = [module for module in recorded if hasattr(module, "_modules")]
-    children = {id(child) for module in built for child in module._modules.values()}
-    moved = []
-    managed = MANAGER.managed_modules()
-    for root in (module for module in built if id(module) not in children):
-        with _or_it_stays(type(root).__name__, device):
-            moved.append(_adopt(root, managed, device, node_id))
-    return moved
+    built = [module for module in recorded if "_modules" in vars(module)]
+    children = {id(child) for module in built for child in vars(module)["_modules"].values()}
+    return [module for module in built if id(module) not in children]
 
 
-def _adopt(root: nn.Module, managed: set[nn.Module], device: Device, node_id: str | None) -> int:
-    """Adds to `managed` what it takes, and what it finds to be the host's."""
-    managed |= {i for m in root.modules() if MANAGER.is_the_hosts(m) for i in m.modules()}
-    others = weakref.WeakSet(managed.intersection(root.modules()))
-    takes = functools.partial(_is_leaked, device.target, others)
-    if not any(takes(bindings, bindings[0].get()) for bindings in find_bindings(root)):
-        return 0
-    label = Label(type(root).__name__, owner="scope", node_id=node_id)
-    model = ManagedModel(root, device, label, Rules(takes=takes))
-    admit(model, Policy())
-    take_over(root, model)
-    managed.update(root.modules())
-    return int(model.stats()["total_bytes"])
+def _follow(root: nn.Module, device: Device, node_id: str | None) -> None:
+    """Other people's modules may fail in any way, which must not stop the rest from leaving."""
+    known = (model for model in scoped_modules() if model.root() is root and model.device == device)
+    try:
+        if (model := next(known, None)) or has_weights_on(root, device):
+            (model or ScopedModule(root, device, node_id)).survey()
+    except Exception as error:  # noqa: BLE001
+        name = type(root).__name__
+        log.warning(
+            "Memory Mode: %s stays on %s. Reading it raised %r.", name, device.target, error
+        )
 
 
-def _is_leaked(
-    device: torch.device,
-    others: weakref.WeakSet[nn.Module],
-    bindings: list[Binding],
-    tensor: torch.Tensor | None,
-) -> bool:
-    """What its owner left on the CPU stays there, and is none of our business."""
-    if tensor is None or tensor.device != device or origin_of(tensor) is not None:
-        return False
-    return not any(binding.module() in others for binding in bindings)
+def stop_following() -> None:
+    """Puts back the modules that were only followed. One that finds no room returns when used."""
+    for model in scoped_modules():
+        if model.is_only_followed:
+            with suppress(torch.OutOfMemoryError):
+                model.let_go()

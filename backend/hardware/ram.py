@@ -61,9 +61,14 @@ def trim_heap() -> None:
         trim(0)
 
 
+def surplus_bytes() -> int:
+    """What is available beyond a reserve for the system. It may be below zero."""
+    return available_bytes() - max(2 * GB, total_bytes() // 10)
+
+
 def spare_bytes() -> int:
     """What an `auto` budget may take."""
-    return max(available_bytes() - max(2 * GB, total_bytes() // 10), 0)
+    return max(surplus_bytes(), 0)
 
 
 def page_aligned(nbytes: int) -> torch.Tensor:

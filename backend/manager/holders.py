@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
 from typing import Any, Protocol
 
 import torch
@@ -34,7 +35,7 @@ class Client(Holder, Protocol):
     """A holder of ours, which gets its room and its pins from the manager."""
 
     @property
-    def turns(self) -> set[object]:
+    def turns(self) -> AbstractSet[object]:
         """Of the clients on one device that share any of these, one is loaded at a time."""
 
     @property

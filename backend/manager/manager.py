@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -199,12 +199,12 @@ class MemoryManager:
         self,
         required_bytes: int,
         device: Device,
-        but: Holder | None = None,
+        spared: Collection[Holder] = (),
         ours_only: bool = False,
     ) -> int:
         """Evicts idle models until that many bytes are free. Returns the bytes freed."""
         freed = 0
-        for holder in self.idle(device, but, ours_only):
+        for holder in (h for h in self.idle(device, None, ours_only) if h not in spared):
             missing = -self.room(device, 0, required_bytes)
             if missing <= 0:
                 break

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ..errors import BudgetError
@@ -18,6 +18,7 @@ from .settings import OFF, Settings
 from .wording import listed, on_pieces, share_of
 
 VRAM, RAM = "vram_budget", "ram_budget"
+_LOADER, _THE_MODELS = "The loader of ", "The models"
 
 
 @dataclass(frozen=True)
@@ -116,9 +117,20 @@ class BudgetAccount:
         self.totals.note_ram(in_use := MANAGER.ram_in_use())
         if self.totals.ram_bytes is not None and in_use > self.totals.ram_bytes:
             for entry in (holder.stats() for holder in MANAGER.holders()):
-                is_ours = entry["owner"] != "comfyui"
-                if nbytes := entry["host_copy_bytes" if is_ours else "held_ram_bytes"]:
-                    self._beyond[f"The loader of {entry['title']}", "ram"] = nbytes
+                if entry["owner"] == "scope":
+                    self._name_ram(entry["title"], entry["held_ram_bytes"])
+                else:
+                    held = "held_ram_bytes" if entry["owner"] == "comfyui" else "host_copy_bytes"
+                    self._name_ram(f"{_LOADER}{entry['title']}", entry[held])
+        elif self.ram is not None and self.ram.is_auto:
+            # It grows as other programs give RAM back. With none spare, a model still runs.
+            self.ram = replace(self.ram, nbytes=max(self.ram.nbytes, ram.surplus_bytes() + in_use))
+            self._beyond.pop((_THE_MODELS, "ram"), None)
+            self._name_ram(_THE_MODELS, max(self.totals.peak_ram_bytes - self.ram.nbytes, 0))
+
+    def _name_ram(self, name: str, nbytes: int | None) -> None:
+        if nbytes:
+            self._beyond[name, "ram"] = nbytes
 
     def entry(self) -> dict[str, Any]:
         return {
@@ -172,13 +184,14 @@ class BudgetAccount:
 
     def breaches(self) -> list[str]:
         lines = [
-            f"{name} held {format_size(nbytes)} of {memory.upper()} that Memory Mode cannot move."
+            f"{name} held {format_size(nbytes)} of {memory.upper()} "
+            + ("beyond what was spare." if name == _THE_MODELS else "that Memory Mode cannot move.")
             for (name, memory), nbytes in self._beyond.items()
         ]
-        if any(memory == "ram" for _, memory in self._beyond):
+        if any(name.startswith(_LOADER) for name, _ in self._beyond):
             lines.append(
-                "A loader keeps no copy of a safetensors file that it opens under a RAM budget. "
-                'If it ran before there was one, choose "Unload Models and Execution Cache" in '
+                "ComfyUI's loaders keep no copy of a safetensors file opened under a RAM budget. "
+                'If one ran before there was one, choose "Unload Models and Execution Cache" in '
                 "the Edit menu."
             )
         return lines

@@ -34,7 +34,6 @@ class Rules:
     borrowed: bool = False
     keep_whole: ModuleClasses = ()
     describe: Describe | None = None
-    takes: Callable[[list[Binding], torch.Tensor], bool] | None = None  # by default, every weight
     patches: Mapping[str, Patch] = field(default_factory=dict)
     adapters: Mapping[str, Adapters] = field(default_factory=dict)
     options: Options = field(default_factory=Options)
@@ -44,7 +43,7 @@ class Rules:
 def _fingerprint(tensor: torch.Tensor, key: str) -> Hashable:
     """Equal for two tensors on the same data, as long as that data is held."""
     return tuple(
-        (plain.origin, plain.storage_offset(), Layout.of(plain))
+        (plain.origin, plain.origin.writes, plain.storage_offset(), Layout.of(plain))
         if isinstance(plain, LazyTensor)
         else (plain.device, plain.data_ptr(), Layout.of(plain))
         for plain in take_apart(tensor, key)[1]
@@ -154,9 +153,10 @@ class Inventory:
             key, tensor = bindings[0].key, bindings[0].get()
             assert tensor is not None
             known_weight = recall(tensor)
-            if known_weight is None and self.rules.takes and not self.rules.takes(bindings, tensor):
-                continue
             mark = self._fingerprints.get(known_weight) if known_weight else None
+            if known_weight is not None and isinstance(lent := known_weight.original, LazyTensor):
+                if mark not in (None, _fingerprint(lent, key)):  # its lender has written to it
+                    known_weight, tensor = None, lent
             if known_weight is None and origin_of(tensor) is None and tensor.device.type == "cpu":
                 mark = _fingerprint(tensor, key)
                 known_weight = by_fingerprint.get((key, mark))

@@ -280,7 +280,7 @@ class Model:
         if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
                 MANAGER.free(
-                    wanted + headroom + MANAGER.reserve(self.device), self.device, self._client
+                    wanted + headroom + MANAGER.reserve(self.device), self.device, [self._client]
                 )
         must_fit = self.policy.mode in (Mode.RESIDENT, Mode.SWAP)  # one bad call must not bar it
         return MANAGER.room(self.device, self.held_bytes, usual if must_fit else headroom)

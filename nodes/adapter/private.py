@@ -16,6 +16,9 @@ TESTED_VERSIONS = "0.20.1 to 0.33.0"
 # Dynamic VRAM's handles on a layer; while they are visible, the host pages that layer itself.
 DYNAMIC_LAYER_STATE = ("_v", "_v_block")
 
+# Every look-up in the node cache passes through one of these.
+CACHE_LOOK_UPS = ("_get_immediate", "get_local")
+
 # Without one of these the pack cannot be imported, so ComfyUI starts without it.
 NEEDED_TO_START = {
     "comfy.cli_args": ("args",),
@@ -26,12 +29,14 @@ NEEDED_TO_START = {
     "comfy.patcher_extension": ("CallbacksMP", "WrappersMP"),
     "comfy_api.latest": ("Caching", "ComfyAPI", "ComfyExtension", "io.MatchType", "ui"),
     "comfy_execution.cache_provider": ("register_cache_provider", "unregister_cache_provider"),
+    "comfy_execution.caching": ("BasicCache",),
     "comfy_execution.graph": ("ExecutionList", "get_input_info"),
     "comfy_execution.graph_utils": ("is_link",),
     "comfy_execution.progress": ("ProgressHandler", "add_progress_handler", "get_progress_state"),
     "comfy_execution.utils": ("get_executing_context",),
     "folder_paths": ("get_folder_paths", "get_full_path", "get_system_user_directory"),
     "nodes": (
+        "__file__",
         "EXTENSION_WEB_DIRS",
         "NODE_CLASS_MAPPINGS",
         "NODE_DISPLAY_NAME_MAPPINGS",
@@ -98,6 +103,7 @@ NEEDED_FOR_BUDGET = {
         "vae_offload_device",
     ),
     "comfy.utils": ("load_torch_file",),
+    "comfy_execution.caching": tuple(f"BasicCache.{name}" for name in CACHE_LOOK_UPS),
     "comfy_execution.graph": ("ExecutionList.ux_friendly_pick_node",),
 }
 
@@ -163,3 +169,8 @@ def dynamic_patchers(module: torch.nn.Module) -> set[int]:
 def is_gguf_patcher(patcher: Any) -> bool:
     """ComfyUI-GGUF's own `load` only tidies up after the host's."""
     return hasattr(patcher, "patch_on_device") and hasattr(patcher, "mmap_released")
+
+
+def cache_place(cache: Any, node_id: str) -> tuple[dict[Any, Any], Any]:
+    """The table of one of the host's node caches, and the node's key in it."""
+    return cache.cache, cache.cache_key_set.get_data_key(node_id) if cache.initialized else None

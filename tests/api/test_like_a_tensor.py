@@ -109,6 +109,56 @@ def test_a_shallow_copy_runs_with_what_it_was_given(streamed, device, has_hook, 
     assert torch.equal(*outputs)
 
 
+def test_a_direct_call_that_could_mean_a_copy_made_by_hand_is_refused(streamed, device):
+    (module, reference), x = streamed, inputs(device)
+    kept = dict(vars(module))  # no module, so it makes no call unclear
+    assert torch.equal(module.forward(x), reference(x)) and kept
+    twins, wanted = (altered_copies(model, by_attributes, device) for model in streamed)
+    for twin, want in zip(twins, wanted, strict=True):
+        with pytest.raises(memory_mode.UnsupportedError, match=r"either module.*as in twin\(x\)"):
+            twin.forward(x)
+        assert torch.equal(twin(x), want(x)) and torch.equal(twin.forward(x), want(x))
+    assert torch.equal(module.forward(x), reference(x))
+
+
+def test_a_copy_made_by_hand_runs_itself_once_the_original_is_no_longer_managed(tmp_path, device):
+    reference = seeded(Stack, 3)
+    module, handle = managed(reference, device, "layer", source=saved(reference, tmp_path))
+    twin, want = by_attributes(module), by_attributes(reference)
+    handle.remove()
+    for model in (twin, want):
+        model._modules = {"layers": model.layers[:1]}
+    assert torch.equal(twin.forward(inputs()), want.forward(inputs()))
+
+
+def test_another_class_on_the_same_attributes_never_runs_as_the_original(streamed, device):
+    class Doubled(Stack):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    (module, reference), twin, x = streamed, object.__new__(Doubled), inputs(device)
+    twin.__dict__ = module.__dict__
+    with pytest.raises(memory_mode.UnsupportedError, match="either module"):
+        twin.forward(x)
+    assert torch.equal(twin(x), 2 * reference(x)) and torch.equal(module(x), reference(x))
+
+
+USES = {
+    "new_tensor": lambda weight: weight.new_tensor([2.0]),
+    "new": lambda weight: weight.new(3).fill_(2),
+    "its numbers in a list": lambda weight: torch.tensor([weight[0, 0], weight[0, 1]]),
+    "formatted": lambda weight: torch.tensor(float(f"{weight[0, 0]:.3f}")),
+    "rebuilt": lambda weight: type(weight)(weight * 2, requires_grad=False, **vars(weight)),
+    "apply_": lambda weight: weight[0].apply_(abs) + weight[0] if weight.is_cpu else weight + 0,
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_what_torch_does_outside_its_dispatcher_works_on_a_streamed_weight(streamed, name):
+    got, want = (USES[name](model.layers[0].weight) for model in streamed)
+    assert (type(got), got.device) == (type(want), want.device) and torch.equal(got, want)
+
+
 class Decoder(Stack):
     def decode(self, x):
         return self.layers[-1](self.layers[0](x))
@@ -228,7 +278,7 @@ def test_a_torchscript_module_can_be_managed(tmp_path, device, kind, mode):
 
 def test_one_modules_failure_does_not_stop_the_clean_up_of_others(gpu, caplog):
     class Hostile(nn.Linear):
-        def named_modules(self, *args, **kwargs):
+        def __hash__(self):
             raise LookupError("planted")
 
     with memory_mode.automatic_memory_management(0):

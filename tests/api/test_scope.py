@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import gc
+import io
 import logging
 import threading
 
@@ -12,7 +13,7 @@ import memory_mode
 from memory_mode import automatic_memory_management
 from memory_mode.backend.manager.manager import MANAGER
 from support.fixtures import no_grad  # noqa: F401
-from support.models import LAYER_BYTES, Stack, Unruly, expected, inputs, managed, seeded
+from support.models import LAYER_BYTES, WIDTH, Stack, Unruly, expected, inputs, managed, seeded
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +96,7 @@ def test_it_holds_modules_weakly_and_survives_odd_ones(gpu):
         with pytest.raises(ValueError):
             Broken()
     gc.collect()
-    assert set(scope.modules) == set(partly_meta.modules()) and gpu.used() == 0
+    assert gpu.used() == 0 and set(scope.modules) == set(partly_meta.modules())
     assert [entry["name"] for entry in memory_mode.stats()["models"]] == ["Sequential"]
 
 
@@ -126,3 +127,88 @@ def test_entry_frees_memory_and_a_policy_can_replace_the_scopes(gpu):
     assert [entry["id"] for entry in memory_mode.stats()["models"]] == [handle.stats()["id"]]
     with automatic_memory_management("100%"):
         assert gpu.used() == 0
+
+
+def indexed(device):
+    """A module, and its weights as code that keeps an index of them holds them."""
+    module = seeded(Stack, 3).to(device)
+    weight = module.layers[1].weight
+    return module, {"parameter": weight, "alias": weight.detach(), "view": weight.t()[2:5]}
+
+
+WRITES = {
+    "data": lambda held: held.data.add_(0.1),
+    "in place": lambda held: held.mul_(2),
+    "item": lambda held: held.__setitem__(0, 1),
+    "out": lambda held: torch.ones(held.shape, device=held.device, out=held),
+    "list": lambda held: torch._foreach_add_([held], 1),
+    "operator": lambda held: torch.ops.aten.fill_(held, 0.5),
+}
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("kind", ["parameter", "alias", "view"])
+def test_a_write_through_any_handle_reaches_a_module_that_has_left(gpu, kind, write, context):
+    with context():
+        with automatic_memory_management(0):
+            module, index = indexed(gpu.device)
+        assert gpu.used() == 0
+        reference, want = indexed(gpu.device)
+        for held in (index, want):
+            WRITES[write](held[kind])
+        assert torch.equal(module(inputs(gpu.device)), reference(inputs(gpu.device)))
+    assert index["parameter"] is module.layers[1].weight
+    assert [type(held) for held in index.values()] == [type(held) for held in want.values()]
+
+
+def test_a_module_that_has_returned_has_no_trace_of_us(gpu):
+    with automatic_memory_management(0):
+        module = seeded(Unruly).to(gpu.device)
+    assert not hasattr(module, "is_dynamic") and module.__class__ is Unruly and gpu.used() == 0
+    saved = io.BytesIO()
+    torch.save(module, saved)
+    assert b"memory_mode" not in saved.getvalue() and module.head.weight is module.embed.weight
+    kinds = [[(type(m), *vars(m)) for m in root.modules()] for root in (module, seeded(Unruly))]
+    assert kinds[0] == kinds[1]
+
+
+def test_a_class_that_registers_its_subclasses_sees_none(gpu):
+    class Registering(nn.Linear):
+        def __init_subclass__(cls):
+            seen.append(cls)
+
+    seen = []
+    with automatic_memory_management(0):
+        module = Registering(8, 8).to(gpu.device)
+    assert gpu.used() == 0 and seen == [] and isinstance(module, Registering)
+
+
+def test_a_weight_that_autograd_still_needs_stays(gpu):
+    gradients = []
+    for context in (contextlib.nullcontext(), automatic_memory_management(0)):
+        with torch.enable_grad():
+            with context:
+                module = seeded(Stack, 3).requires_grad_().to(gpu.device)
+                loss = module(inputs(gpu.device)).sum()
+            loss.backward()
+        gradients.append(module.layers[0].weight.grad.cpu())
+    assert torch.equal(*gradients)
+
+
+def test_a_script_that_shares_a_modules_weights_brings_them_back(gpu):
+    with automatic_memory_management(0):
+        module = seeded(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)))
+        want = expected(module, gpu.device)
+        script = torch.jit.script(module).to(gpu.device)
+    assert gpu.used() == 0 and torch.equal(script(inputs(gpu.device)).cpu(), want)
+
+
+def test_two_modules_that_are_used_in_turns_and_fit_together_stay(gpu, machine):
+    with automatic_memory_management(0):
+        first, second = (seeded(Stack).to(gpu.device) for _ in range(2))
+    machine.capacity = torch.get_device_module(gpu.device).memory_reserved() + 26 * LAYER_BYTES
+    for _ in range(3):
+        second(first(inputs(gpu.device)))
+    for entry in memory_mode.stats()["models"]:
+        assert entry["transferred_bytes"] == entry["device_bytes"] == entry["total_bytes"]

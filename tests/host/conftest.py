@@ -28,6 +28,9 @@ def servers(host, tmp_path_factory):
         if kind not in started:
             base = tmp_path_factory.mktemp("comfyui")
             flags = ["--disable-pinned-memory"] if device == "sim-dynamic" else []
+            if which == host and device != "stand-in":
+                # By default it empties its node cache when another test's models fill the RAM.
+                flags += ["--cache-ram", "0.01"]
             if folder := os.environ.get("COMFYUI_FRONTEND_PATH"):
                 flags += ["--front-end-root", folder]
             (base / "custom_nodes").mkdir()

@@ -12,6 +12,8 @@ from unittest import mock
 
 import torch
 
+from memory_mode.backend.hardware import ram
+
 
 @contextmanager
 def failing_reads(machine, nth):
@@ -81,3 +83,9 @@ def failing_product(machine, nth):
 
     with mock.patch("torch.mm", multiply):
         yield failures
+
+
+@contextmanager
+def no_spare_ram(machine, nth):
+    with mock.patch.object(ram, "available_bytes", return_value=1 << 30):
+        yield []

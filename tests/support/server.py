@@ -49,6 +49,10 @@ def side_models(host):
     return _made_by(HERE / "make_side_models.py", host, "small", tiny_models(host))
 
 
+def upscalers(host):
+    return _made_by(HERE / "make_upscalers.py", host, "small")
+
+
 def encoder_models(host):
     return _made_by(HERE / "make_encoders.py", host, "large", tiny_models(host))
 

@@ -5,6 +5,7 @@ The node cache holds these very objects, so a budget can come and go without rer
 
 from __future__ import annotations
 
+import itertools
 import logging
 import uuid
 import weakref
@@ -22,6 +23,7 @@ from ..patching.apply import attachment_by_object, clone_as, take
 from ..patching.attachment import KEY, Adoption, Attachment, Lineage, attachment_of
 from ..patching.patcher import CPU, ManagedPatcher, make_managed
 from ..patching.session import session_of
+from .builders import is_another_packs
 
 log = logging.getLogger("memory_mode")
 
@@ -62,6 +64,8 @@ def why_unsuited(patcher: Any, owner: Any) -> str | None:
         is_the_hosts = all(getattr(kind, m) is getattr(stock, m) for m in _LOADING_METHODS)
     if not (is_the_hosts or private.is_gguf_patcher(patcher)):
         return f"its pack loads it in a way of its own ({kind.__name__})"
+    if is_another_packs(patcher):
+        return "another pack built it, and may move or change it by itself"
     return None
 
 
@@ -171,7 +175,12 @@ def cloning(original: Callable[..., Any], patcher: Any, *args: Any, **kwargs: An
     return twin.clone(*args, **kwargs)
 
 
+def adopted_patchers() -> list[Any]:
+    """One of each adoption."""
+    members = (filter(is_adopted, adoption.patchers) for adoption in list(_adoptions))
+    return [patcher for found in members for patcher in itertools.islice(found, 1)]
+
+
 def give_all_back() -> None:
-    for adoption in list(_adoptions):
-        if members := [patcher for patcher in adoption.patchers if is_adopted(patcher)]:
-            give_back(members[0])
+    for patcher in adopted_patchers():
+        give_back(patcher)

@@ -17,7 +17,8 @@ import comfy.model_patcher
 import torch
 from comfy_execution.graph import ExecutionList
 
-from ....backend.api.scope import automatic_memory_management
+from ....backend.api.manual_cast import cleanup_cache
+from ....backend.api.scope import following_modules, stop_following
 from ....backend.errors import MemoryModeError
 from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
@@ -34,6 +35,7 @@ from ..patching.patcher import ManagedPatcher
 from .adopting import cloning, give_all_back
 from .deferring import has_deferred_modules, has_module, is_loader, read_for_host
 from .needs import Needs
+from .reloading import reloading_changed_files
 from .sharing import Sharing
 from .wishes import budget_nodes, wish_of
 from .wrapping import wrapped
@@ -50,11 +52,12 @@ class Enforcer(Listener):
         self._sharing: Sharing | None = None
         self._is_due = False  # it is put in force in the first node, whose error a refusal is
         self._has_worked = self._has_failed = False
-        self._prompt, self._node = ExitStack(), ExitStack()
+        self._reloading, self._prompt, self._node = ExitStack(), ExitStack(), ExitStack()
 
     def prompt_started(self, graph: Any) -> None:
         self._graph, self._is_due, self._has_worked = graph, True, False
         BudgetAccount.latest = None
+        self._reloading.enter_context(reloading_changed_files())
         with suppress(MemoryModeError):
             self._begin()
 
@@ -66,6 +69,7 @@ class Enforcer(Listener):
         if not wishes:
             with because(Why.BUDGET_CHANGED):
                 give_all_back()
+                stop_following()
             if has_deferred_modules():
                 enter(wrapped(management.LoadedModel, "__init__", _reading_first))
             self._is_due = False
@@ -108,7 +112,9 @@ class Enforcer(Listener):
             return
         sharing.node_id, self._has_worked = node_id, True
         if account.vram is not None:
-            self._node.enter_context(automatic_memory_management(0, node_id=node_id))
+            self._node.callback(account.device.empty_cache)
+            self._node.callback(cleanup_cache)
+            self._node.enter_context(following_modules(account.device, node_id))
         if is_loader(self._graph, node_id):
             sharing.start_loading()
 
@@ -128,6 +134,7 @@ class Enforcer(Listener):
         account, run = BudgetAccount.latest, self._watcher.run
         self._graph = self._sharing = None
         self._prompt.close()
+        self._reloading.close()
         if account is not None and self._has_worked and not account.has_refused:
             for line in account.breaches():
                 log.warning("Memory Mode: %s", line)

@@ -22,19 +22,19 @@ class Need(NamedTuple):
     owner: Any
 
 
-def _needs_in(value: Any, depth: int = _DEEPEST) -> Iterator[Need]:
+def needs_in(value: Any, depth: int = _DEEPEST) -> Iterator[Need]:
     if isinstance(value, comfy.model_patcher.ModelPatcher):
         yield Need(value, None)
         yield from (Need(helper, None) for helper in value.model_patches_models())
     elif depth and isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _needs_in(item, depth - 1)
+            yield from needs_in(item, depth - 1)
     elif depth and not isinstance(value, torch.Tensor | torch.nn.Module | type):
         for held in getattr(value, "__dict__", {}).values():
             if isinstance(held, comfy.model_patcher.ModelPatcher):
                 yield Need(held, value)
             elif type(held) is type(value) or "patcher" in getattr(held, "__dict__", ()):
-                yield from _needs_in(held, depth - 1)  # a chain of ControlNets, or one's VAE
+                yield from needs_in(held, depth - 1)  # a chain of ControlNets, or one's VAE
 
 
 class Needs:
@@ -70,7 +70,7 @@ class Needs:
         links = filter(is_link, self._graph.get_node(node_id)["inputs"].values())
         entries = ((cached.get(source), socket) for source, socket in links)
         values = [entry.outputs[i] for entry, i in entries if entry and i < len(entry.outputs)]
-        return [need for need in _needs_in(values) if has_module(need.patcher)]
+        return [need for need in needs_in(values) if has_module(need.patcher)]
 
     def after(self, node_id: str) -> list[Need]:
         """One for each module, the soonest first."""

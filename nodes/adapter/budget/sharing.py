@@ -16,6 +16,7 @@ from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.monitor.budget import RAM, BudgetAccount
 from ....backend.runtime.read_ahead import ReadAhead, reads_at_each_step
+from ....backend.runtime.scoped import make_room_for_module
 from ....backend.runtime.serving import ManagedModel
 from ....backend.weights.realising import is_in_files
 from ..host_models import loaded_models
@@ -25,6 +26,7 @@ from ..patching.attachment import attachment_of, name_of, source_paths
 from ..patching.patcher import ManagedPatcher
 from ..patching.session import open_session, session_of
 from .adopting import CloneOptions, adopt, clone_options, give_back, is_adopted
+from .builders import must_load_whole
 from .deferring import Loading, has_module, read_for_host
 from .needs import Need, Needs
 
@@ -79,7 +81,7 @@ class Sharing:
     def stop_loading(self, is_complete: bool) -> None:
         """A model is adopted when it is first needed, or now if the host lists it as loaded.
 
-        A loader that failed or waits may yet keep a model. What else it opened stays unread.
+        A loader that failed or waits may yet keep a model.
         """
         loading, self.loading = self.loading, None
         if loading is None:
@@ -92,7 +94,6 @@ class Sharing:
             listed = [loaded.model for loaded in loaded_models()]
             for patcher in (patcher for patcher in loading.patchers if patcher in listed):
                 self.take(patcher)
-            loading.read_the_rest()
 
     def clone(self, original: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
         """To leave Dynamic VRAM, as hooks and `torch.compile` must, the host loads a file again."""
@@ -161,6 +162,9 @@ class Sharing:
                 self._pass_on_headroom(patcher)
                 self._check_ram(patcher, model)
                 offered = self._share(patcher, offered)
+            elif offered and _has_weights(patcher) and must_load_whole(patcher):
+                inference = comfy.model_management.minimum_inference_memory()
+                offered = max(offered, self._account.device.uncapped_free_bytes() - inference)
             result = original(loaded, offered, *args, **kwargs)
         except BaseException:
             self._waiting = []
@@ -244,7 +248,7 @@ class Sharing:
             if nbytes := sum(t.nbytes for t in tensors if t.device != device.target):
                 inference = int(comfy.model_management.minimum_inference_memory())
                 with because(Why.ROOM_FOR_MODEL, type(module).__name__):
-                    MANAGER.free(nbytes + inference, device, ours_only=True)
+                    make_room_for_module(nbytes, inference, device, ours_only=True)
         return original(module, *args, **kwargs)
 
     def _read_ahead(self, running: ManagedModel) -> None:

@@ -13,7 +13,10 @@ from ....backend.api.patching import ThreadPatch
 def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
     """`around` gets the original function, and then the call's arguments."""
 
-    def replace(original: Callable[..., Any]) -> Callable[..., Any]:
+    def replace(original: Any) -> Any:
+        if isinstance(original, classmethod):
+            return classmethod(replace(original.__func__))
+
         @functools.wraps(original)
         def function(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs) if patch.states else original(*args, **kwargs)

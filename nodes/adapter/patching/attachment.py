@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from ....backend.hardware.files import ReadOnlyFile
 from ....backend.planning.policy import Policy
 from ....backend.runtime.report import Label
 
 KEY = "memory_mode"
-# Only our own loaders notice a changed file, and run again.
+# A loader runs again by itself only if its weights were still in the file that changed.
 RELOAD_REMEDY = 'Choose "Unload Models and Execution Cache" in the Edit menu, and run again.'
 
 Estimate = Callable[..., float]  # a call's activation bytes, from the module and its arguments
@@ -37,6 +38,7 @@ class Opened:
 
     paths: tuple[str, ...]
     is_deferred: bool  # its weights are still in them; a branch that the host runs reads them
+    files: Collection[ReadOnlyFile] = ()  # those that a budget opened for it, while they are open
 
 
 OPENED: weakref.WeakKeyDictionary[torch.nn.Module, Opened] = weakref.WeakKeyDictionary()

@@ -38,6 +38,12 @@ def wants_file(attachment: Attachment, device: Device) -> bool:
     return keeps_out_of_ram or not policy.ram_budget.is_auto
 
 
+def mapped_files(attachment: Attachment) -> list[ReadOnlyFile]:
+    """Those that we have opened and that its loader maps, so that it has no copy of its own."""
+    opened, is_dynamic = _opened.get(attachment.lineage, ()), attachment.dynamic_class is not None
+    return [found.file for found in opened if is_dynamic or is_mapped(found.path)]
+
+
 class Describer:
     """With `guess`, matches in the file are not verified: the answer is good for sizes only."""
 

@@ -233,7 +233,7 @@ class Session:
         if MANAGER.totals is not None and not model.device.is_cpu:
             with because(Why.ROOM_FOR_MODEL, model.label.title):
                 missing = model.least_device_bytes - model.held_bytes
-                MANAGER.free(missing, model.device, model, ours_only=True)
+                MANAGER.free(missing, model.device, [model], ours_only=True)
             model.device.empty_cache()  # the last call's cache would count on top of the weights
 
     def set_hooks(self, patcher: Any, hooks: HookPatches) -> None:

@@ -1,12 +1,14 @@
 """What runs on stock runs under a budget too, with the same output, and again without it."""
 
+import os
+
 import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support import side_prompts as side
 from support.budgets import account, compare, run, shown
 from support.fixtures import thorough
-from support.server import Graph, PromptError, encoder_models
+from support.server import Graph, encoder_models
 from support.workflows import budgeted, lora, sample, scenario, unet
 
 
@@ -147,16 +149,21 @@ def test_the_node_says_if_the_output_may_differ(sim):
 
 
 @pytest.mark.parametrize("budget", [("6 MB", "2 MB"), ()], ids=["budget", "no budget"])
-def test_the_remedy_for_an_overwritten_file_works(sim, budget):
-    def build(graph):
-        return [side.sample(graph, unet(graph, "overwritten"), steps=1)]
+@pytest.mark.parametrize("server", ["sim", thorough("dynamic")])
+@pytest.mark.parametrize("change", ["touched", "overwritten"])
+def test_a_file_that_changes_between_prompts_is_loaded_again(request, server, change, budget):
+    server, name = request.getfixturevalue(server), f"{change}{len(budget)}"
 
-    sim.copy_model("flux", "overwritten")
-    first = run(sim, build, "6 MB", "2 MB")
-    sim.copy_model("flux_other", "overwritten")
-    with pytest.raises(
-        PromptError, match=r'overwritten.*Choose "Unload Models and Execution Cache"'
-    ):
-        run(sim, build, *budget)
-    sim.unload()
-    assert run(sim, build, *budget) != first
+    def build(graph):
+        return [side.sample(graph, lora(graph, unet(graph, name), "flux"), steps=1)]
+
+    server.copy_model("flux", name)
+    first = run(server, build, "6 MB", "2 MB")
+    if change == "touched":
+        os.utime(server.base / "models" / "diffusion_models" / f"{name}.safetensors", (1, 1))
+    else:
+        server.copy_model("flux_other", name)
+    second = run(server, build, *budget)
+    server.unload()
+    assert second == run(server, build, *budget)
+    assert (second == first) == (change == "touched")

@@ -31,7 +31,8 @@ def test_every_kind_of_model_stays_inside_one_budget(request, server):
     assert 0 < figures["peak_ram_bytes"] <= figures["ram_bytes"] == 64 * MB
     models = server.stats()["models"]
     assert len(models) == 4 and {model["owner"] for model in models} == {"memory_mode"}
-    assert sum(model["host_copy_bytes"] for model in models) < MB
+    # A library builds the upscaler, from ordinary tensors.
+    assert sum(model["host_copy_bytes"] for model in models if "esrgan" not in model["name"]) < MB
     text = shown(server)["text"]
     assert "against a budget of 48 MB" in text and text.count("on the GPU") == 4
 
@@ -209,12 +210,9 @@ def test_another_packs_loader_works_whatever_it_keeps(sim, keeper):
         return [graph.add("ProbeOwnUser", value=loaded, nonce=next(NONCES))]
 
     got, figures = run(sim, build, "20 MB", "20 MB"), account(sim)
-    left = [entry["reason"] for entry in figures["left_to_host"]]
-    assert left == ["its pack loads it in a way of its own (OwnPatcher)"] * (
-        keeper == "own patcher"
-    )
-    if keeper == "stock patcher":
-        assert sim.entry("flux")["disk_read_bytes"] and not sim.entry("flux")["host_copy_bytes"]
+    reasons = {"stock patcher": "another pack built it", "own patcher": "its own (OwnPatcher)"}
+    left = [reasons[keeper] in entry["reason"] for entry in figures["left_to_host"]]
+    assert left == [True] * (keeper in reasons)
     sim.unload()
     assert run(sim, build) == got
 
@@ -252,3 +250,16 @@ def test_a_node_from_under_a_budget_still_finds_its_file_after_a_stock_branch_re
         return [stock, sample(graph, graph.add("ProbeAfter", value=model, after=stock), steps=1)]
 
     assert run(sim, lambda graph: [ours(graph)], "auto", "auto") * 2 == run(sim, after_stock)
+
+
+def test_what_a_model_holds_when_no_ram_is_spare_is_named(sim):
+    sim.call("plant", name="no_spare_ram", nth=1)
+    try:
+        run(sim, deep_flux, "20 MB", "auto")
+    finally:
+        sim.call("plant")
+    figures = account(sim)
+    assert figures["ram_bytes"] == 0 < figures["peak_ram_bytes"]
+    (beyond,) = figures["beyond"]
+    assert (beyond["memory"], beyond["bytes"]) == ("ram", figures["peak_ram_bytes"])
+    assert "of RAM beyond what was spare" in shown(sim)["text"]

@@ -1,0 +1,239 @@
+"""A module that other code keeps on the device, and that leaves without that code noticing.
+
+While it is there, nothing of it is changed. It leaves by shrinking its storages to nothing, so its
+parameters, and every view and alias of them, stay the objects that they were. The first use of any
+of them brings all back.
+"""
+
+from __future__ import annotations
+
+import gc
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..hardware import ram
+from ..hardware.device import Device
+from ..hardware.storages import as_bytes, empty_out, refill
+from ..manager.events import Recorder, Why, because
+from ..manager.labels import Label
+from ..manager.manager import MANAGER
+from ..transfer.meter import Meter
+from ..weights.aliases import (
+    aliases_of,
+    are_held_elsewhere,
+    is_held_outside_python,
+    scripts_that_share,
+    storages_by_id,
+    tree_of,
+    weights_of,
+)
+from ..weights.compiling import never_compiled
+from ..weights.tripwire import Tripwire
+from .report import model_entry
+
+log = logging.getLogger("memory_mode")
+
+_MAY_HOLD_STORAGE = torch.Tensor, torch.jit.ScriptModule, torch.cuda.CUDAGraph
+_COPY = "memory_mode_copy"  # an attribute of a storage that is away, so that they die together
+_IS_THERE = "Other code keeps it on the GPU. It leaves if the room is needed"
+_IS_AWAY = "It was taken off the GPU, and returns when it is next used"
+_COMPLAINT = (
+    "Code outside Python used a weight that Memory Mode had moved off the GPU. "
+    "Run this node outside a Memory Scope, and raise or remove the VRAM budget."
+)
+
+
+def scoped_modules() -> list[ScopedModule]:
+    return [model for model in MANAGER.ours() if isinstance(model, ScopedModule)]
+
+
+def make_room_for_module(nbytes: int, headroom: int, device: Device, ours_only: bool) -> None:
+    """Modules that are used in turns do not evict each other for a mere guess at activations."""
+    in_use = [model for model in scoped_modules() if model.is_in_use]
+    MANAGER.free(nbytes + headroom, device, in_use, ours_only)
+    MANAGER.free(nbytes, device, ours_only=ours_only)
+
+
+def has_weights_on(root: nn.Module, device: Device) -> bool:
+    return bool(storages_by_id(weights_of(tree_of(root, MANAGER.is_the_hosts)), device))
+
+
+class ScopedModule:
+    """The memory manager's client for one such module. It lives as long as the module does."""
+
+    turns: frozenset[object] = frozenset()
+    releasable_bytes = 0  # its copy in RAM is the only one
+
+    def __init__(self, root: nn.Module, device: Device, node_id: str | None) -> None:
+        self.id, self.device, self.root = MANAGER.id_of(root), device, weakref.ref(root)
+        self.label = Label(type(root).__name__, owner="scope", node_id=node_id)
+        self.is_only_followed = True  # until a scope ends around it
+        self.is_in_use = False  # it has come back since the last scope or node ended
+        self.has_other_holders = False  # when it last left, more than the module held its weights
+        self.last_used = time.perf_counter()
+        self.lock = threading.RLock()
+        self._storages: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
+        self._tripwire, self._is_away = Tripwire(self.come_back), False
+        self._meter = Meter(device.topology)
+        self._recorder = Recorder(self.id, self._meter)
+        self._discard = weakref.finalize(root, MANAGER.discard, self)
+        self._discard.atexit = False
+        MANAGER.add(self)
+
+    @property
+    def module(self) -> nn.Module | None:
+        """None while it is away, since looking at it would bring it back."""
+        return None if self._is_away else self.root()
+
+    def _held(self) -> list[tuple[torch.UntypedStorage, int]]:
+        held = ((reference(), nbytes) for reference, nbytes in self._storages)
+        return [(storage, nbytes) for storage, nbytes in held if storage is not None]
+
+    @property
+    def evictable_bytes(self) -> int:
+        return 0 if self._is_away else self._device_bytes
+
+    @property
+    def _device_bytes(self) -> int:
+        return sum(nbytes for storage, nbytes in self._held() if _COPY not in vars(storage))
+
+    @property
+    def ram_bytes(self) -> int:
+        return sum(nbytes for storage, nbytes in self._held() if _COPY in vars(storage))
+
+    def _measure(self) -> None:
+        self._meter.hold("weights", device=self._device_bytes, ram=self.ram_bytes)
+
+    def _own_modules(self) -> list[nn.Module]:
+        others = (h.module for h in MANAGER.holders() if not isinstance(h, ScopedModule))
+        managed = {id(module) for root in others if root is not None for module in root.modules()}
+        return list(tree_of(self.root(), lambda m: id(m) in managed or MANAGER.is_the_hosts(m)))
+
+    def survey(self) -> None:
+        """Finds what its owner has on the device now. What is on the CPU is not our business."""
+        with self.lock:
+            if not self._is_away:
+                self._take(weights_of(self._own_modules()))
+                self.last_used = time.perf_counter()
+                if self._storages:
+                    MANAGER.announce(self)
+                else:
+                    self.let_go()
+
+    def _take(self, weights: Iterable[torch.Tensor]) -> None:
+        """A storage that two modules share is counted by the one that last looked at it."""
+        found = storages_by_id(weights, self.device)
+        own = (storage for storage in found.values() if storage.nbytes() and storage.resizable())
+        self._storages = [(weakref.ref(storage), storage.nbytes()) for storage in own]
+        self._measure()
+        for other in scoped_modules():
+            if other is not self and any(id(storage) in found for storage, _ in other._held()):
+                other._storages = [held for held in other._storages if id(held[0]()) not in found]
+                if not other._storages:
+                    other.let_go()
+
+    def evict(self, nbytes: int) -> int:
+        """It leaves whole, as it was never meant to run in parts."""
+        if self._is_away or not self.lock.acquire(blocking=False):
+            return 0
+        before = self._device_bytes
+        try:
+            with _disable_current_modes():
+                self._leave()
+        except Exception as error:  # noqa: BLE001 - other people's modules may fail in any way
+            name, target = self.label.name, self.device.target
+            log.warning("Memory Mode: %s stays on %s. Moving it raised %r.", name, target, error)
+        finally:
+            self.lock.release()
+        return max(before - self._device_bytes, 0)
+
+    def _leave(self) -> None:
+        modules = self._own_modules()
+        is_indexed = are_held_elsewhere(modules)
+        found = [o for o in gc.get_objects() if issubclass(type(o), _MAY_HOLD_STORAGE)]
+        if any(issubclass(type(each), torch.cuda.CUDAGraph) for each in found):
+            return  # a graph may have recorded the weights' addresses
+        scripts = scripts_that_share(modules, found, self.device)
+        self._take(weights := weights_of([*modules, *scripts]))
+        tensors = [*weights, *(each for each in found if issubclass(type(each), torch.Tensor))]
+        scripted = set(map(id, weights_of(scripts)))  # held by C++, but called through a module
+        leaving = [
+            (storage, aliases)
+            for storage, aliases in aliases_of((s for s, _ in self._held()), tensors, self.device)
+            if not is_held_outside_python([t for t in aliases if id(t) not in scripted])
+        ]
+        if not leaving:
+            return
+        self.has_other_holders = is_indexed or any(len(aliases) > 1 for _, aliases in leaving)
+        self._is_away = True
+        self._tripwire.lay([*modules, *scripts, *(t for _, aliases in leaving for t in aliases)])
+        torch.accelerator.synchronize(self.device.target)  # its owner may use any stream
+        with self._recorder.moves(self.label):
+            for storage, _ in leaving:
+                vars(storage)[_COPY] = ram.allocate(storage.nbytes()).copy_(as_bytes(storage))
+                empty_out(storage, _COMPLAINT)
+            self._measure()
+        self.device.empty_cache()
+
+    @never_compiled
+    def come_back(self) -> None:
+        with self.lock, _disable_current_modes():
+            if not self._is_away:
+                return
+            self.is_in_use, device = True, self.device
+            with because(Why.ROOM_FOR_MODEL, self.label.title):
+                headroom = MANAGER.headroom(device) + MANAGER.reserve(device)
+                make_room_for_module(self.ram_bytes, headroom, device, ours_only=False)
+            with self._recorder.moves(self.label):
+                for storage, nbytes in self._held():
+                    if (copy := vars(storage).get(_COPY)) is not None:
+                        refill(storage, nbytes, _COMPLAINT)
+                        as_bytes(storage).copy_(copy)
+                        self._meter.transferred_bytes += nbytes
+                        del vars(storage)[_COPY]
+                self._measure()
+            self._tripwire.remove()
+            self._is_away, self.last_used = False, time.perf_counter()
+            MANAGER.announce(self)
+
+    def let_go(self) -> None:
+        """Leaves the module as its owner had it."""
+        self.come_back()
+        self._recorder.forget()
+        self._storages = []
+        self._discard()
+
+    def release(self, nbytes: int) -> int:
+        return 0
+
+    def unpin(self) -> None:
+        """It pins nothing."""
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+
+    def stats(self) -> dict[str, Any]:
+        on_device, in_ram = self._device_bytes, self.ram_bytes
+        return model_entry(
+            self.label,
+            id=self.id,
+            device=str(self.device.target),
+            reason=_IS_AWAY if in_ram else _IS_THERE,
+            total_bytes=on_device + in_ram,
+            device_bytes=on_device,
+            ram_bytes=in_ram,
+            disk_bytes=0,
+            held_device_bytes=on_device,
+            held_ram_bytes=in_ram,
+            host_copy_bytes=0,
+            transferred_bytes=self._meter.transferred_bytes,
+            disk_read_bytes=0,
+        )

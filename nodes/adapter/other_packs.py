@@ -1,0 +1,52 @@
+"""Returns a pack's evicted module before that pack runs, if it may hold the weights elsewhere too.
+
+A few of torch's functions, such as `torch.tensor`, read a tensor without its class being asked.
+Through the module a weight is always noticed first, but not through a list that the pack keeps.
+"""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+import nodes as stock
+
+from ...backend.runtime.scoped import ScopedModule, scoped_modules
+from .following import Listener
+
+
+class OtherPacks(Listener):
+    """Knows which pack's node left each module on the device."""
+
+    def __init__(self) -> None:
+        self._graph: Any = None
+        self._packs: weakref.WeakKeyDictionary[ScopedModule, str] = weakref.WeakKeyDictionary()
+
+    def _pack_of(self, node_id: str | None) -> str:
+        """Empty for ComfyUI's own nodes."""
+        node = self._graph.get_node(node_id) if self._graph.has_node(node_id) else {}
+        node_class = stock.NODE_CLASS_MAPPINGS.get(node.get("class_type"))
+        pack: str = getattr(node_class, "RELATIVE_PYTHON_MODULE", "")
+        return pack if pack.startswith("custom_nodes.") else ""
+
+    def _note_new_modules(self) -> None:
+        for model in scoped_modules():
+            self._packs.setdefault(model, self._pack_of(model.label.node_id))
+
+    def prompt_started(self, graph: Any) -> None:
+        self._graph = graph
+
+    def node_started(self, node_id: str) -> None:
+        self._note_new_modules()
+        running = self._pack_of(node_id)
+        for model, pack in list(self._packs.items()):
+            if running and pack == running and model.has_other_holders:
+                with suppress(torch.OutOfMemoryError):  # this node may well not use it
+                    model.come_back()
+
+    def prompt_ended(self) -> None:
+        self._note_new_modules()
+        self._graph = None
