@@ -18,8 +18,6 @@ from typing import Any, Protocol
 
 import torch
 
-_METHODS = ("data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__")
-_CONVERSIONS = ("__float__", "__index__", "__complex__", "__bool__")
 # From Python 3.12 on, removing the hook rewrites all running code, so a free function stands in.
 _NO_HOOK: Any = slice if sys.version_info >= (3, 12) else None
 _DEPTH = 3  # of containers and attributes, through which a caller's tensors are looked for
@@ -106,6 +104,14 @@ def _constructing(new: Callable[..., torch.Tensor]) -> Callable[..., torch.Tenso
         return new(torch.Tensor, *args, **kwargs).as_subclass(kind)
 
     return call
+
+
+_PATCHES: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__"), _watched),
+    **dict.fromkeys(("__float__", "__index__", "__complex__", "__bool__"), _converting),
+    "__repr__": _printing,
+    "__new__": _constructing,
+}
 
 
 def _patch(name: str, wrap: Callable[[Any], Any]) -> None:
@@ -216,12 +222,8 @@ def watching_addresses(keeper: Keeper) -> Iterator[None]:
     thread, is_profiled = threading.get_ident(), sys.getprofile() is not None
     with _lock:
         if not _keepers:
-            for name in (name for name in _METHODS if hasattr(torch.Tensor, name)):
-                _patch(name, _watched)
-            for name in _CONVERSIONS:
-                _patch(name, _converting)
-            _patch("__repr__", _printing)
-            _patch("__new__", _constructing)
+            for name in (name for name in _PATCHES if hasattr(torch.Tensor, name)):
+                _patch(name, _PATCHES[name])
         _keepers[thread] = keeper
     try:
         if not is_profiled:

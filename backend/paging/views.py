@@ -30,16 +30,15 @@ def change_view(table: PageTable, traits: Traits, args: Any, kwargs: Any) -> boo
     if not is_away or any(isinstance(arg, torch.UntypedStorage) for arg in args):
         return False
     doubles = map_tensors(lambda tensor: _on_meta(table, tensor), args)
-    storages = {
-        (storage._cdata, storage.nbytes()): storage_of(tensor)
+    owners = {
+        (storage._cdata, storage.nbytes()): tensor
         for tensor, storage in zip(tensors, map(storage_of, tensors_in(doubles)), strict=True)
     }
     changed = traits.func(*doubles, **kwargs)
-    storage = storages.get((storage_of(changed)._cdata, storage_of(changed).nbytes()))
-    if storage is None:  # it is new, or has grown
+    owner = owners.get((storage_of(changed)._cdata, storage_of(changed).nbytes()))
+    if owner is None:  # its storage is new, or has grown
         return False
-    args[0].set_(storage, 0, (0,), (1,))
-    args[0].data = view_without_data(args[0], Geometry.of(changed))
+    args[0].data = view_without_data(owner, Geometry.of(changed))
     return True
 
 

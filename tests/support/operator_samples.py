@@ -240,6 +240,7 @@ def other_uses():
         use("vmap", lambda x: torch.vmap(lambda row: row.sin() @ x)(x)),
         use("foreach", lambda x: torch._foreach_add_([x[0], x[1]], [x[2], x[3]])),
         use("quantize", lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).dequantize()),
+        use("set_", lambda x: (x.new_empty(0).set_(x[1]).add_(1), x[2].set_(x[3]))),
         use("is_set_to", lambda x: x.is_set_to(x.view(8, 8))),
     ]
 
