@@ -41,7 +41,8 @@ _FAIL_ON_DEPRECATED = """() => {
     LiteGraph.alwaysRepeatWarnings = true;
     LiteGraph.onDeprecationWarning = [(message) => {
         const error = new Error(message);
-        const caller = error.stack.split("\\n")[4]; // of what is deprecated
+        // First come the message, this function, the warning and what is deprecated.
+        const caller = error.stack.split("\\n").slice(4).find((line) => !line.includes("vue-core"));
         if (caller?.includes("/extensions/Memory-Mode")) reportError(error);
     }];
 }"""
