@@ -24,6 +24,7 @@ from .views import change_view, view
 log = logging.getLogger("memory_mode")
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LINEAR = torch.ops.aten.linear.default
 
 
 class _Thread(threading.local):
@@ -76,7 +77,10 @@ class _Mode(TorchDispatchMode):
             return unwatched(traits.run, args, kwargs)
         if traits.is_composite:
             with self, traits.in_parts():
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+                result = func._op_dk(COMPOSITE, *args, **kwargs)
+                # It adds its bias in place only if it sees no mode, and so never widens its result.
+                is_widened = func is _LINEAR and result.dtype != args[0].dtype
+                return result.to(args[0].dtype) if is_widened else result
         if self._is_moving_weights():
             return pager.run_aside(traits, args, kwargs)
         if traits.changes_view and unwatched(change_view, pager.table, traits, args, kwargs):

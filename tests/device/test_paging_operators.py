@@ -15,9 +15,9 @@ SCRIPT = Path(__file__).parents[1] / "support" / "operator_samples.py"
 TELLING = [
     "linalg.svdvals",
     "linalg.eigvalsh",
-    "linalg.multi_dot",
     "unsafe_split",
-    "as_strided_copy",
+    "wider bias",
+    "beyond its view",
     "Linear",
     "TransformerEncoderLayer",
     "running_mean",

@@ -233,6 +233,8 @@ def other_uses():
     encoder = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     return [
         use("Linear", lambda x: (linear(x), linear(x.t()[None]), linear(x[0]))),
+        use("wider bias", lambda x: functional.linear(x.view(2, 4, 8).mT, x[:, :4], x[0].double())),
+        use("beyond its view", lambda x: torch.as_strided_copy(x[1], (4,), (1,), 0)),
         use("LSTM", lambda x: lstm(x[None])),
         use("TransformerEncoderLayer", lambda x: encoder(x[None])),
         use("without autocast", without_autocast),
