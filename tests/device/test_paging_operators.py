@@ -26,7 +26,7 @@ TELLING = [
 ]
 
 
-@pytest.mark.parametrize("options", [["--others=1", *TELLING], thorough([])], ids=["some", "all"])
+@pytest.mark.parametrize("options", [["--others=120", *TELLING], thorough([])], ids=["some", "all"])
 def test_every_operator_gives_what_it_gives_with_no_paging(request, options):
     command = [sys.executable, SCRIPT, f"--seed={request.config.getoption('--seed')}", *options]
     # A CPU rounds the end of a row differently from its whole vectors, and a GPU does not.

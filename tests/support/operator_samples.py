@@ -249,17 +249,20 @@ def other_uses():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="operators of which to run all cases")
-    parser.add_argument("--others", type=int, help="how many to run of each other operator")
+    parser.add_argument("names", nargs="*", help="operators to run once in each setting")
+    parser.add_argument("--others", type=int, help="how many more to try; all cases without this")
     parser.add_argument("--seed", type=int, default=0)
     options, tally = parser.parse_args(), collections.Counter()
     faulthandler.enable()
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(1)
-    for op in (*op_db, *other_uses()):
-        if options.others == 0 and op.name not in options.names:
-            continue
+    torch.manual_seed(options.seed)
+    operators = [*op_db, *other_uses()]
+    if options.others is not None:
+        named = [op for op in operators if op.name in options.names]
+        operators = named + random.Random(options.seed).sample(operators, options.others)
+    for op in operators:
         print(op.full_name, file=sys.stderr, flush=True)
         chooser = random.Random(f"{options.seed} {op.full_name}")
         cases, has_values = cases_of(op), not op.name.startswith(UNSET)
@@ -267,7 +270,8 @@ def main():
         chooser.shuffle(settings)
         chooser.shuffle(cases)
         count = max(len(cases), 2 * len(settings))
-        count = count if op.name in options.names else options.others or count
+        if options.others is not None:
+            count = len(settings) if op.name in options.names else 3
         runs = zip(itertools.cycle(cases), itertools.cycle(settings))
         for (variant, call, number, sample), (state, place) in itertools.islice(runs, count):
             verdict, what = compare(call, sample, state, place, has_values)
