@@ -64,7 +64,8 @@ class Enforcer(Listener):
     def _begin(self) -> None:
         graph, enter = self._graph, self._prompt.enter_context
         wishes = [wish_of(graph, node_id) for node_id in budget_nodes(graph)]
-        wishes = wishes or list(filter(None, [Wish.of_settings(self._watcher.settings)]))
+        if not wishes and (wish := Wish.of_settings(self._watcher.saved.with_known_budgets())):
+            wishes = [wish]
         management = comfy.model_management
         if not wishes:
             with because(Why.BUDGET_CHANGED):

@@ -2,8 +2,10 @@
 
 import pytest
 
-from support.budgets import shown
+from memory_mode.backend.planning.sizes import GB
+from support.budgets import account, run, shown
 from support.server import Graph, PromptError, output
+from support.watching import settings, settings_file
 from support.workflows import inputs
 
 
@@ -39,3 +41,20 @@ def test_a_loop_through_our_other_nodes_does_not_hold_up_the_valid_outputs(cpu):
     _, answer = cpu.request("/prompt", {"prompt": graph.nodes})
     assert "dependency_cycle" in str(answer["node_errors"])
     assert cpu.wait(answer["prompt_id"])[valid]["digest"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{"ram_budget": "2 GB"', "line 1, column 22"), ('{"ram_budget": "2 GV"}', "is not a size")],
+)
+def test_a_mistake_in_the_settings_file_refuses_the_prompts_that_depend_on_it(cpu, text, cause):
+    def build(graph):
+        return [output(inputs(graph, "1 4 4 4"), 2)]
+
+    with settings(cpu, ram_budget="off"):
+        settings_file(cpu).write_text(text)
+        with pytest.raises(PromptError, match=f"settings.json.*{cause}"):
+            run(cpu, build)
+        want = run(cpu, build, "auto")  # a Memory Budget node takes the settings' place
+        settings_file(cpu).write_text('{"ram_budget": "2 GB"}')
+        assert run(cpu, build) == want and account(cpu)["ram_bytes"] == 2 * GB
