@@ -25,6 +25,7 @@ from ..errors import BudgetError
 from ..hardware import ram
 from ..hardware.device import Device
 from ..hardware.pinning import Allowance, Pins
+from ..hardware.storages import as_bytes, empty_out, refill
 from ..hardware.streams import CopyStream, Mark
 from ..planning.sizes import KB, MB, format_size
 from .planner import PageId
@@ -34,9 +35,6 @@ _AWAY = (
     "A kernel asked for the address of an activation that Memory Mode has paged out to RAM. "
     "Turn off the node that brings this kernel, or use a smaller resolution or fewer frames."
 )
-# Only CUDA builds have these. They turn a read that nothing announced into an error.
-_forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", lambda *_: None)
-_allow_access = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", lambda _: None)
 
 
 class DoesNotFitError(BudgetError, torch.OutOfMemoryError):
@@ -63,10 +61,6 @@ class Page:
     leaving: Mark = None
     saved_at: int = 0  # how many long steps had run when its copy to RAM began
     holder: str | None = None  # what has its address, so that it must stay on the device
-
-    def as_bytes(self) -> torch.Tensor:
-        empty = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
-        return empty.set_(self.storage)
 
 
 class Swap:
@@ -193,7 +187,7 @@ class Swap:
     def save(self, page: Page) -> None:
         """Starts its copy to RAM. Compute may go on reading it."""
         self.give_ram(page)
-        page.leaving = self.download(page, 0, page.as_bytes())
+        page.leaving = self.download(page, 0, as_bytes(page.storage))
 
     def evict(self, page: Page) -> None:
         """It must have been saved."""
@@ -202,15 +196,13 @@ class Swap:
 
     def mark_away(self, page: Page) -> None:
         page.is_on_device = False
-        page.storage.resize_(0)
-        _forbid_access(page.storage._cdata, _AWAY)
+        empty_out(page.storage, _AWAY)
 
     def fetch(self, page: Page) -> None:
         """Starts its return. Its copy in RAM stays good until it is written."""
-        _allow_access(page.storage._cdata)
+        refill(page.storage, page.nbytes, _AWAY)
         try:
-            page.storage.resize_(page.nbytes)
-            page.arriving = self.upload(page, 0, page.as_bytes())
+            page.arriving = self.upload(page, 0, as_bytes(page.storage))
         except BaseException:
             self.mark_away(page)
             raise

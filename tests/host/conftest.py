@@ -89,7 +89,7 @@ def stand_in(request, servers, host):
         pytest.skip(reason)
     card = Card(allocator=getattr(request, "param", Card.allocator))
     server = servers(host, "stand-in", card)
-    server.call("machine", capacity=card.capacity, **machine.DEFAULTS)
+    server.call("machine", capacity=card.capacity, ram_bytes=0, **machine.DEFAULTS)
     yield server
     server.unload()  # these models take gigabytes of real RAM
 

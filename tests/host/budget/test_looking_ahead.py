@@ -46,7 +46,8 @@ def test_with_room_for_one_and_a_half_each_gives_up_only_what_the_other_needs(si
 @pytest.mark.thorough
 def test_an_idle_model_first_gives_up_the_copies_of_weights_that_stay_on_the_device(stand_in):
     stand_in.unload()
-    stand_in.call("machine", capacity=4 * GB, pin_allowance=16 * GB)
+    # If another test fills the real RAM, idle models yield theirs to the host's node cache.
+    stand_in.call("machine", capacity=4 * GB, pin_allowance=16 * GB, ram_bytes=32 * GB)
     ram, names = 5700 * MB, ("wan14_high", "wan14_low")
     for _ in range(3):
         before, graph = bytes_read(stand_in), budgeted("3 GB", f"{ram} B")
