@@ -18,7 +18,8 @@ from ..manager.events import Why, because
 from ..manager.manager import UNLIMITED
 from ..planning.plan import Topology
 from ..planning.sizes import GB, format_size
-from ..runtime.scoped import ScopedModule, has_weights_on, scoped_modules
+from ..runtime.scoped import ScopedModule, roots_on, scoped_modules
+from ..weights.aliases import outermost
 from .manual_cast import cleanup_cache
 from .memory import free_memory, resolve_device
 from .patching import Replacement, ThreadPatch
@@ -119,25 +120,19 @@ def following_modules(device: Device, node_id: str | None) -> Iterator[Scope]:
             yield scope
     finally:
         if device.topology is Topology.DISCRETE:  # elsewhere, leaving for RAM would free nothing
-            for root in _outermost(scope.modules):
+            for root in roots_on(device, outermost(scope.modules, scope.modules)):
                 _follow(root, device, node_id)
         for model in scoped_modules():
             model.is_in_use = False
-
-
-def _outermost(recorded: list[nn.Module]) -> list[nn.Module]:
-    # One whose constructor failed has no children to ask for.
-    built = [module for module in recorded if "_modules" in vars(module)]
-    children = {id(child) for module in built for child in vars(module)["_modules"].values()}
-    return [module for module in built if id(module) not in children]
+            if not (model.evictable_bytes or model.ram_bytes):  # its owner has taken it away
+                model.let_go()
 
 
 def _follow(root: nn.Module, device: Device, node_id: str | None) -> None:
     """Other people's modules may fail in any way, which must not stop the rest from leaving."""
     known = (model for model in scoped_modules() if model.root() is root and model.device == device)
     try:
-        if (model := next(known, None)) or has_weights_on(root, device):
-            (model or ScopedModule(root, device, node_id)).survey()
+        (next(known, None) or ScopedModule(root, device, node_id)).survey()
     except Exception as error:  # noqa: BLE001
         name = type(root).__name__
         log.warning(

@@ -19,6 +19,7 @@ from torch import nn
 
 from ..errors import UnsupportedError
 from ..weights.compiling import CompiledCall, never_compiled, set_compiler
+from ..weights.heap import instances_of
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -162,8 +163,7 @@ def _twins_by(marker: weakref.ref[_Copying], is_calling: bool) -> list[nn.Module
         return []
     if is_calling:
         gc.collect()  # a copy that was dropped cannot be the one that is meant
-    modules = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
-    twins = [found for found in modules if vars(found).get(_REDUCE) is copying]
+    twins = [found for found in instances_of(nn.Module) if vars(found).get(_REDUCE) is copying]
     # Two of one class that share one table of attributes are as good as one module.
     twins = [t for t in twins if not (type(t) is type(module) and vars(t) is vars(module))]
     if not twins:

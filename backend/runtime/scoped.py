@@ -7,12 +7,11 @@ of them brings all back.
 
 from __future__ import annotations
 
-import gc
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,18 +29,19 @@ from ..weights.aliases import (
     aliases_of,
     are_held_elsewhere,
     is_held_outside_python,
+    outermost,
     scripts_that_share,
     storages_by_id,
     tree_of,
     weights_of,
 )
 from ..weights.compiling import never_compiled
+from ..weights.heap import instances_of
 from ..weights.tripwire import Tripwire
 from .report import model_entry
 
 log = logging.getLogger("memory_mode")
 
-_MAY_HOLD_STORAGE = torch.Tensor, torch.jit.ScriptModule, torch.cuda.CUDAGraph
 _COPY = "memory_mode_copy"  # an attribute of a storage that is away, so that they die together
 _IS_THERE = "Other code keeps it on the GPU. It leaves if the room is needed"
 _IS_AWAY = "It was taken off the GPU, and returns when it is next used"
@@ -62,8 +62,26 @@ def make_room_for_module(nbytes: int, headroom: int, device: Device, ours_only: 
     MANAGER.free(nbytes, device, ours_only=ours_only)
 
 
-def has_weights_on(root: nn.Module, device: Device) -> bool:
-    return bool(storages_by_id(weights_of(tree_of(root, MANAGER.is_the_hosts)), device))
+def _managed_by_others() -> Callable[[nn.Module], bool]:
+    others = (h.module for h in MANAGER.holders() if not isinstance(h, ScopedModule))
+    managed = {id(module) for root in others if root is not None for module in root.modules()}
+    return lambda module: id(module) in managed or MANAGER.is_the_hosts(module)
+
+
+def roots_on(device: Device, modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """The whole models behind those of these modules that have weights there, and no manager."""
+
+    def has_weights(module: nn.Module, is_left_out: Callable[[nn.Module], bool]) -> bool:
+        return bool(storages_by_id(weights_of(tree_of(module, is_left_out)), device))
+
+    roots = [module for module in modules if has_weights(module, MANAGER.is_the_hosts)]
+    if not roots:
+        return []
+    is_managed = _managed_by_others()
+    roots = [root for root in roots if has_weights(root, is_managed)]
+    if len(roots) > 1:  # code that swaps blocks moves each by itself
+        roots = outermost(roots, (m for m in instances_of(nn.Module) if not is_managed(m)))
+    return roots
 
 
 class ScopedModule:
@@ -113,9 +131,7 @@ class ScopedModule:
         self._meter.hold("weights", device=self._device_bytes, ram=self.ram_bytes)
 
     def _own_modules(self) -> list[nn.Module]:
-        others = (h.module for h in MANAGER.holders() if not isinstance(h, ScopedModule))
-        managed = {id(module) for root in others if root is not None for module in root.modules()}
-        return list(tree_of(self.root(), lambda m: id(m) in managed or MANAGER.is_the_hosts(m)))
+        return tree_of(self.root(), _managed_by_others())
 
     def survey(self) -> None:
         """Finds what its owner has on the device now. What is on the CPU is not our business."""
@@ -158,7 +174,7 @@ class ScopedModule:
     def _leave(self) -> None:
         modules = self._own_modules()
         is_indexed = are_held_elsewhere(modules)
-        found = [o for o in gc.get_objects() if issubclass(type(o), _MAY_HOLD_STORAGE)]
+        found = instances_of(torch.Tensor, torch.jit.ScriptModule, torch.cuda.CUDAGraph)
         if any(issubclass(type(each), torch.cuda.CUDAGraph) for each in found):
             return  # a graph may have recorded the weights' addresses
         scripts = scripts_that_share(modules, found, self.device)

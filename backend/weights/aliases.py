@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,14 +15,32 @@ from .tripwire import is_wired
 
 
 def tree_of(
-    module: nn.Module | None, is_left_out: Callable[[nn.Module], bool] = lambda _: False
-) -> Iterator[nn.Module]:
-    # A traced module only forwards to another. One whose constructor failed has no children.
-    module = getattr(module, "__dict__", {}).get("_actual_script_module", module)
-    if module is not None and "_modules" in vars(module) and not is_left_out(module):
-        yield module
-        for child in vars(module)["_modules"].values():
-            yield from tree_of(child, is_left_out)
+    root: nn.Module | None, is_left_out: Callable[[nn.Module], bool] = lambda _: False
+) -> list[nn.Module]:
+    found: dict[int, nn.Module] = {}
+    pending = [root]
+    while pending:
+        # A traced module only forwards to another. One whose constructor failed has no children.
+        module = pending.pop()
+        module = getattr(module, "__dict__", {}).get("_actual_script_module", module)
+        if module is not None and id(module) not in found and "_modules" in vars(module):
+            if not is_left_out(module):
+                found[id(module)] = module
+                pending += vars(module)["_modules"].values()
+    return list(found.values())
+
+
+def outermost(modules: Iterable[nn.Module], parents: Iterable[nn.Module]) -> list[nn.Module]:
+    """For each module, the topmost of `parents` that it is a part of, or else itself."""
+    parent_of = {id(c): p for p in parents for c in vars(p).get("_modules", {}).values()}
+    tops = {}
+    for module in modules:
+        passed = set()
+        while id(module) in parent_of and id(module) not in passed:
+            passed.add(id(module))
+            module = parent_of[id(module)]
+        tops[id(module)] = module
+    return list(tops.values())
 
 
 def _tables_of(modules: Iterable[nn.Module]) -> Iterator[dict[str, torch.Tensor | None]]:
@@ -40,17 +59,18 @@ def are_held_elsewhere(modules: Iterable[nn.Module]) -> bool:
     return any(count > alone for count in counts)
 
 
-def _storages_of(tensor: Any, device: Device) -> Iterator[torch.UntypedStorage]:
-    if is_wired(tensor):
-        return
-    if hasattr(type(tensor), "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _storages_of(getattr(tensor, name), device)
-    elif type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-        with torch._C.DisableTorchFunction():
-            is_there = tensor.device == device.target and torch._C._has_storage(tensor)
-            storages = [tensor.untyped_storage()] if is_there else []
-        yield from storages
+def _storages_of(tensor: Any, device: Device) -> list[torch.UntypedStorage]:
+    """None for a kind of tensor that has none to show, such as a sparse one."""
+    with suppress(AttributeError, RuntimeError), torch._C.DisableTorchFunction():
+        if is_wired(tensor):
+            return []
+        if hasattr(type(tensor), "__tensor_flatten__"):
+            inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+            return [storage for part in inner for storage in _storages_of(part, device)]
+        is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if is_plain and tensor.device == device.target:
+            return [tensor.untyped_storage()]
+    return []
 
 
 def storages_by_id(
@@ -77,7 +97,7 @@ def scripts_that_share(
 ) -> list[nn.Module]:
     """The TorchScript modules among `objects` that use these modules' weights, and their parts."""
     own = storages_by_id(weights_of(modules), device)
-    trees = (list(tree_of(o)) for o in objects if issubclass(type(o), torch.jit.ScriptModule))
+    trees = (tree_of(o) for o in objects if issubclass(type(o), torch.jit.ScriptModule))
     sharing = (tree for tree in trees if own.keys() & storages_by_id(weights_of(tree), device))
     return [module for tree in sharing for module in tree]
 

@@ -10,6 +10,7 @@ import torch
 
 from .deferred import Deferral, Deferred, file_part
 from .forms import take_apart
+from .heap import instances_of
 from .lazy import LazyTensor, become
 
 
@@ -46,5 +47,6 @@ def realise_strays(deferral: Deferral, modules: Iterable[torch.nn.Module]) -> No
     if deferral.origins:
         gc.collect()  # or what the loader has dropped in a cycle would be read
     if deferral.origins:
-        lazies = (found for found in gc.get_objects() if type(found) is LazyTensor)
-        _realise([tensor for tensor in lazies if tensor.origin in deferral.origins])
+        _realise(
+            [tensor for tensor in instances_of(LazyTensor) if tensor.origin in deferral.origins]
+        )

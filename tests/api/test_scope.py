@@ -212,3 +212,24 @@ def test_two_modules_that_are_used_in_turns_and_fit_together_stay(gpu, machine):
         second(first(inputs(gpu.device)))
     for entry in memory_mode.stats()["models"]:
         assert entry["transferred_bytes"] == entry["device_bytes"] == entry["total_bytes"]
+
+
+def test_blocks_that_were_moved_one_by_one_are_one_model(gpu):
+    module = seeded(Stack)
+    with automatic_memory_management(0):
+        for layer in module.layers[2:]:
+            layer.to(gpu.device)
+    (entry,) = memory_mode.stats()["models"]
+    assert entry["name"] == "Stack" and gpu.used() == 0
+    assert [layer.weight.is_cpu for layer in module.layers] == [True] * 2 + [False] * 10
+    with automatic_memory_management(0):
+        module.cpu()
+    assert memory_mode.stats()["models"] == []
+
+
+def test_a_module_that_holds_its_parent_leaves_and_returns(gpu):
+    with automatic_memory_management(0):
+        module = seeded(Stack, 2).to(gpu.device)
+        module.layers[0].parent = module
+    assert gpu.used() == 0
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(seeded(Stack, 2), gpu.device))
