@@ -47,7 +47,7 @@ class ReadOnlyFile:
         self._seeking = threading.Lock()
         status = os.fstat(self._file.fileno())
         self.size, self._written_at = status.st_size, status.st_mtime_ns
-        self._vouched_at = status.st_ctime_ns
+        self._vouched_at = self._change_time(status)
         self._samples: dict[tuple[int, int], int] = {}  # checksums, by offset and length
         self._idle: dict[bool, list[io.FileIO]] = {
             False: [],
@@ -170,15 +170,20 @@ class ReadOnlyFile:
             raise self._unreadable(error) from error
         if (status.st_size, status.st_mtime_ns) != (self.size, self._written_at):
             return True
-        if status.st_ctime_ns != self._vouched_at:
+        if (changed_at := self._change_time(status)) != self._vouched_at:
             # A copy that keeps times, as `cp -p` does, moves only this one. So do a rename and
             # a chmod, so the bytes decide.
             for (offset, nbytes), checksum in self._samples.copy().items():
                 sample = memoryview(bytearray(nbytes))
                 if not self._fill(sample, offset) or zlib.crc32(sample) != checksum:
                     return True
-            self._vouched_at = status.st_ctime_ns
+            self._vouched_at = changed_at
         return False
+
+    def _change_time(self, status: os.stat_result) -> int:
+        if sys.platform == "win32":
+            return windows.change_time(self._file.fileno())
+        return status.st_ctime_ns
 
     def _vouch_for(self, sample: memoryview | None, offset: int) -> None:
         """`sample` is the start of what was just read, or None if that fell short."""

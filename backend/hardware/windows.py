@@ -1,4 +1,4 @@
-"""What Windows offers and Python does not: more handles to an open file, and the commit left."""
+"""What Windows offers and Python does not, on open files and on the commit left."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import os
 from typing import Any
 
 _GENERIC_READ, _SHARE_READ_AND_WRITE, _NO_BUFFERING = 0x80000000, 3, 0x20000000
+_BASIC_INFO = 0
 
 
 @functools.cache
@@ -17,6 +18,8 @@ def _kernel() -> Any:
     kernel = vars(ctypes)["WinDLL"]("kernel32")  # our own, since other packs declare types too
     kernel.ReOpenFile.argtypes = [ctypes.c_ssize_t, *[ctypes.c_uint32] * 3]
     kernel.ReOpenFile.restype = ctypes.c_ssize_t
+    query = [ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_uint32]
+    kernel.GetFileInformationByHandleEx.argtypes = query
     return kernel
 
 
@@ -26,6 +29,14 @@ def reopen(descriptor: int, is_direct: bool) -> io.FileIO | None:
     original = runtime.get_osfhandle(descriptor)
     handle = _kernel().ReOpenFile(original, _GENERIC_READ, _SHARE_READ_AND_WRITE, flags)
     return None if handle == -1 else io.FileIO(runtime.open_osfhandle(handle, os.O_RDONLY))
+
+
+def change_time(descriptor: int) -> int:
+    """What `st_ctime` is elsewhere, and here is the time of creation. 0 if it is not kept."""
+    handle = importlib.import_module("msvcrt").get_osfhandle(descriptor)
+    info = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: created, read, written, changed, attributes
+    _kernel().GetFileInformationByHandleEx(handle, _BASIC_INFO, info, ctypes.sizeof(info))
+    return int(info[3])
 
 
 def commit_left_bytes() -> int:

@@ -17,7 +17,7 @@ from memory_mode.backend.hardware import files, page_cache, ram, windows
 from memory_mode.backend.hardware.files import ReadOnlyFile
 from memory_mode.backend.planning.plan import PAGE_BYTES
 from memory_mode.backend.planning.sizes import GB, MB
-from support.files import read_direct
+from support.files import overwrite_keeping_times, read_direct
 from support.models import Stack, inputs, managed, saved, seeded
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="stands in with Linux's calls")
@@ -56,6 +56,10 @@ def system(monkeypatch):
         status.ullAvailPageFile = system.commit
         return status.dwLength == ctypes.sizeof(status)
 
+    def basic_info(handle, kind, info, size):
+        assert (kind, size) == (0, 40)
+        info[3] = os.fstat(handle).st_ctime_ns // 100
+
     class Handle(io.FileIO):
         def readinto(self, target):
             is_direct = flags_of[self.fileno()] == NO_BUFFERING
@@ -66,6 +70,7 @@ def system(monkeypatch):
             return super().readinto(target)
 
     kernel = types.SimpleNamespace(ReOpenFile=reopen_file, GlobalMemoryStatusEx=memory_status)
+    kernel.GetFileInformationByHandleEx = basic_info
     runtime = types.SimpleNamespace(get_osfhandle=int, open_osfhandle=lambda handle, _: handle)
     memory = psutil.virtual_memory()
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=system.free))
@@ -99,6 +104,21 @@ def test_on_windows_a_file_that_fits_is_left_to_the_cache(system, path):
     file, system.free = ReadOnlyFile(path), len(CONTENT)
     assert read_direct(file, 0, 9) is None
     assert read_direct(file, 0, 9, always=True) == CONTENT[:9]
+
+
+def test_on_windows_an_overwrite_that_keeps_the_times_is_noticed(system, path, monkeypatch):
+    class Status:
+        st_ctime_ns = 1  # when it was created
+
+        def __init__(self, descriptor):
+            status = os.fstat(descriptor)
+            self.st_size, self.st_mtime_ns = status.st_size, status.st_mtime_ns
+
+    monkeypatch.setattr(files, "os", types.SimpleNamespace(**vars(os) | {"fstat": Status}))
+    file = ReadOnlyFile(path)
+    assert file.read(0, 9) == CONTENT[:9] and not file.has_changed()
+    overwrite_keeping_times(path, bytes(len(CONTENT)))
+    assert file.has_changed()
 
 
 def test_on_windows_handles_are_to_the_same_file_and_close_with_it(system, path):

@@ -7,7 +7,7 @@ import os
 import safetensors
 import torch
 
-from memory_mode.backend.hardware import ram
+from memory_mode.backend.hardware import ram, windows
 from memory_mode.backend.planning.plan import PAGE_BYTES
 from memory_mode.backend.weights.formats.safetensors import open_checkpoint
 
@@ -83,11 +83,21 @@ def overwrite(path, content):
         file.write(content)
 
 
+def _change_time(path):
+    with open(path, "rb") as file:
+        return windows.change_time(file.fileno()) if os.name == "nt" else os.stat(path).st_ctime_ns
+
+
 def overwrite_keeping_times(path, content):
-    before = os.stat(path)
-    while os.stat(path).st_ctime_ns == before.st_ctime_ns:  # a file system's clock may be coarse
+    before, changed_at = os.stat(path), _change_time(path)
+    while _change_time(path) == changed_at:  # a file system's clock may be coarse
         overwrite(path, content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def link_file(link, target):
+    """A symbolic link needs a privilege on Windows, so people make hard ones there."""
+    os.link(link.parent / target, link) if os.name == "nt" else link.symlink_to(target)
 
 
 def replace(path, content):
