@@ -5,6 +5,7 @@ python scripts/run.py check [--help]      test this machine, and print a report 
 python scripts/run.py demo [--help]       run a small transformer in every mode
 python scripts/run.py prove [--help]      the device tests and benchmark on this GPU, as one report
 python scripts/run.py test [pytest's flags]
+python scripts/run.py wine [pytest's flags]   the same tests on Windows' Python, under Wine
 python scripts/run.py lint
 """
 
@@ -27,6 +28,7 @@ runpy.run_path(str(Path(__file__).resolve().parents[1] / "__init__.py"))  # make
 
 from memory_mode.scripts import hosts  # noqa: E402
 from memory_mode.scripts import prove as proving  # noqa: E402
+from memory_mode.scripts.wine import run_python as run_under_wine  # noqa: E402
 
 CHECKOUT = hosts.CHECKOUT
 ENVIRONMENT = (CHECKOUT / ".venv").resolve()
@@ -146,6 +148,10 @@ def test(arguments: list[str]) -> None:
     run(PYTHON, *pytest, *arguments, OMP_NUM_THREADS="1")
 
 
+def wine(arguments: list[str]) -> None:
+    sys.exit(run_under_wine(hosts.find_host(), ["-m", "pytest", "-q", *arguments]))
+
+
 def prove(arguments: list[str]) -> None:
     """Installs nothing, so it takes the first Python that has torch."""
     has_torch = "__import__('importlib.util').util.find_spec('torch')"
@@ -187,10 +193,11 @@ def lint_web() -> None:
 
 
 def main(arguments: list[str]) -> None:
-    commands = {"check": check, "demo": demo, "prove": prove, "test": test, "lint": lint}
+    in_a_clone = {"prove": prove, "test": test, "wine": wine, "lint": lint}
+    commands = {"check": check, "demo": demo, **in_a_clone}
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
-    elif arguments[:1] in (["prove"], ["test"], ["lint"]) and not (CHECKOUT / "tests").is_dir():
+    elif arguments and arguments[0] in in_a_clone and not (CHECKOUT / "tests").is_dir():
         sys.exit(f"This copy comes without tests. Run {arguments[0]!r} in a git clone, or 'check'.")
     elif arguments and arguments[0] in commands:
         commands[arguments[0]](arguments[1:])
