@@ -153,7 +153,6 @@ def test_a_module_that_a_scope_left_takes_the_sources_values(write, gpu):
     assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows guards an open file itself")
 @pytest.mark.parametrize("mode", ["disk", "resident"])
 def test_after_a_touch_the_way_that_the_message_names_works(tmp_path, device, caplog, mode):
     reference = seeded(Stack)

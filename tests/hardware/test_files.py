@@ -84,6 +84,19 @@ def test_a_limit_that_cannot_be_raised_is_one_error_before_it_is_reached(
     assert files[0].read(0, 8) == content(0)[:8] and others_can_open(30)
 
 
+@pytest.mark.skipif(os.name != "nt", reason="makes Windows' own calls")
+def test_windows_reads_past_its_cache_and_lets_the_file_go_afterwards(tmp_path):
+    path = tmp_path / "模型 é"
+    path.write_bytes(data := os.urandom(3 * PAGE_BYTES + 77))
+    file = ReadOnlyFile(path)
+    assert read_direct(file, 5000, len(data) - 5000, always=True) == data[5000:]
+    assert file.read(7, 9) == data[7:16]
+    with pytest.raises(PermissionError):
+        path.unlink()
+    del file
+    path.unlink()
+
+
 @pytest.fixture
 def on_disk(tmp_path):
     path = tmp_path / "file"

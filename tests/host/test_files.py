@@ -7,7 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from support.files import bits, overwrite_keeping_times, packed, pickled, replace, shorten
+from support.files import (
+    bits,
+    link_file,
+    overwrite_keeping_times,
+    packed,
+    pickled,
+    replace,
+    shorten,
+)
 from support.server import Graph, PromptError, output, tiny_models
 from support.workflows import coded, inputs, sample
 
@@ -51,7 +59,6 @@ def fine_tuned(flux):
     return save(flux | {"final_layer.linear.weight": weight})
 
 
-@pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege there")
 def test_an_unusual_file_under_an_unusual_name_gives_stocks_output(cpu, flux, tmp_path):
     tensors = {"empty": ("F32", [0, 3], b"")}
     for index, (key, weight) in enumerate(flux.items()):
@@ -63,7 +70,7 @@ def test_an_unusual_file_under_an_unusual_name_gives_stocks_output(cpu, flux, tm
     name = "my models/模型 é.SAFETENSORS"
     link = place(cpu, name, b"")
     link.unlink()
-    link.symlink_to(tmp_path / "blob")
+    link_file(link, tmp_path / "blob")
     assert run(cpu, name, "disk") == stock(cpu, name, "disk") == stock(cpu, name)
 
 
@@ -130,7 +137,6 @@ def test_a_bad_file_is_one_message_on_our_loader(cpu, flux, weights):
     assert run(cpu, mode="layer") == want
 
 
-@not_on_windows
 def test_our_loader_follows_a_file_that_changes(cpu, flux):
     place(cpu, "tuned.safetensors", fine_tuned(flux))
     first, second = stock(cpu), stock(cpu, "tuned.safetensors")
@@ -138,6 +144,8 @@ def test_our_loader_follows_a_file_that_changes(cpu, flux):
     assert run(cpu, path.name, "resident") == first != second
     overwrite_keeping_times(path, fine_tuned(flux))
     assert run(cpu, path.name, "resident") == second
+    if os.name == "nt":  # which lets nobody replace a file that is open
+        cpu.unload()
     replace(path, save(flux))
     assert run(cpu, path.name, "disk") == first
 
@@ -165,7 +173,6 @@ def test_under_dynamic_vram_a_pickles_strides_do_not_reach_the_kernels(dynamic, 
     assert run(dynamic, "turned.ckpt", "layer") == run(dynamic, mode="resident")
 
 
-@not_on_windows
 def test_a_stock_loaders_copy_serves_once_its_file_is_overwritten(cpu, flux):
     path = place(cpu, "overwritten.safetensors", save(flux))
     want = stock(cpu, path.name, "disk")

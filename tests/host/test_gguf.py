@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from memory_mode.backend.planning.sizes import MB
-from support.files import replace, shorten
+from support.files import link_file, replace, shorten
 from support.fixtures import thorough
 from support.server import Graph, PromptError, Server, gguf_models, output
 from support.workflows import budgeted, lora, sample, unet
@@ -22,7 +22,7 @@ def offer(server, path, name=None):
     if name:
         replace(link, path.read_bytes())
     elif not link.exists():
-        os.link(path, link) if os.name == "nt" else link.symlink_to(path)
+        link_file(link, path)
     return link
 
 
@@ -163,7 +163,6 @@ def test_a_file_that_took_the_models_name_is_not_read(server, host):
     assert sampled(server, "replaced", mode="layer") == want != sampled(server, "flux_other_q4")
 
 
-@not_on_windows
 @on("cpu")
 def test_a_file_that_changes_is_named_and_the_remedy_works(server, host):
     path = offer(server, gguf_models(host) / "flux_q4.gguf", "changed.gguf")
@@ -175,14 +174,15 @@ def test_a_file_that_changes_is_named_and_the_remedy_works(server, host):
         sampled(server, "changed", mode="disk")
     server.unload()
     assert sampled(server, "changed", mode="disk") == want
-    shorten(path, path.read_bytes())
-    with pytest.raises(PromptError, match=r"changed\.gguf is truncated"):
-        sampled(server, "changed", mode="stream")
+    if os.name != "nt":  # which lets nobody shorten a mapped file
+        shorten(path, path.read_bytes())
+        with pytest.raises(PromptError, match=r"changed\.gguf is truncated"):
+            sampled(server, "changed", mode="stream")
     server.unload()
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a setting of glibc's malloc")
 @on("cpu")
 def test_disk_mode_holds_its_ram_budget_as_the_system_counts_it(server, host, tmp_path, request):
     # Left to itself, glibc keeps up to 250 MB of freed, dequantised layers, and not in every run.

@@ -1,9 +1,5 @@
 """A checkpoint of over 1 GB, with the server's memory measured by the operating system."""
 
-import sys
-
-import pytest
-
 from memory_mode.backend.planning.sizes import GB, MB
 from support.server import Graph, tiny_models
 from support.workflows import budgeted, model_chain, sample, sampled
@@ -16,7 +12,6 @@ def rise(server, policy, budget=None):
     return digest, nbytes, server.entry("flux_large")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_disk_mode_and_a_memory_budget_hold_their_ram(cpu, host):
     path = tiny_models(host, "large") / "diffusion_models" / "flux_large.safetensors"
     assert path.stat().st_size >= GB

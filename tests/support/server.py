@@ -8,11 +8,14 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 
 from . import stand_in
@@ -117,7 +120,7 @@ class Server:
             env = stand_in.environment(host.python, card) | (env or {})
             allocator = "--disable-cuda-malloc" if card.allocator == "native" else "--cuda-malloc"
             flags = [allocator, "--disable-dynamic-vram", *flags]  # that needs the real driver
-        (base / "paths.yaml").write_text(paths)
+        (base / "paths.yaml").write_text(paths, encoding="utf-8")
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
@@ -136,7 +139,7 @@ class Server:
             self.process = subprocess.Popen(
                 self._command, cwd=self.host.path, env=self._env, stdout=log, stderr=log
             )
-        deadline = time.monotonic() + 240
+        deadline = time.monotonic() + 900  # under Wine, its first start is slow
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
                 self.get("/queue")
@@ -151,7 +154,7 @@ class Server:
         self.process.wait()
 
     def log(self):
-        return self.log_path.read_text(errors="replace")
+        return self.log_path.read_text(encoding="utf-8", errors="replace")
 
     def request(self, path, body=None, headers=None):
         """The status and the decoded answer."""
@@ -229,6 +232,8 @@ class Server:
     def rise(self, run):
         """What `run` gives, and how far it lifts the peak RSS, which includes mapped pages."""
         self.unload()
+        if sys.platform != "linux":
+            return self._sampled_rise(run)
         folder = Path(f"/proc/{self.process.pid}")
 
         def read(field):
@@ -237,6 +242,17 @@ class Server:
         (folder / "clear_refs").write_text("5")  # resets the peak
         before = read("VmRSS")
         return run(), read("VmHWM") - before
+
+    def _sampled_rise(self, run):
+        """Where a process's own record of its peak cannot be reset."""
+        process = psutil.Process(self.process.pid)
+        process = [process, *process.children()][-1]  # on Windows a venv's Python is a launcher
+        readings = [process.memory_info().rss]
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(run)
+            while wait([running], 0.005).not_done:
+                readings.append(process.memory_info().rss)
+        return running.result(), max(readings) - readings[0]
 
     def unload(self, forget=True):
         """The "Unload models" button, and with `forget`, "Unload Models and Execution Cache"."""

@@ -16,7 +16,7 @@ from memory_mode.backend.transfer.transport import Transport
 from support.fixtures import no_grad  # noqa: F401
 from support.models import LAYER_BYTES, Stack, Tower, expected, inputs, managed, saved, seeded
 
-OURS = os.path.dirname(memory_mode.__file__) + "/backend"
+OURS = os.path.join(os.path.dirname(memory_mode.__file__), "backend")
 
 
 @pytest.fixture(params=[Stack, Tower])

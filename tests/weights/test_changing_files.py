@@ -1,5 +1,6 @@
 """A file that changes while it is in use gives its old model's output, or one clear error."""
 
+import contextlib
 import errno
 import mmap
 import os
@@ -13,8 +14,6 @@ from memory_mode import CheckpointError
 from memory_mode.backend.hardware.files import ReadOnlyFile
 from support.files import overwrite, overwrite_keeping_times, replace, shorten
 from support.models import Stack, expected, inputs, managed, saved, seeded
-
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows guards an open file itself")
 
 HARMLESS = {
     "replaced": replace,
@@ -47,7 +46,13 @@ def in_use(tmp_path, device):
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_file_that_keeps_its_bytes_keeps_its_model(in_use, device, name):
     module, handle, want, do = in_use("disk")
-    assert torch.equal(module(inputs(device), midway=lambda: do(HARMLESS[name])).cpu(), want)
+
+    def change():
+        is_refused = os.name == "nt" and name != "made read-only"  # since the file is open
+        with pytest.raises(PermissionError) if is_refused else contextlib.nullcontext():
+            do(HARMLESS[name])
+
+    assert torch.equal(module(inputs(device), midway=change).cpu(), want)
     handle.offload("release")
     assert torch.equal(module(inputs(device)).cpu(), want)
 

@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import memory_mode
 from memory_mode import CheckpointError
 from memory_mode.backend.weights.formats.file_errors import why_not_pickled
 from memory_mode.backend.weights.formats.safetensors import open_checkpoint, open_sources
-from support.files import DTYPE_BITS, by_safetensors, by_us, entry, packed, pickled, raw
+from support.files import DTYPE_BITS, by_safetensors, by_us, entry, link_file, packed, pickled, raw
 from support.models import Stack, inputs, seeded
 
 GOOD = save({"a": torch.arange(6.0).view(2, 3), "b": torch.ones(5, dtype=torch.int8)})
@@ -142,7 +141,6 @@ def test_shards_are_found_from_a_list_or_an_index(tmp_path):
         open_sources(tmp_path / "gone.safetensors")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="symbolic links need a privilege there")
 @torch.no_grad()
 def test_shards_run_from_a_hugging_face_cache(tmp_path):
     reference, snapshot = seeded(Stack, 4), tmp_path / "snapshots" / "模型 v1"
@@ -154,7 +152,7 @@ def test_shards_run_from_a_hugging_face_cache(tmp_path):
     for blob, (name, content) in enumerate(contents.items()):
         (tmp_path / str(blob)).write_bytes(content)
         (tmp_path / str(blob)).chmod(0o444)
-        (snapshot / name).symlink_to(f"../../{blob}")
+        link_file(snapshot / name, f"../../{blob}")
     with torch.device("meta"):
         module = Stack(4)
     memory_mode.manage(module, mode="disk", source=snapshot / "INDEX.JSON", device="cpu")
