@@ -16,7 +16,8 @@ from ..planning.sizes import GB, KB, format_size
 from . import windows
 from .container import Container
 
-_OWN_MAPPING_FROM = 256 * KB
+# On Windows torch's heap cannot be asked to return what is freed, so less is left to it.
+_OWN_MAPPING_FROM = 64 * KB if sys.platform == "win32" else 256 * KB
 
 OUR_MAPPING = "memory_mode_ram"  # an attribute that tells such a storage from a mapped file's
 CONTAINER = Container()
