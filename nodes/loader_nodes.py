@@ -11,6 +11,7 @@ from comfy_execution.utils import get_executing_context
 
 import nodes as stock
 
+from ..backend.hardware.files import version_of
 from ..backend.weights.formats.safetensors import Checkpoint
 from .adapter.loading import loaders
 from .adapter.monitoring.showing import claim, refusing
@@ -74,8 +75,7 @@ class _Loader(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
         """The model reads its file later, so a replaced file must mean a new model."""
-        statuses = (os.stat(path) for path in cls._paths(inputs) if path)
-        return str([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses])
+        return str([version_of(path) for path in cls._paths(inputs) if path])
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:

@@ -25,6 +25,16 @@ from .page_cache import PageCache
 PathLike = str | os.PathLike[str]
 
 
+def version_of(path: PathLike) -> tuple[int, int, int, int]:
+    """Differs once the file at that path has been replaced or written to."""
+    status = os.stat(path)
+    changed_at = status.st_ctime_ns
+    if sys.platform == "win32":
+        with contextlib.suppress(OSError), open(path, "rb") as file:  # its reader says why not
+            changed_at = windows.change_time(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns, changed_at
+
+
 class ReadOnlyFile:
     """Stays open, so a file that is renamed or deleted still gives the same bytes.
 

@@ -1,5 +1,6 @@
 """Model files as users have them, broken ones, and ones that change between prompts."""
 
+import contextlib
 import os
 import sys
 
@@ -17,6 +18,7 @@ from support.files import (
     shorten,
 )
 from support.server import Graph, PromptError, output, tiny_models
+from support.watching import until
 from support.workflows import coded, inputs, sample
 
 DTYPES = {"F16": torch.half, "F32": torch.float, "F64": torch.double, "BF16": torch.bfloat16}
@@ -67,7 +69,7 @@ def test_an_unusual_file_under_an_unusual_name_gives_stocks_output(cpu, flux, tm
         tensors[key] = dtype, list(weight.shape), bits((weight.double() / 1.1).to(DTYPES[dtype]))
     (tmp_path / "blob").write_bytes(packed(tensors))
     (tmp_path / "blob").chmod(0o444)
-    name = "my models/模型 é.SAFETENSORS"
+    name = os.path.join("my models", "模型 é.SAFETENSORS")
     link = place(cpu, name, b"")
     link.unlink()
     link_file(link, tmp_path / "blob")
@@ -118,6 +120,13 @@ def test_a_name_in_two_folders_means_the_file_that_stock_reads(cpu, weights):
     assert got == want
 
 
+def is_deleted(path):
+    """On Windows the error keeps its file open until the host next collects garbage."""
+    with contextlib.suppress(PermissionError):
+        path.unlink()
+    return not path.exists()
+
+
 def test_a_bad_file_is_one_message_on_our_loader(cpu, flux, weights):
     want = stock(cpu)
     cases = [
@@ -131,7 +140,7 @@ def test_a_bad_file_is_one_message_on_our_loader(cpu, flux, weights):
         path = place(cpu, name, content)
         with pytest.raises(PromptError) as failure:
             run(cpu, name)
-        path.unlink()
+        until(lambda path=path: is_deleted(path))
         assert failure.value.node_type == "MemoryModeUNETLoader"
         assert failure.value.message.startswith(message)
     assert run(cpu, mode="layer") == want

@@ -7,7 +7,8 @@ import os
 import safetensors
 import torch
 
-from memory_mode.backend.hardware import ram, windows
+from memory_mode.backend.hardware import ram
+from memory_mode.backend.hardware.files import version_of
 from memory_mode.backend.planning.plan import PAGE_BYTES
 from memory_mode.backend.weights.formats.safetensors import open_checkpoint
 
@@ -83,14 +84,9 @@ def overwrite(path, content):
         file.write(content)
 
 
-def _change_time(path):
-    with open(path, "rb") as file:
-        return windows.change_time(file.fileno()) if os.name == "nt" else os.stat(path).st_ctime_ns
-
-
 def overwrite_keeping_times(path, content):
-    before, changed_at = os.stat(path), _change_time(path)
-    while _change_time(path) == changed_at:  # a file system's clock may be coarse
+    before, changed_at = os.stat(path), version_of(path)[-1]
+    while version_of(path)[-1] == changed_at:  # a file system's clock may be coarse
         overwrite(path, content)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
