@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import sys
 
 import numpy
 
@@ -13,6 +14,8 @@ _UNTOUCHED, _THE_FILES_OWN = 0b000, 0b101
 
 def is_surely_unwritten(address: int, nbytes: int) -> bool:
     """A write to a private mapping of a file copies the page. Only Linux says whether it has."""
+    if sys.platform != "linux":  # under Wine that file exists, and is another process's
+        return False
     first, end = address // mmap.PAGESIZE, -(-(address + nbytes) // mmap.PAGESIZE)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as table:

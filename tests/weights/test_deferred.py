@@ -1,4 +1,4 @@
-import os
+import sys
 import weakref
 
 import pytest
@@ -136,7 +136,7 @@ def test_a_mapped_tensor_stands_for_its_file_only_while_it_equals_it(
         tensor.numpy()[row, -1] = 1
     if not knows_pages:
         monkeypatch.setattr(f"{MappedTensors.__module__}.is_surely_unwritten", lambda *_: False)
-    elif row is None and os.path.exists("/proc/self/pagemap"):
+    elif row is None and sys.platform == "linux":
         monkeypatch.delattr(ReadOnlyFile, "read_into")
     assert mapped.source_of(tensor) is (sources["w"] if row is None else None)
     assert mapped.source_of(tensor.clone()) is None
