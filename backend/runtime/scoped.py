@@ -100,6 +100,7 @@ class ScopedModule:
         self.lock = threading.RLock()
         self._storages: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
         self._tripwire, self._is_away = Tripwire(self.come_back), False
+        self._is_making_room = False
         self._meter = Meter(device.topology)
         self._recorder = Recorder(self.id, self._meter)
         self._discard = weakref.finalize(root, MANAGER.discard, self)
@@ -204,10 +205,8 @@ class ScopedModule:
         with self.lock, _disable_current_modes():
             if not self._is_away:
                 return
-            self.is_in_use, device = True, self.device
-            with because(Why.ROOM_FOR_MODEL, self.label.title):
-                headroom = MANAGER.headroom(device) + MANAGER.reserve(device)
-                make_room_for_module(self.ram_bytes, headroom, device, ours_only=False)
+            self.is_in_use = True
+            self._make_room()
             with self._recorder.moves(self.label):
                 for storage, nbytes in self._held():
                     if (copy := vars(storage).get(_COPY)) is not None:
@@ -219,6 +218,18 @@ class ScopedModule:
             self._tripwire.remove()
             self._is_away, self.last_used = False, time.perf_counter()
             MANAGER.announce(self)
+
+    def _make_room(self) -> None:
+        """A model that makes way may hold this module too, and so ask for its return again."""
+        if self._is_making_room:
+            return
+        self._is_making_room, device = True, self.device
+        try:
+            with because(Why.ROOM_FOR_MODEL, self.label.title):
+                headroom = MANAGER.headroom(device) + MANAGER.reserve(device)
+                make_room_for_module(self.ram_bytes, headroom, device, ours_only=False)
+        finally:
+            self._is_making_room = False
 
     def let_go(self) -> None:
         """Leaves the module as its owner had it."""

@@ -233,3 +233,13 @@ def test_a_module_that_holds_its_parent_leaves_and_returns(gpu):
         module.layers[0].parent = module
     assert gpu.used() == 0
     assert torch.equal(module(inputs(gpu.device)).cpu(), expected(seeded(Stack, 2), gpu.device))
+
+
+def test_a_module_returns_when_the_model_that_must_make_way_holds_it(gpu, machine):
+    holder, handle = managed(seeded(Stack), gpu.device, "resident")
+    with automatic_memory_management(0):
+        module = seeded(Stack, 2).to(gpu.device)
+    handle.load()
+    holder._modules["guest"] = module
+    machine.capacity = torch.get_device_module(gpu.device).memory_reserved() + 3 * LAYER_BYTES
+    assert torch.equal(module(inputs(gpu.device)).cpu(), expected(seeded(Stack, 2), gpu.device))
