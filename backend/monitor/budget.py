@@ -18,7 +18,7 @@ from .settings import OFF, Settings
 from .wording import listed, on_pieces, share_of
 
 VRAM, RAM = "vram_budget", "ram_budget"
-_LOADER, _THE_MODELS = "The loader of ", "The models"
+_LOADER, _THE_MODELS = "The loader of ", "With no more RAM to spare, the models"
 
 
 @dataclass(frozen=True)
@@ -184,8 +184,7 @@ class BudgetAccount:
 
     def breaches(self) -> list[str]:
         lines = [
-            f"{name} held {format_size(nbytes)} of {memory.upper()} "
-            + ("beyond what was spare." if name == _THE_MODELS else "that Memory Mode cannot move.")
+            f"{name} held {format_size(nbytes)} of {memory.upper()} that Memory Mode cannot move."
             for (name, memory), nbytes in self._beyond.items()
         ]
         if any(name.startswith(_LOADER) for name, _ in self._beyond):

@@ -262,4 +262,4 @@ def test_what_a_model_holds_when_no_ram_is_spare_is_named(sim):
     assert figures["ram_bytes"] == 0 < figures["peak_ram_bytes"]
     (beyond,) = figures["beyond"]
     assert (beyond["memory"], beyond["bytes"]) == ("ram", figures["peak_ram_bytes"])
-    assert "of RAM beyond what was spare" in shown(sim)["text"]
+    assert "With no more RAM to spare, the models held" in shown(sim)["text"]
