@@ -6,6 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..backend.monitor.budget import BudgetAccount
 from .adapter.budget.wishes import NODE_CLASS
 from .adapter.monitoring.showing import show
 from .policy_nodes import CATEGORY
@@ -28,14 +29,16 @@ class MemoryModeBudget(io.ComfyNode):
                     "vram_budget",
                     default="auto",
                     tooltip="The most GPU memory that this workflow may use, for all models and "
-                    "their work together. Type a size such as 6 GB, or auto for what is free.",
+                    "their work together. Type a size such as 6 GB, off, or auto for the Memory "
+                    "panel's size or else what is free.",
                 ),
                 io.String.Input(
                     "ram_budget",
                     default="auto",
                     optional=True,
                     tooltip="The most RAM that all models may use together. What does not fit "
-                    "is read from its file when it is needed. Type a size such as 8 GB, or auto.",
+                    "is read from its file when it is needed. Type a size such as 8 GB, off or "
+                    "auto.",
                 ),
             ],
             is_output_node=True,  # so that a value that is refused stops a fully cached prompt too
@@ -43,5 +46,8 @@ class MemoryModeBudget(io.ComfyNode):
 
     @classmethod
     def execute(cls, **budgets: Any) -> io.NodeOutput:
-        show("The budget is set. It applies to each node that has to run.")
+        if BudgetAccount.latest is None:
+            show("Both budgets are off, so this workflow runs as it does without Memory Mode.")
+        else:
+            show("The budget is set. It applies to each node that has to run.")
         return io.NodeOutput()

@@ -63,7 +63,7 @@ function remarks({ source, beyond = [], left_to_host = [] }) {
     html("p", { class: style }, text);
   return [
     ...(source === "node"
-      ? [note("That run had a Memory Budget node, which takes the place of these settings.")]
+      ? [note("That run had a Memory Budget node. These settings apply where it says auto.")]
       : []),
     ...beyond.map(({ name, bytes, memory }) =>
       note(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from ..manager.totals import Totals
 from ..planning.sizes import AUTO, Budget, format_size, parse_budget
 from .application import paged_bytes
 from .run import ModelUse
-from .settings import OFF, Settings
+from .settings import OFF, Settings, is_off
 from .wording import listed, on_pieces, share_of
 
 VRAM, RAM = "vram_budget", "ram_budget"
@@ -30,15 +30,19 @@ class Wish:
     node_id: str | None = None  # None for the settings
 
     @classmethod
-    def of_node(cls, node_id: str | None, inputs: Mapping[str, Any]) -> Wish:
-        vram, in_ram = (parse_budget(inputs.get(name), name) for name in (VRAM, RAM))
+    def of(cls, texts: Mapping[str, str], node_id: str | None = None) -> Wish:
+        given = {name: texts.get(name, "") for name in (VRAM, RAM)}
+        vram, in_ram = (None if is_off(t) else parse_budget(t, name) for name, t in given.items())
         return cls(vram, in_ram, node_id)
 
-    @classmethod
-    def of_settings(cls, settings: Settings) -> Wish | None:
-        texts = {VRAM: settings.vram_budget, RAM: settings.ram_budget}
-        vram, in_ram = (None if t == OFF else parse_budget(t, name) for name, t in texts.items())
-        return cls(vram, in_ram) if vram or in_ram else None
+
+def with_the_panels(wishes: Sequence[Wish], settings: Callable[[], Settings]) -> list[Wish]:
+    """The panel decides each memory that the nodes leave to `auto`, and both with no node."""
+    typed = {VRAM: {wish.vram for wish in wishes}, RAM: {wish.ram for wish in wishes}}
+    left = [name for name, budgets in typed.items() if not wishes or budgets - {None} == {AUTO}]
+    panel = dict.fromkeys(typed, OFF) | {name: getattr(settings(), name) for name in left}
+    combined = [*wishes, Wish.of(panel)]
+    return combined if any(wish.vram or wish.ram for wish in combined) else []
 
 
 @dataclass(frozen=True)
@@ -198,7 +202,8 @@ class BudgetAccount:
 
 def _against(memory: str, peak: int, total: Total) -> str:
     limit = format_size(total.nbytes)
-    allowed = f"the {limit} that was free" if total.is_auto else f"a budget of {limit}"
+    place = "this workflow" if total.node_id else "the Memory panel"
+    allowed = f"the {limit} that was free" if total.is_auto else f"a budget of {limit} from {place}"
     return f"{memory} peaked at {format_size(peak)}, against {allowed}."
 
 

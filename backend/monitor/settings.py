@@ -15,11 +15,15 @@ BUDGETS = ("vram_budget", "ram_budget")
 _MOST_MINUTES = 7 * 24 * 60
 
 
+def is_off(text: str) -> bool:
+    return text.strip().lower() == OFF
+
+
 def _checked_total(value: object, name: str) -> str:
     """An emptied field means `OFF`, as that is what the setting was before it was filled."""
     if not isinstance(value, str):
         raise PolicyError(f"{name} is {value!r}. Give text such as '6 GB', '50%', 'auto' or 'off'.")
-    if value.strip().lower() in ("", OFF):
+    if is_off(value) or not value.strip():
         return OFF
     try:
         return "auto" if parse_budget(value, name).is_auto else value.strip()
@@ -33,7 +37,7 @@ class Settings:
 
     idle_release_minutes: float = 0  # 0: never
     reserved_vram: str = "0"
-    # The totals for a prompt that has no Memory Budget node: `OFF`, "auto" or a budget.
+    # The totals that no Memory Budget node decides: `OFF`, "auto" or a budget.
     vram_budget: str = OFF
     ram_budget: str = OFF
 

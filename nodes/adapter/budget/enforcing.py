@@ -24,7 +24,7 @@ from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.monitor.application import hosted_models
-from ....backend.monitor.budget import BudgetAccount, Wish
+from ....backend.monitor.budget import BudgetAccount, with_the_panels
 from ....backend.monitor.watcher import Watcher
 from .. import private
 from ..following import Listener
@@ -64,8 +64,7 @@ class Enforcer(Listener):
     def _begin(self) -> None:
         graph, enter = self._graph, self._prompt.enter_context
         wishes = [wish_of(graph, node_id) for node_id in budget_nodes(graph)]
-        if not wishes and (wish := Wish.of_settings(self._watcher.saved.with_known_budgets())):
-            wishes = [wish]
+        wishes = with_the_panels(wishes, lambda: self._watcher.saved.with_known_budgets())
         management = comfy.model_management
         if not wishes:
             with because(Why.BUDGET_CHANGED):

@@ -22,7 +22,7 @@ def budget_nodes(graph: Any) -> list[str]:
 def wish_of(graph: Any, node_id: str) -> Wish:
     with refusing(node_id):
         inputs = graph.get_node(node_id)["inputs"]
-        return Wish.of_node(node_id, {name: _typed(graph, name, v) for name, v in inputs.items()})
+        return Wish.of({name: _typed(graph, name, v) for name, v in inputs.items()}, node_id)
 
 
 def _typed(graph: Any, name: str, value: Any) -> Any:

@@ -103,6 +103,25 @@ def test_the_setting_applies_unless_there_is_a_node(sim):
         assert 20 * MB < peak <= account(sim)["vram_bytes"] == 40 * MB
 
 
+@pytest.mark.parametrize(
+    ("node", "panel", "applies"),
+    [
+        (("40 MB", "auto"), ("20 MB", "30 MB"), (40 * MB, 30 * MB)),
+        (("", "OFF"), ("20 MB", "30 MB"), (20 * MB, None)),
+        (("off", "50 MB"), ("20 MB", "off"), (None, 50 * MB)),
+    ],
+)
+def test_the_panel_decides_what_the_node_leaves_to_auto(sim, node, panel, applies):
+    with settings(sim, vram_budget=panel[0], ram_budget=panel[1]):
+        _, peak = measured(sim, deep_flux, *node)
+        figures, text = account(sim), shown(sim)["text"]
+        assert (figures["vram_bytes"], figures["ram_bytes"]) == applies
+        assert (peak <= 20 * MB) == (applies[0] == 20 * MB)
+        assert ("MB from the Memory panel" in text) == ("auto" in node or "" in node)
+        run(sim, deep_flux, "off", "off")
+        assert account(sim) is None and "Both budgets are off" in shown(sim)["text"]
+
+
 def test_of_several_nodes_the_smallest_figures_apply(sim):
     graph = budgeted("40 MB", "30 MB")
     typed = graph.add("PrimitiveString", value="20 MB")

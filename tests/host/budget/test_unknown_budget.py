@@ -55,6 +55,6 @@ def test_a_mistake_in_the_settings_file_refuses_the_prompts_that_depend_on_it(cp
         settings_file(cpu).write_text(text)
         with pytest.raises(PromptError, match=f"settings.json.*{cause}"):
             run(cpu, build)
-        want = run(cpu, build, "auto")  # a Memory Budget node takes the settings' place
+        want = run(cpu, build, "off", "1 GB")  # this node leaves nothing to the settings
         settings_file(cpu).write_text('{"ram_budget": "2 GB"}')
         assert run(cpu, build) == want and account(cpu)["ram_bytes"] == 2 * GB
