@@ -62,6 +62,7 @@ def tracked(*flags):
     return set(listing.split("\0")[:-1])
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="the Registry packs what git tracks")
 def test_what_the_registry_packs_checks_the_machine_from_any_folder_with_no_install(tmp_path):
     left_out = tracked("--cached", "--ignored", "--exclude-from=.comfyignore")
