@@ -149,7 +149,10 @@ def test(arguments: list[str]) -> None:
 
 
 def wine(arguments: list[str]) -> None:
-    sys.exit(run_under_wine(hosts.find_host(), ["-m", "pytest", "-q", *arguments]))
+    # pip builds a wheel in a Python of its own, which aborts in the gaps of Wine 8.
+    left_out = "tests/project/test_packaging.py::test_the_wheel_holds_the_whole_product_and_runs_it"
+    pytest = ["-m", "pytest", "-q", f"--deselect={left_out}"]
+    sys.exit(run_under_wine(hosts.find_host(), [*pytest, *arguments]))
 
 
 def prove(arguments: list[str]) -> None:

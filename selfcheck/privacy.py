@@ -20,7 +20,7 @@ def scrub(text: str, *private: Path) -> str:
     folders = {*map(str, private), os.path.expanduser("~"), sys.prefix}
     for folder in sorted(folders, key=len, reverse=True):
         if len(Path(folder).parts) > 1:
-            for spelling in (folder, repr(folder)[1:-1]):
+            for spelling in (folder, repr(folder)[1:-1], Path(folder).as_posix()):
                 text = re.sub(rf"{re.escape(spelling)}(?!\w)", "/.../...", text)
     text = _FOLDERS.sub("", text)
     with contextlib.suppress(OSError, KeyError, ImportError):  # the user has no name
