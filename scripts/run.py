@@ -149,9 +149,12 @@ def test(arguments: list[str]) -> None:
 
 
 def wine(arguments: list[str]) -> None:
-    # pip builds a wheel in a Python of its own, which aborts in the gaps of Wine 8.
-    left_out = "tests/project/test_packaging.py::test_the_wheel_holds_the_whole_product_and_runs_it"
-    pytest = ["-m", "pytest", "-q", f"--deselect={left_out}"]
+    # Wine 8 aborts in pip's build of a wheel, and can crash once torch has been refused memory.
+    left_out = [
+        "tests/project/test_packaging.py::test_the_wheel_holds_the_whole_product_and_runs_it",
+        "tests/hardware/test_ram.py::test_a_refused_small_buffer_is_the_same_error",
+    ]
+    pytest = ["-m", "pytest", "-q", *(f"--deselect={name}" for name in left_out)]
     sys.exit(run_under_wine(hosts.find_host(), [*pytest, *arguments]))
 
 
