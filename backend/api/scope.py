@@ -123,7 +123,7 @@ def following_modules(device: Device, node_id: str | None) -> Iterator[Scope]:
             for root in roots_on(device, outermost(scope.modules, scope.modules)):
                 _follow(root, device, node_id)
         for model in scoped_modules():
-            model.is_in_use = False
+            model.end_use()
             if not (model.evictable_bytes or model.ram_bytes):  # its owner has taken it away
                 model.let_go()
 

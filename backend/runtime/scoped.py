@@ -36,9 +36,10 @@ from ..weights.aliases import (
     weights_of,
 )
 from ..weights.compiling import never_compiled
-from ..weights.heap import instances_of
+from ..weights.heap import instances_of, modules_held_by
 from ..weights.tripwire import Tripwire
 from .report import model_entry
+from .serving import ManagedModel
 
 log = logging.getLogger("memory_mode")
 
@@ -60,6 +61,21 @@ def make_room_for_module(nbytes: int, headroom: int, device: Device, ours_only: 
     in_use = [model for model in scoped_modules() if model.is_in_use]
     MANAGER.free(nbytes + headroom, device, in_use, ours_only)
     MANAGER.free(nbytes, device, ours_only=ours_only)
+
+
+def keep_for_steps(patches: object, model: ManagedModel) -> None:
+    """Before a step divides its room, the modules that its patches hold return, and then stay."""
+    scoped = [other for other in scoped_modules() if other.device == model.device]
+    held = set(map(id, modules_held_by(patches))) if scoped else set()
+    for other in scoped:
+        if not held.isdisjoint(map(id, tree_of(other.root()))):
+            other.come_back()
+            other.used_by.add(model)
+
+
+def _running_models(device: Device) -> list[ManagedModel]:
+    models = (model for model in MANAGER.ours() if isinstance(model, ManagedModel))
+    return [model for model in models if model.device == device and model.is_calling]
 
 
 def _managed_by_others() -> Callable[[nn.Module], bool]:
@@ -95,6 +111,7 @@ class ScopedModule:
         self.label = Label(type(root).__name__, owner="scope", node_id=node_id)
         self.is_only_followed = True  # until a scope ends around it
         self.is_in_use = False  # it has come back since the last scope or node ended
+        self.used_by: weakref.WeakSet[ManagedModel] = weakref.WeakSet()  # in steps, since then
         self.has_other_holders = False  # when it last left, more than the module held its weights
         self.last_used = time.perf_counter()
         self.lock = threading.RLock()
@@ -118,7 +135,13 @@ class ScopedModule:
 
     @property
     def evictable_bytes(self) -> int:
-        return 0 if self._is_away else self._device_bytes
+        """A step that evicted it would only have to bring it back."""
+        is_needed = any(model.is_running for model in list(self.used_by))
+        return 0 if self._is_away or is_needed else self._device_bytes
+
+    def end_use(self) -> None:
+        self.is_in_use = False
+        self.used_by.clear()
 
     @property
     def _device_bytes(self) -> int:
@@ -228,6 +251,11 @@ class ScopedModule:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
                 headroom = MANAGER.headroom(device) + MANAGER.reserve(device)
                 make_room_for_module(self.ram_bytes, headroom, device, ours_only=False)
+                for model in _running_models(device):
+                    self.used_by.add(model)
+                    missing = -MANAGER.room(device, 0, self.ram_bytes + headroom)
+                    if (nbytes := min(missing, self.ram_bytes, model.spare_bytes)) > 0:
+                        model.shrink(nbytes)
         finally:
             self._is_making_room = False
 

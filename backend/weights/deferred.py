@@ -86,7 +86,7 @@ def _current() -> Deferral | None:
 
 
 def is_deferring() -> bool:
-    return _current() is not None
+    return (deferral := _current()) is not None and deferral.has_begun
 
 
 class Deferred(Origin):
@@ -177,6 +177,11 @@ class _Deferring(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         deferral = _current()
+        if func == _SET_DATA and isinstance(args[1], LazyTensor):
+            with suppress(RuntimeError):  # something else holds it, so give it real data
+                become(args[0], args[1].detach())
+                return None
+            args = args[0], args[1].private_copy()
         if deferral is None or not deferral.has_begun:
             return func(*args, **kwargs)
         if func is torch.empty and kwargs.keys() <= {"dtype", "device", "size"}:
@@ -194,11 +199,6 @@ class _Deferring(TorchFunctionMode):
                 with suppress(RuntimeError):  # something else holds it, so fill it as asked
                     become(args[0], LazyTensor.of(Deferred(Layout.of(args[0]), source)))
                     return args[0]
-        if func == _SET_DATA and isinstance(args[1], LazyTensor):
-            with suppress(RuntimeError):  # as above
-                become(args[0], args[1].detach())
-                return None
-            args = args[0], args[1].private_copy()
         return func(*args, **kwargs)
 
 

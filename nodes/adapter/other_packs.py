@@ -47,6 +47,10 @@ class OtherPacks(Listener):
                 with suppress(torch.OutOfMemoryError):  # this node may well not use it
                     model.come_back()
 
+    def node_stopped(self, node_id: str, finished: bool) -> None:
+        for model in scoped_modules():
+            model.end_use()
+
     def prompt_ended(self) -> None:
         self._note_new_modules()
         self._graph = None

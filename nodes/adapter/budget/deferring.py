@@ -79,6 +79,7 @@ class Loading:
         self._mapped = MappedTensors()
         self._is_building = False
         self._deferral: Deferral | None = None  # of the builder that is running, if it defers
+        self._afterwards: Deferral | None = None
         self._paths: list[str] = []
         self._files: weakref.WeakSet[ReadOnlyFile] = weakref.WeakSet()
         self._deferred: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -119,6 +120,10 @@ class Loading:
             for patcher in self.patchers[first:]:
                 self.note(patcher)
             realise_strays(deferral, [patcher.model for patcher in self.patchers[first:]])
+            if self._afterwards is None and not torch._C._len_torch_function_stack():
+                # It defers nothing more, but lets the caller give those weights to its own layers.
+                self._afterwards = Deferral(MappedTensors())
+                self._undo.enter_context(deferring(self._afterwards))
 
     @contextmanager
     def _lazily(self, state_dicts: list[dict[str, Any]]) -> Iterator[None]:

@@ -16,7 +16,10 @@ from ....backend.runtime.report import Label
 
 KEY = "memory_mode"
 # A loader runs again by itself only if its weights were still in the file that changed.
-RELOAD_REMEDY = 'Choose "Unload Models and Execution Cache" in the Edit menu, and run again.'
+RELOAD_REMEDY = (
+    'Choose "Unload Models and Execution Cache" in the Edit menu, and run again. '
+    "If its loader keeps a cache of its own, restart ComfyUI."
+)
 
 Estimate = Callable[..., float]  # a call's activation bytes, from the module and its arguments
 

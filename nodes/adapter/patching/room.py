@@ -20,6 +20,7 @@ from ....backend.paging.mode import THREAD
 from ....backend.planning.policy import Mode, Policy
 from ....backend.runtime.dividing import divide_room, give_up, most_room, must_page
 from ....backend.runtime.guard import MayRedo, guarded
+from ....backend.runtime.scoped import keep_for_steps
 from ....backend.runtime.serving import ManagedModel
 from ....backend.runtime.shortage import refuse_if_ram_is_too_small
 from ....backend.runtime.tracing import has_replaced_methods
@@ -109,6 +110,8 @@ class RoomGuard:
             )
 
         with refusing_for(self._model.label):
+            if has_foreign_steps(kwargs):
+                keep_for_steps(kwargs["transformer_options"], self._model)
             try:
                 return guarded(self._model, args, lambda: self._make_room(args, kwargs), prepare)
             except torch.OutOfMemoryError:

@@ -7,7 +7,7 @@ from support import side_prompts as side
 from support.budgets import account, compare, run
 from support.fixtures import thorough
 from support.server import output, upscalers
-from support.workflows import NONCES, budgeted, inputs, unet
+from support.workflows import NONCES, budgeted, inputs, scenario, unet
 
 
 def after(graph, value, earlier):
@@ -32,6 +32,7 @@ def merged(graph, before="nothing", after="nothing"):
         {"before": "one value"},
         {"before": "thread"},
         {"after": "numpy"},
+        {"after": "new layer"},
         *(thorough({"before": name}) for name in ("numpy", "data", "shallow copy")),
         *(thorough({"after": name}) for name in ("in place", "thread", "data", "shallow copy")),
     ],
@@ -86,6 +87,21 @@ def test_a_packs_own_module_keeps_its_edits_and_moves_only_if_it_must(
     assert account(sim)["beyond"] == [] and account(sim)["peak_vram_bytes"] <= 16 * MB
     if mover == "own":
         assert sim.entry("Sequential")["transferred_bytes"] == 8 * MB * is_crowded
+
+
+@pytest.mark.parametrize("holder", ["closure", "global"])
+@pytest.mark.parametrize(("card", "budget"), [(32, "auto"), (2048, "24 MB")])
+def test_a_module_that_each_step_uses_returns_once_and_finds_room(sim, holder, card, budget):
+    def build(graph):
+        given = {"model": unet(graph, "flux_deep"), "holder": holder, "nonce": next(NONCES)}
+        return [side.sample(graph, graph.add("ProbeAdapter", **given), steps=3)]
+
+    want = run(sim, build)
+    sim.unload()
+    sim.call("machine", capacity=card * MB, activation_bytes=2 * MB)
+    assert run(sim, build, budget) == want and account(sim)["beyond"] == []
+    assert sim.entry("Sequential")["transferred_bytes"] == 8 * MB
+    scenario(sim, "leak_report")
 
 
 def test_removing_the_budget_puts_a_packs_module_back(sim):

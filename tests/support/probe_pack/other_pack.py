@@ -14,6 +14,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from . import leaky
+
 KEY = "txt_in.weight"
 
 
@@ -114,7 +116,10 @@ class ProbeMergingLoader(Node):
         model = comfy.sd.load_diffusion_model_state_dict(weights)
         assert {type(tensor) for tensor in weights.values()} <= {torch.Tensor}
         index = dict(model.model.diffusion_model.named_parameters())
-        WRITES[after](index[KEY])
+        if after == "new layer":
+            layer = model.model.diffusion_model.txt_in
+            layer.weight = as_data(layer.weight.data)
+        WRITES.get(after, WRITES["in place"])(model.model.diffusion_model.txt_in.weight)
         return model, index
 
 
@@ -161,6 +166,27 @@ class ProbeOwnEditor(Node):
         torch.save(network, saved := io.BytesIO())
         assert b"memory_mode" not in saved.getvalue()
         return (network(torch.ones(1, 512, device=network[0].weight.device)).cpu(),)
+
+
+class ProbeAdapter(Node):
+    """Puts 8 MB on the device and uses them inside each step, as IPAdapter does."""
+
+    RETURN_TYPES = ("MODEL",)
+    inputs = {"model": ("MODEL",), "holder": ("STRING",)}  # noqa: RUF012
+
+    def run(self, model, holder, nonce):
+        network = ProbeOwnNetwork().run("own", nonce)[0]["network"]
+        leaky.cache["latest"], own = (network, None) if holder == "global" else (None, network)
+
+        def block(given, extra):
+            used = own or leaky.cache["latest"]
+            result = extra["original_block"](given)
+            shift = used(torch.ones(1, 512, device=result["img"].device)).mean()
+            return result | {"img": result["img"] + 100 * shift}
+
+        model = model.clone()
+        model.set_model_patch_replace(block, "dit", "double_block", 1)
+        return (model,)
 
 
 NODES = {node.__name__: node for node in Node.__subclasses__()}
