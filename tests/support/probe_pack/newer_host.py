@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
+import importlib
 import threading
 from unittest import mock
 
 import comfy.model_management
-import comfy.model_prefetch
 import comfy.ops
 import comfy.sd
 import torch
@@ -75,6 +75,7 @@ def _recording(graphs, forward):
 
 @contextlib.contextmanager
 def allocation_compiler():
+    importlib.import_module("comfy.model_prefetch")  # the oldest host lacks it
     graphs = {}
     names = {"MALLOC_GRAPHS": graphs, "cleanup_malloc_graph": graphs.clear}
     names["malloc_graph_enabled"] = lambda device: True
