@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -22,20 +21,13 @@ _MISSING = (
     "install the packages wine, wine64 and binutils-mingw-w64-x86-64."
 )
 # pip judges a package's conditions by the system that it runs on, and so would add Linux's CUDA to
-# torch and to whatever needs torch. These are installed alone, and what they need is listed.
-_WITH_TORCH = (
-    "torch==2.14.1",
-    "torchvision==0.29.1",
-    "torchaudio",
-    "torchsde",
-    "kornia",
-    "spandrel",
-)
-_WITHOUT_TORCH = (
+# torch. It is installed alone, and what it needs is listed with the tests' packages.
+_TORCH = "torch==2.14.1"
+_OTHERS = (
     *("sympy", "networkx", "jinja2", "fsspec", "filelock", "typing_extensions", "setuptools"),
-    *("trampoline", "kornia_rs", "colorama"),
-    *("pytest", "hypothesis", "transformers", "diffusers", "playwright"),
+    *("colorama", "pytest", "hypothesis", "transformers", "diffusers", "playwright", "expecttest"),
 )
+_HOSTS_PACKAGES = ".venv-windows"  # in ComfyUI's folder, which is kept by hand
 # Extensions in Rust, such as safetensors, import this function from a library that Wine 8 lacks.
 _RANDOM = "LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
 
@@ -46,6 +38,8 @@ def _as_windows_path(path: Path) -> str:
 
 def _variables(host: Host | None) -> dict[str, str]:
     ours = {name: value for name, value in os.environ.items() if not name.startswith("COMFYUI_")}
+    paths = [CHECKOUT / "tests"]  # for test packs, which are copied
+    paths += [host.path / _HOSTS_PACKAGES] if host else []
     return ours | {
         "WINEPREFIX": str(FOLDER / "prefix"),
         "WINEDEBUG": "-all",
@@ -54,25 +48,17 @@ def _variables(host: Host | None) -> dict[str, str]:
         "WINEDLLOVERRIDES": "winedbg.exe=d;ucrtbase=n,b",
         "KMP_AFFINITY": "disabled",  # Wine 8 lacks a call with which OpenMP pins its threads
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": _as_windows_path(CHECKOUT / "tests"),  # for test packs, which are copied
+        "PYTHONPATH": ";".join(map(_as_windows_path, paths)),
         "COMFYUI_PATH": _as_windows_path(host.path) if host else "",
         "COMFYUI_PYTHON": _as_windows_path(_PYTHON / "python.exe"),
     }
 
 
-def _requirements(host: Host | None) -> list[str]:
-    files = [CHECKOUT / "requirements.txt"]
-    if host is not None:
-        files += [host.path / "requirements.txt", *host.path.glob("custom_nodes/*GGUF/req*.txt")]
-    lines = (line for file in files for line in file.read_text(encoding="utf-8").splitlines())
-    unwanted = re.compile(r"\s*(#|$)|torch|kornia|spandrel|.*workflow-templates")
-    return [*_WITHOUT_TORCH, *(line for line in lines if not unwanted.match(line))]
-
-
-def _set_up(host: Host | None) -> None:
+def _set_up() -> None:
     """Once for each list of packages."""
-    requirements = _requirements(host)
-    version = hashlib.sha256(repr((_VERSION, _WITH_TORCH, requirements)).encode()).hexdigest()[:12]
+    own = (CHECKOUT / "requirements.txt").read_text(encoding="utf-8").splitlines()
+    requirements = [*_OTHERS, *(name for name in own if name.isidentifier() and name != "torch")]
+    version = hashlib.sha256(repr((_VERSION, _TORCH, requirements)).encode()).hexdigest()[:12]
     stamp = _PYTHON / f"installed-{version}"
     if stamp.exists():
         return
@@ -86,12 +72,12 @@ def _set_up(host: Host | None) -> None:
     library = "prefix/drive_c/windows/system32/bcryptprimitives.dll"
     for command in (
         [*conda, "--platform=win-64", f"--prefix={_PYTHON}", f"python={_VERSION}"],
-        [*pip, "--no-compile", "--no-deps", *_WITH_TORCH],
+        [*pip, "--no-compile", "--no-deps", _TORCH],
         [*pip, "--no-compile", *requirements],
         ["wine", "winecfg", "-v", "win10"],
         [_LINKER, "--shared", "-e", "0", "-o", library, "random.def"],
     ):
-        if subprocess.run(command, cwd=FOLDER, env=_variables(host)).returncode:
+        if subprocess.run(command, cwd=FOLDER, env=_variables(None)).returncode:
             sys.exit(f"The set-up failed in: {' '.join(command)}")
     stamp.touch()
 
@@ -101,7 +87,10 @@ def run_python(host: Host | None, arguments: list[str]) -> int:
     for program in ("wine", "micromamba", _LINKER):
         if shutil.which(program) is None:
             sys.exit(_MISSING.format(program))
-    _set_up(host)
+    _set_up()
+    if host is not None and not (host.path / _HOSTS_PACKAGES).is_dir():
+        print(f"ComfyUI has no folder {_HOSTS_PACKAGES}, so its tests are skipped.", flush=True)
+        host = None
     shutil.copy(CHECKOUT / "tests" / "support" / "wine_gaps.py", _PACKAGES / "sitecustomize.py")
     installed = _PACKAGES / "memory_mode"  # as `pip install --editable` would
     installed.unlink(missing_ok=True)
