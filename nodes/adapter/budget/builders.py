@@ -30,6 +30,7 @@ _NODES = (
     *("VAELoader", "LTXVAudioVAELoader", "AudioEncoderLoader"),
     *("ModelPatchLoader", "LatentUpscaleModelLoader", "LoadMoGeModel"),
 )
+_GGUF_LAYERS = "GGMLOps"  # with which ComfyUI-GGUF's loaders also load safetensors files
 # The packages that define the models of ComfyUI's own nodes. Its node files go by their paths.
 _HOSTS_CODE = (
     *("comfy.", "comfy_extras.", "spandrel", "torchvision.models.optical_flow"),
@@ -52,9 +53,10 @@ def _is_the_hosts(cls: type) -> bool:
 
 
 def has_foreign_layers(arguments: Sequence[Any]) -> bool:
-    """Whether a builder is to use another pack's layers, whose own code then loads the weights."""
+    """Whether a builder is to use layers that we do not know, whose own code loads the weights."""
     given = (value.get("custom_operations") for value in arguments if isinstance(value, dict))
-    return any(ops is not None and not ops.__module__.startswith("comfy.") for ops in given)
+    kinds = (ops if isinstance(ops, type) else type(ops) for ops in given if ops is not None)
+    return not all(_is_the_hosts(kind) or kind.__name__ == _GGUF_LAYERS for kind in kinds)
 
 
 def state_dicts_in(arguments: Sequence[Any]) -> list[dict[str, Any]]:
