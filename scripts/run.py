@@ -149,10 +149,11 @@ def test(arguments: list[str]) -> None:
 
 
 def wine(arguments: list[str]) -> None:
-    # Wine 8 aborts in pip's build of a wheel, can crash once torch has been refused memory, and
-    # does not count a process's RAM.
+    # Wine 8 aborts in pip's build of a wheel, and does not count a process's RAM. The process also
+    # crashes under it once torch has been refused memory, and in the samples of `istft`.
     left_out = [
         "tests/host/test_large_model.py",
+        "tests/device/test_paging_operators.py",
         "tests/project/test_packaging.py::test_the_wheel_holds_the_whole_product_and_runs_it",
         "tests/hardware/test_ram.py::test_a_refused_small_buffer_is_the_same_error",
     ]

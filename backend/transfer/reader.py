@@ -68,7 +68,7 @@ class Reader:
         self._raw, self._arena = ram.page_aligned(buffers.read_bytes), Arena(buffers.read_bytes)
         self._pool = ReaderPool("memory_mode_reader")
         self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
+        self._waiters: list[threading.Lock] = []
         self._unread: deque[_Job] = deque()
         self._addressed: dict[Request, None] = {}  # those that the threads are to place
         self._unread_bytes = self._workers = self._reading = 0
@@ -116,10 +116,11 @@ class Reader:
                 if not request.unplaced or request.error or request.is_cancelled:
                     break
                 job = self._take_ready([request]) or (None if self._workers else self._take_any())
-                if job is None:
-                    self._changed.wait()
-                    continue
-            self._perform(*job)
+                change = None if job else self._next_change()
+            if change is not None:
+                change.acquire()
+            elif job is not None:
+                self._perform(*job)
         if request.error is not None:
             raise copy.copy(request.error)  # the raised one's traceback leads back to the request
 
@@ -131,12 +132,31 @@ class Reader:
                 self._addressed.pop(request, None)
             self._unread = deque(job for job in self._unread if not job[0].is_cancelled)
             self._unread_bytes = sum(chunk.source.layout.nbytes for _, chunk in self._unread)
-            self._changed.wait_for(lambda: not any(request.active for request in requests))
+        while True:
+            with self._lock:
+                if not any(request.active for request in requests):
+                    break
+                change = self._next_change()
+            change.acquire()
+        with self._lock:
             for request in requests:
                 while request.ready:
                     self._release(request.ready.pop())
             self._start_worker()
-            self._changed.notify_all()
+            self._tell_waiters()
+
+    def _next_change(self) -> threading.Lock:
+        """It is released then. Ctrl-C inside `Condition.wait` would lose track of our own lock."""
+        change = threading.Lock()
+        change.acquire()
+        self._waiters.append(change)
+        return change
+
+    def _tell_waiters(self) -> None:
+        for waiter in self._waiters:
+            if waiter.locked():  # not so if an interrupted call has released it already
+                waiter.release()
+        self._waiters.clear()
 
     def close(self) -> None:
         self._pool.close()  # a request holds the buffer that it writes to
@@ -153,7 +173,7 @@ class Reader:
                 job = self._take_any() if self._pool.is_open else None
                 if job is None:
                     self._workers -= 1
-                    self._changed.notify_all()  # with no worker left, whoever waits does the work
+                    self._tell_waiters()  # with no worker left, whoever waits does the work
                     return
                 self._start_worker()
             self._perform(*job)
@@ -204,7 +224,7 @@ class Reader:
             if not request.unplaced:
                 self._addressed.pop(request, None)
             self._start_worker()
-            self._changed.notify_all()
+            self._tell_waiters()
 
     def _release(self, chunk: _Chunk) -> None:
         if chunk.slot is not None:
