@@ -23,7 +23,7 @@ def wan_at_720p(graph, file):
 
 @pytest.mark.thorough
 @pytest.mark.optional
-@pytest.mark.parametrize("file", ["wan14_short_fp8.safetensors", "wan14_short_q4.gguf"])
+@pytest.mark.parametrize("file", ["wan14_short_fp8.safetensors", "wan14_full_q4.gguf"])
 def test_a_budget_typed_into_the_panel_runs_wan_at_720p(stand_in, host, browser, file):
     if file.endswith(".gguf") and not (host.path / "custom_nodes" / "ComfyUI-GGUF").exists():
         pytest.skip("ComfyUI-GGUF is not installed in this ComfyUI")
