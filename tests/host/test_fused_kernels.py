@@ -5,6 +5,7 @@ from support.workflows import scenario
 
 def test_comfy_kitchens_operators_keep_their_values_and_the_budget_in_pieces(sim):
     found = scenario(sim, "kitchen_in_pieces")
+    scenario(sim, "forget_tables")  # later tests expect an empty device
     assert len(found) > 10
     for name, case in found.items():
         may_differ = "rms" in name or "adaln" in name or "rotated" in name
