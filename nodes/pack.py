@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from io import TextIOWrapper
 
-import comfy.model_management
 from comfy_api.latest import ComfyAPI, ComfyExtension, io
 from server import PromptServer
 
@@ -33,7 +32,6 @@ class MemoryModeExtension(ComfyExtension):
         if MANAGER.host is not None:  # the pack is installed twice
             return
         MANAGER.host = ComfyHost()
-        MANAGER.check_cancel = comfy.model_management.throw_exception_if_processing_interrupted
         for stream in (sys.stdout, sys.stderr):
             # Logging a file name that the console cannot encode would end the prompt thread.
             if isinstance(stream, TextIOWrapper):

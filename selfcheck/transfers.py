@@ -12,7 +12,7 @@ from ..backend.hardware import ram
 from ..backend.hardware.device import Device
 from ..backend.hardware.files import ReadOnlyFile
 from ..backend.hardware.pinning import Pins, pinned_bytes
-from ..backend.hardware.speeds import disk_rate, link_rate
+from ..backend.hardware.speeds import disk_rate
 from ..backend.hardware.streams import CopyStream
 from ..backend.manager.manager import MANAGER
 from ..backend.planning.plan import PAGE_BYTES
@@ -64,7 +64,9 @@ def pinning(subject: Subject) -> Result:
 
 
 def _best_link_rate(device: Device) -> float:
-    rates = [rate for _ in range(3) if (rate := link_rate(device, MANAGER))]  # an idle link sleeps
+    rates = [
+        rate for _ in range(3) if (rate := MANAGER.pool(device).link_rate())
+    ]  # an idle link sleeps
     if not rates:
         raise MemoryError("The device is too full to time a copy. Close what uses it.")
     return max(rates)

@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ..hardware.device import Device
-from ..manager.events import Why, because
-from ..manager.manager import MANAGER
 from ..paging.mode import THREAD
+from ..paging.pager import FixedRoom
 from ..planning.policy import Policy
-from ..runtime.dividing import give_up
-from ..runtime.edits import keeps_statistics
-from ..runtime.guard import MayRedo, guarded
+from ..runtime.call import Call
+from ..runtime.dividing import make_room
 from ..runtime.interception import Interception, has_method
 from ..runtime.model import State
+from ..runtime.needs import Need
 from ..runtime.serving import ManagedModel
-from ..runtime.unchanged import Unchanged
 from ..weights.compiling import never_compiled, uncompiled
 
 _METHODS = ("forward", "encode", "decode", "generate")
@@ -42,37 +40,38 @@ class _Entry:
 
     def __init__(self, model: ManagedModel, moves_inputs: bool) -> None:
         self.model, self._moves_inputs = model, moves_inputs
+        self._need, self._size = Need(), 0
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         model = self.model
         if model.running()._is_owned():
             return call(*args, **kwargs)
 
-        def prepare() -> tuple[Callable[[], Any], MayRedo | None]:
-            given, named = args, kwargs
-            if self._moves_inputs:
-                given = [moved_to(model.device.target, value) for value in args]
-                named = {name: moved_to(model.device.target, v) for name, v in kwargs.items()}
-            may_redo = not (model.device.is_cpu or torch.is_grad_enabled())
-            return lambda: call(*given, **named), _RedoCheck(
-                model, given, named
-            ) if may_redo else None
-
+        inputs = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
+        size = sum(tensor.numel() for tensor in inputs)
+        if size < self._size:  # what a large call taught would only slow a smaller one
+            self._need = Need()
+        self._size = size
         try:
-            return guarded(model, (*args, *kwargs.values()), self._take_back_room, prepare)
+            with Call(model).running(inputs, self._decide):
+                if self._moves_inputs:
+                    args = [moved_to(model.device.target, value) for value in args]
+                    kwargs = {name: moved_to(model.device.target, v) for name, v in kwargs.items()}
+                return call(*args, **kwargs)
         finally:
             model.leave_after_use()
 
-    def _take_back_room(self) -> None:
-        """Inside `paged_activations`, weights leave the room that its budget names."""
-        model, pager = self.model, THREAD.pager
-        wanted = pager.table.budget - pager.table.device_bytes if pager and pager.is_strict else 0
-        model.learned_headroom = max(model.learned_headroom, wanted)
+    def _decide(self, call: Call) -> None:
+        """Weights leave the room that earlier calls lacked, or that `paged_activations` names."""
+        model, pager, call.need = self.model, THREAD.pager, self._need
+        is_named = pager is not None and isinstance(pager.room, FixedRoom) and pager.room.is_strict
+        named = pager.table.budget - pager.table.device_bytes if pager and is_named else 0
+        model.headroom = max(self._need.nbytes, named)
         if model.plan is not model.wanted_plan:
             model.load()
-        if wanted and (missing := wanted - model.device.free_bytes()) > 0:
-            with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
-                give_up(model, missing)
+        if model.headroom and not model.device.is_cpu:
+            model.ensure_loaded()
+            make_room(model, model.headroom + model.pool.reserve())
 
 
 class _PartInterception(Interception):
@@ -85,27 +84,6 @@ class _PartInterception(Interception):
         return Interception.__call__(self, *args, **kwargs)
 
     never_compiled(__call__, nor_callees=False, nor_inlined=False)
-
-
-class _RedoCheck:
-    """A call is repeated only if it cannot have changed a cache, its inputs or a buffer."""
-
-    def __init__(self, model: ManagedModel, *inputs: Any) -> None:
-        self._model, self._leaves = model, tree_leaves(inputs)
-        self._buffers = model.inventory.buffers()
-        self._unchanged = Unchanged((*self._leaves, *self._buffers))
-
-    def __call__(self, error: Exception) -> bool:
-        stateless = torch.Tensor | int | float | str | torch.dtype | torch.device | None
-        module = self._model.module
-        return (
-            isinstance(error, torch.OutOfMemoryError)
-            and all(isinstance(leaf, stateless) for leaf in self._leaves)
-            and list(map(id, self._buffers)) == list(map(id, self._model.inventory.buffers()))
-            and module is not None
-            and not any(keeps_statistics(inner) and inner.training for inner in module.modules())
-            and bool(self._unchanged)
-        )
 
 
 class _Conversion(_Entry):
@@ -149,7 +127,7 @@ def take_over(module: nn.Module, model: ManagedModel, moves_inputs: bool = False
 def _stop_noticing(model: ManagedModel) -> None:
     for interception in list(_entries.pop(model, ())):
         interception.remove()
-    MANAGER.discard(model)
+    model.manager.discard(model)
 
 
 def release(model: ManagedModel) -> None:
@@ -174,7 +152,7 @@ def transfer(
         return model
     model.offload(to_ram=False)
     rules = model.inventory.rules
-    successor = ManagedModel(module, device, model.label, rules)
+    successor = ManagedModel(module, model.manager.pool(device), model.label, rules)
     successor.group = model.group
     admit(successor, model.policy)
     _vacate(model)
@@ -188,5 +166,5 @@ def admit(model: ManagedModel, policy: Policy) -> None:
         model.configure(policy)
         model.check(policy)
     except BaseException:
-        MANAGER.discard(model)
+        model.manager.discard(model)
         raise

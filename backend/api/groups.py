@@ -12,6 +12,7 @@ from torch import nn
 from ..errors import PolicyError
 from ..hardware.device import Device, DeviceLike
 from ..manager.events import Why, because
+from ..manager.manager import MANAGER
 from ..planning.policy import Mode, Policy
 from ..runtime.inventory import Rules
 from ..runtime.report import Label
@@ -54,7 +55,8 @@ class _ModelGroup:
         for module in models:
             if module not in self:
                 check_manageable(module)
-                member = ManagedModel(module, self._device, Label(type(module).__name__), Rules())
+                pool, label = MANAGER.pool(self._device), Label(type(module).__name__)
+                member = ManagedModel(module, pool, label, Rules())
                 member.group = self._turns
                 admit(member, Policy(self._mode))
                 take_over(module, member, moves_inputs=True)

@@ -155,7 +155,7 @@ def manage(
     sourcing = Sourcing(root, tensors, keys, compute_dtype)
     with sourcing.applied():
         rules = Rules(keep_whole=whole, describe=sourcing.describe)
-        model = ManagedModel(root, target, label, rules)
+        model = ManagedModel(root, MANAGER.pool(target), label, rules)
         try:
             admit(model, policy)
         except BudgetError as error:

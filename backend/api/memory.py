@@ -38,7 +38,9 @@ def free_memory(memory_required: float | str, device: DeviceLike | None = None) 
     """
     target = resolve_device(device)
     with because(Why.CALLED, "free_memory"):
-        return MANAGER.free(required_bytes(memory_required, target, "memory_required"), target)
+        return MANAGER.pool(target).make_room(
+            required_bytes(memory_required, target, "memory_required")
+        )
 
 
 def soft_empty_cache() -> None:

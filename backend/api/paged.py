@@ -9,7 +9,7 @@ from ..hardware import ram
 from ..hardware.device import DeviceLike
 from ..manager.manager import MANAGER
 from ..paging.mode import paging
-from ..paging.pager import Pager
+from ..paging.pager import FixedRoom, Pager
 from ..paging.swap import Swap
 from ..planning.sizes import parse_budget
 from ..runtime.paged_calls import is_moving_weights
@@ -58,12 +58,13 @@ def paged_activations(
         return
     nbytes = wanted.resolve(target.total_bytes())
     if nbytes is None:
-        reserves = MANAGER.headroom(target) + MANAGER.reserved_device_bytes
-        nbytes = max(MANAGER.room(target, 0, reserves), target.free_bytes() // 2)
+        pool = MANAGER.pool(target)
+        free = pool.free_bytes()
+        nbytes = max(free - pool.headroom() - MANAGER.reserved_device_bytes, free // 2)
     swap = Swap(target, MANAGER, check_cancel=MANAGER.check_cancel)
-    pager = Pager(swap, is_strict=not wanted.is_auto)
-    ram_limit = max(ram.spare_bytes(), ram.available_bytes() // 2)
+    pager, ram_limit = Pager(swap), max(ram.spare_bytes(), ram.available_bytes() // 2)
+    room = FixedRoom(nbytes, ram_limit, is_strict=not wanted.is_auto)
     with contextlib.ExitStack() as stack:
         stack.callback(swap.release)
-        stack.enter_context(paging(pager, nbytes, ram_limit, is_moving_weights))
+        stack.enter_context(paging(pager, room, lambda: is_moving_weights(MANAGER)))
         yield PagedActivations(pager)

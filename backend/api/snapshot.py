@@ -59,7 +59,7 @@ def _device_entry(device: Device, in_use: bool) -> dict[str, Any]:
         entry["process_bytes"] = entry["reserved_bytes"] + paged_bytes(device)
     # Asking an unused GPU for its free memory would create a context on it, of some 400 MB.
     if in_use or entry["reserved_bytes"]:
-        entry["free_bytes"] = _if_known(device.uncapped_free_bytes)
+        entry["free_bytes"] = _if_known(device.free_bytes)
     return entry
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -22,7 +22,6 @@ _TRIAL_PIECES = 8  # a driver may refuse one block that is larger than the card
 # Windows moves other programs' memory off the card for one that needs it. So a card that they have
 # filled still runs a workflow, and we count on this much of it.
 _SURE_SHARE = 1 / 4
-_caps: dict[torch.device, int] = {}
 
 
 def default_device() -> torch.device:
@@ -40,6 +39,20 @@ def _indexed(device: torch.device) -> torch.device:
         return device
     current = getattr(torch.get_device_module(device), "current_device", lambda: 0)
     return torch.device(device.type, current())
+
+
+class Counters(NamedTuple):
+    """Torch's counts of one device's bytes, at one moment."""
+
+    allocated: int
+    reserved: int
+    peak_allocated: int
+
+    def highest_since(self, earlier: Counters) -> int:
+        """As far as counters that are never reset can show it."""
+        reserved = self.reserved if self.reserved > earlier.reserved else 0
+        peak = self.peak_allocated if self.peak_allocated > earlier.peak_allocated else 0
+        return max(reserved, peak)
 
 
 @dataclass(frozen=True)
@@ -127,55 +140,33 @@ class Device:
     def reserved_bytes(self) -> int | None:
         return self._allocated_and_reserved()[1]
 
+    def usage(self) -> Counters:
+        allocated, reserved = self._allocated_and_reserved()
+        return Counters(allocated or 0, reserved or 0, self.counter("max_memory_allocated") or 0)
+
     def total_bytes(self) -> int:
         if self.topology is Topology.DISCRETE:
             return int(self.module.get_device_properties(self.target).total_memory)
         return self.counter("recommended_max_memory") or ram.total_bytes()
 
     @property
-    def cap(self) -> int | None:
-        """The most that this process is to hold here, while a Memory Budget says so."""
-        return _caps.get(self.target)
-
-    @contextlib.contextmanager
-    def capped(self, nbytes: int) -> Iterator[None]:
-        _caps[self.target] = nbytes
-        try:
-            yield
-        finally:
-            del _caps[self.target]
-
-    @property
     def _allocator(self) -> str:
         return str(getattr(self.module, "get_allocator_backend", str)())
 
     @property
-    def can_lift_limit(self) -> bool:
-        """Once it has had a limit, cudaMallocAsync never again goes beyond the card's size."""
-        return self._allocator != "cudaMallocAsync"
+    def caches_whole_blocks(self) -> bool:
+        """Torch's own allocator cannot join freed blocks, so its cache outgrows its tensors."""
+        return self._allocator == "native"
 
-    @contextlib.contextmanager
-    def failing_beyond(self, nbytes: int | None) -> Iterator[None]:
-        """Has torch refuse an allocation that would pass that total, on devices where it can."""
-        can_limit = hasattr(self.module, "get_per_process_memory_fraction")
-        if nbytes is None or not can_limit or nbytes > (total := self._drivers_figures()[1]):
-            yield
-            return
-        before, limit = self._allowed_share(), self.module.set_per_process_memory_fraction
-        if (self.reserved_bytes() or 0) > nbytes:
-            self.empty_cache()
-        limit(min(min(nbytes, total - 1) / total, float(before)), self.target)  # 1.0 is no limit
-        try:
-            yield
-        finally:
-            limit(float(before), self.target)
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """MPS reports a lack of memory as a plain RuntimeError."""
+        is_from_mps = type(error) is RuntimeError and "MPS backend out of memory" in str(error)
+        return is_from_mps or isinstance(error, torch.OutOfMemoryError)
 
     def can_allocate(self, nbytes: int) -> bool:
         """Found by trying, since nothing says whether a driver spills into RAM when it is full."""
         try:
-            with self.failing_beyond(self.cap):
-                size = -(-nbytes // _TRIAL_PIECES)
-                pieces = [self.allocate(size) for _ in range(_TRIAL_PIECES)]
+            pieces = [self.allocate(-(-nbytes // _TRIAL_PIECES)) for _ in range(_TRIAL_PIECES)]
             pieces.clear()
         except torch.OutOfMemoryError:
             return False
@@ -190,7 +181,7 @@ class Device:
         Paging frees and allocates large blocks of many sizes, and would soon find no room.
         """
         read = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
-        if read is None or self._allocator != "native" or "expandable_segments:True" in read():
+        if read is None or not self.caches_whole_blocks or "expandable_segments:True" in read():
             yield
             return
         before, write = read(), torch._C._accelerator_setAllocatorSettings
@@ -200,16 +191,7 @@ class Device:
         finally:
             write(before)
 
-    def within_cap(self, free_bytes: int) -> int:
-        cap = self.cap
-        if cap is None:
-            return free_bytes
-        return min(free_bytes, max(cap - (self.allocated_bytes() or 0), 0))
-
     def free_bytes(self) -> int:
-        return self.within_cap(self.uncapped_free_bytes())
-
-    def uncapped_free_bytes(self) -> int:
         """What torch could allocate now: the driver's free memory and its own idle cache."""
         if self.is_cpu:
             return ram.available_bytes()

@@ -20,9 +20,9 @@ _SAMPLE_BYTES, _SAMPLES = 4 * MB, 6
 _disks: weakref.WeakKeyDictionary[ReadOnlyFile, float | None] = weakref.WeakKeyDictionary()
 
 
-def link_rate(device: Device, allowance: Allowance) -> float | None:
+def link_rate(device: Device, allowance: Allowance, free_bytes: int) -> float | None:
     """None for a device without a link to time. It takes milliseconds, so it is not kept."""
-    nbytes = min(_SAMPLE_BYTES, device.free_bytes() // 4)
+    nbytes = min(_SAMPLE_BYTES, free_bytes // 4)
     if not device.has_streams or nbytes < PAGE_BYTES:
         return None
     try:

@@ -65,8 +65,8 @@ class Host(Protocol):
     def idle_bytes(self, device: torch.device) -> int:
         """What it keeps for activations between calls, where torch cannot see it."""
 
-    def abandon_call(self) -> None:
-        """A call has failed, and will be made again."""
+    def check_cancel(self) -> None:
+        """Raises if the user has cancelled."""
 
     def pin_limit(self) -> int | None:
         """For its pins and ours together. None if it has no opinion."""

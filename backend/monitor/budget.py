@@ -6,18 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ..errors import BudgetError
 from ..hardware import ram
-from ..hardware.device import Device
-from ..manager.manager import MANAGER
-from ..manager.totals import Totals
+from ..manager.budget import RAM, VRAM, PromptBudget, Total
+from ..manager.pools import Pool
 from ..planning.sizes import AUTO, Budget, format_size, parse_budget
 from .application import paged_bytes
 from .run import ModelUse
 from .settings import OFF, Settings, is_off
 from .wording import listed, on_pieces, share_of
 
-VRAM, RAM = "vram_budget", "ram_budget"
 _LOADER, _THE_MODELS = "The loader of ", "With no more RAM to spare, the models"
 
 
@@ -45,25 +42,12 @@ def with_the_panels(wishes: Sequence[Wish], settings: Callable[[], Settings]) ->
     return combined if any(wish.vram or wish.ram for wish in combined) else []
 
 
-@dataclass(frozen=True)
-class Total:
-    """One memory's budget, in bytes."""
-
-    nbytes: int
-    is_auto: bool
-    node_id: str | None  # the node that set it
-
-    @classmethod
-    def smallest(
-        cls, wishes: Iterable[tuple[Budget | None, str | None]], total_bytes: int, spare: int
-    ) -> Total | None:
-        given = [(budget.resolve(total_bytes), node_id) for budget, node_id in wishes if budget]
-        totals = [cls(spare if n is None else n, n is None, node_id) for n, node_id in given]
-        return min(totals, key=lambda total: (total.is_auto, total.nbytes), default=None)
-
-    @property
-    def limit(self) -> int | None:
-        return None if self.is_auto else self.nbytes
+def _smallest(
+    wishes: Iterable[tuple[Budget | None, str | None]], total_bytes: int, spare: int
+) -> Total | None:
+    given = [(budget.resolve(total_bytes), node_id) for budget, node_id in wishes if budget]
+    totals = [Total(spare if n is None else n, n is None, node_id) for n, node_id in given]
+    return min(totals, key=lambda total: (total.is_auto, total.nbytes), default=None)
 
 
 class BudgetAccount:
@@ -71,21 +55,21 @@ class BudgetAccount:
 
     latest: ClassVar[BudgetAccount | None] = None  # of the running or the last prompt
 
-    def __init__(self, wishes: Sequence[Wish], device: Device) -> None:
-        self.device = device
+    def __init__(self, wishes: Sequence[Wish], pool: Pool) -> None:
+        device = self.device = pool.device
+        self.pool, self._manager = pool, pool.manager
         self.node_ids = [wish.node_id for wish in wishes if wish.node_id is not None]
         self.vram: Total | None = None
         if not device.is_cpu:
-            reserves = MANAGER.headroom(device, 0) + MANAGER.reserve(device)
-            spare = max(MANAGER.room(device, self.device_bytes(), reserves), 0)
+            spare = max(pool.load_room(self.device_bytes()), 0)
             on_device = ((wish.vram, wish.node_id) for wish in wishes)
-            self.vram = Total.smallest(on_device, device.total_bytes(), spare)
+            self.vram = _smallest(on_device, device.total_bytes(), spare)
         self._is_vram_moot = device.is_cpu and any(w.vram not in (None, AUTO) for w in wishes)
         in_ram, spare = ((w.ram, w.node_id) for w in wishes), ram.spare_bytes()
-        self.ram = Total.smallest(in_ram, ram.total_bytes(), spare + MANAGER.ram_in_use())
-        self.totals = Totals(self.ram.limit if self.ram else None)
+        self.ram = _smallest(in_ram, ram.total_bytes(), spare + self._manager.ram.used_bytes())
+        self.budget = PromptBudget({device: self.vram} if self.vram else {}, self.ram)
+        self.inexact: dict[str, list[str]] = {}  # by node, for work that is no model's
         self.left_to_host: dict[str, str] = {}  # by the model's name, the reason
-        self.has_refused = False  # in the node that ran last
         self._peak_vram_bytes = 0
         self._beyond: dict[tuple[str, str], int] = {}  # by name and memory
 
@@ -118,9 +102,9 @@ class BudgetAccount:
             limit = self.vram.limit if self.vram else None
             if limit is not None and self._peak_vram_bytes > max(limit, before):
                 self._beyond[culprit, "vram"] = self._peak_vram_bytes - limit
-        self.totals.note_ram(in_use := MANAGER.ram_in_use())
-        if self.totals.ram_bytes is not None and in_use > self.totals.ram_bytes:
-            for entry in (holder.stats() for holder in MANAGER.holders()):
+        self.budget.note_ram(in_use := self._manager.ram.used_bytes())
+        if self.budget.ram_limit is not None and in_use > self.budget.ram_limit:
+            for entry in (holder.stats() for holder in self._manager.holders()):
                 if entry["owner"] == "scope":
                     self._name_ram(entry["title"], entry["held_ram_bytes"])
                 else:
@@ -130,7 +114,7 @@ class BudgetAccount:
             # It grows as other programs give RAM back. With none spare, a model still runs.
             self.ram = replace(self.ram, nbytes=max(self.ram.nbytes, ram.surplus_bytes() + in_use))
             self._beyond.pop((_THE_MODELS, "ram"), None)
-            self._name_ram(_THE_MODELS, max(self.totals.peak_ram_bytes - self.ram.nbytes, 0))
+            self._name_ram(_THE_MODELS, max(self.budget.peak_ram_bytes - self.ram.nbytes, 0))
 
     def _name_ram(self, name: str, nbytes: int | None) -> None:
         if nbytes:
@@ -142,30 +126,13 @@ class BudgetAccount:
             "vram_bytes": self.vram and self.vram.nbytes,
             "ram_bytes": self.ram and self.ram.nbytes,
             "peak_vram_bytes": None if self.device.is_cpu else self._peak_vram_bytes,
-            "peak_ram_bytes": self.totals.peak_ram_bytes,
+            "peak_ram_bytes": self.budget.peak_ram_bytes,
             "beyond": [
                 {"name": name, "bytes": nbytes, "memory": memory}
                 for (name, memory), nbytes in list(self._beyond.items())
             ],
             "left_to_host": [{"name": n, "reason": r} for n, r in list(self.left_to_host.items())],
         }
-
-    def total(self, name: str) -> Total:
-        total = self.vram if name == VRAM else self.ram
-        assert total is not None
-        return total
-
-    def too_small(
-        self, name: str, title: str, least: int, kind: type[BudgetError] = BudgetError
-    ) -> BudgetError:
-        total, offer = self.total(name), format_size(least, round_up=True)
-        place = "the Memory Budget node" if total.node_id else "the Memory Mode panel"
-        error = kind(
-            f"The {name} of {format_size(total.nbytes)} in {place} is too small to run {title}. "
-            f"A budget that works for it is {offer}."
-        )
-        error.offers, self.has_refused = ((name, offer),), True
-        return error
 
     def summary(self, uses: Sequence[ModelUse]) -> str:
         """The peaks, what broke a budget, and where each model waited."""
@@ -175,7 +142,7 @@ class BudgetAccount:
         elif self._is_vram_moot:
             lines.append("ComfyUI is not using a GPU, so only ram_budget applies.")
         if self.ram is not None:
-            lines.append(_against("The models' RAM", self.totals.peak_ram_bytes, self.ram))
+            lines.append(_against("The models' RAM", self.budget.peak_ram_bytes, self.ram))
         if len(self.node_ids) > 1:
             lines.append(
                 f"This workflow has {len(self.node_ids)} Memory Budget nodes, "
@@ -183,6 +150,8 @@ class BudgetAccount:
             )
         lines += self.breaches()
         lines += [f"{name} was left to ComfyUI: {why}." for name, why in self.left_to_host.items()]
+        for title, names in self.inexact.items():
+            lines += [f"{title}: {sentence}" for sentence in on_pieces((), names)]
         lines += dict.fromkeys(line for use in uses for line in _caveats(use))
         return "\n".join([*lines, *dict.fromkeys(map(_where_it_waited, uses))])
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from ..errors import BudgetError
 from ..hardware import ram
+from ..manager.budget import RAM, VRAM, Total
 from ..manager.manager import MANAGER
 from ..planning.plan import Limit, Plan
 from ..planning.policy import Mode
-from .budget import RAM, VRAM, BudgetAccount, Total
 from .changes import Change, at_least, named
 from .pace import Pace
 from .run import ModelUse
@@ -35,10 +35,10 @@ def _raised(pace: Pace, name: str, limit: Limit) -> Iterator[Change]:
     """The model's own budget if it has one, and otherwise the Memory Budget."""
     use, is_disk = pace.use, name == RAM and pace.ran.policy.mode is Mode.DISK
     if limit.explicit or is_disk:
-        most = limit.free - MANAGER.reserve(use.device) * (name == VRAM)
+        most = limit.free - MANAGER.pool(use.device).reserve() * (name == VRAM)
         for nbytes, gain in _enough(pace, name, most, lambda n: Limit(n, limit.free)):
             yield Change(f"Set {name} to {at_least(nbytes)} for {named(use)}.", gain)
-    elif total := _total(name):
+    elif total := _total(use, name):
         most = limit.free + _free_beyond_total(use, name)
         for nbytes, gain in _enough(pace, name, most, lambda n: Limit(None, n)):
             yield Change(_set_total(name, total, total.nbytes + nbytes - limit.free), gain)
@@ -73,26 +73,26 @@ def _enough(
 
 def without_paging(use: ModelUse) -> Iterator[Change]:
     """Only a Memory Budget can have kept the activations from memory that the device has."""
-    total, device = _total(VRAM), use.device
+    total, device = _total(use, VRAM), use.device
     if total is None or use.decision is None or not use.paged_bytes:
         return
-    needed = MANAGER.headroom(device, use.decision.unpaged_bytes)
+    needed = MANAGER.pool(device).headroom(use.decision.unpaged_bytes)
     if total.nbytes < needed <= total.nbytes + _free_beyond_total(use, VRAM):
         deed = f"{_set_total(VRAM, total, needed)} The activations of {use.label.title} then fit."
         yield Change(deed, use.paged_wait_seconds)
 
 
-def _total(name: str) -> Total | None:
+def _total(use: ModelUse, name: str) -> Total | None:
     """The running prompt's Memory Budget for that memory, if it is a size."""
-    account = BudgetAccount.latest
-    total = None if account is None else account.vram if name == VRAM else account.ram
+    budget = MANAGER.budget
+    total = None if budget is None else budget.ram if name == RAM else budget.cards.get(use.device)
     return None if total is None or total.is_auto else total
 
 
 def _free_beyond_total(use: ModelUse, name: str) -> int:
     if name == RAM:
-        return ram.spare_bytes() - MANAGER.spare_ram()
-    beyond = use.device.uncapped_free_bytes() - use.device.free_bytes()
+        return ram.spare_bytes() - MANAGER.ram.free_bytes()
+    beyond = MANAGER.pool(use.device).outside_bytes()
     return max(beyond - MANAGER.reserved_device_bytes, 0)
 
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..hardware import ram
-from ..hardware.speeds import link_rate
 from ..manager.events import Cause, Event, Why
 from ..manager.manager import MANAGER
 from ..planning.policy import AfterUse, Mode
@@ -63,7 +62,7 @@ def _by_after_use(
         rereads = [e for e in own if e.kind == "reread" and e.cause.why in _PUSHED_OUT]
         needed = sum(size.cached or size.kept for size in sizes)
         if rereads and needed <= use.decision.plan.limits.ram.usable:
-            link = link_rate(use.device, MANAGER) or math.inf
+            link = MANAGER.pool(use.device).link_rate() or math.inf
             gain = _seconds_of(rereads) - sum(event.nbytes for event in rereads) / link
             yield Change(
                 f"Set after_use to keep for {entry['title']}, on a Memory Mode node after its "
@@ -90,11 +89,12 @@ def _could_stay(uses: Sequence[ModelUse], nodes: Sequence[NodeRun]) -> bool:
     device = uses[0].device
     if device.is_cpu:
         return sum(use.entry["held_ram_bytes"] for use in uses) <= ram.spare_bytes()
-    room = MANAGER.room(device, device.allocated_bytes() or 0, MANAGER.headroom(device))
+    pool = MANAGER.pool(device)
+    room = pool.free_bytes() + (device.allocated_bytes() or 0) - pool.headroom()
     return all(
         (node.peak_device_bytes or 0)
         + sum(use.entry["held_device_bytes"] for use in uses if node.node_id not in use.node_ids)
-        <= room - MANAGER.reserve(device)
+        <= room - pool.reserve()
         for node in nodes
     )
 

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..hardware.speeds import link_rate
 from ..manager.events import Event
 from ..manager.manager import MANAGER
 from ..planning.forecast import forecast, predicted_seconds
@@ -37,7 +36,7 @@ class Pace:
         if not (read := pace.read_bytes(ran.plan)):
             return pace
         # Its weights may have arrived at the disk's rate, so the link is timed alone.
-        link = link_rate(use.device, MANAGER) or math.inf
+        link = MANAGER.pool(use.device).link_rate() or math.inf
         pace = replace(pace, profile=replace(ran.profile, link_rate=link))
         # The caller also waits for the readers when it is ahead of a GPU, so the clock must agree.
         taken = (use.seconds - sum(event.seconds or 0 for event in own)) / use.calls

@@ -18,6 +18,8 @@ from typing import Any, Protocol
 
 import torch
 
+from ..weights.compiling import starts_compiler
+
 # From Python 3.12 on, removing the hook rewrites all running code, so a free function stands in.
 _NO_HOOK: Any = slice if sys.version_info >= (3, 12) else None
 _DEPTH = 3  # of containers and attributes, through which a caller's tensors are looked for
@@ -37,6 +39,7 @@ class Keeper(Protocol):
         """Until `leave_kernel`, whatever is held, used or made stays on the device."""
 
     def leave_kernel(self) -> None: ...
+    def note_compiled_code(self) -> None: ...
 
 
 _lock = threading.Lock()
@@ -178,6 +181,8 @@ def _profile_hook(keeper: Keeper) -> Callable[[FrameType, str, Any], None]:
     def hook(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             began.append(keeper.clock)
+            if starts_compiler(frame):
+                keeper.note_compiled_code()
         elif event == "return":
             if len(began) > 1:
                 began.pop()

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .mode import COMPOSITE
 from .operations import ATTENTION, Operation, storage_of, tensors_in, traits_of
 from .planner import PageId, Step, traffic
-from .steps import Catalogue, step_of, whole_bytes
+from .steps import MOST_EXCESS, Catalogue, step_of, whole_bytes
 from .table import SMALLEST_PAGE
 
 _META = torch.device("meta")
@@ -52,7 +52,7 @@ class Recording(TorchDispatchMode):
 
     def __init__(self, call: Callable[[], object], device_type: str) -> None:
         super().__init__()
-        self._device_type, self._catalogue = device_type, Catalogue(_META)
+        self._device_type, self._catalogue = device_type, Catalogue(_META, MOST_EXCESS)
         self._ran: list[_Ran] = []
         self._living: dict[int, _Tensor] = {}
         self.peak_bytes = 0  # with nothing paged
@@ -85,7 +85,8 @@ class Recording(TorchDispatchMode):
         for index, (storage, nbytes) in enumerate(zip(new, operation.output_bytes, strict=False)):
             self._living[storage._cdata] = _Tensor((len(self._ran), index), nbytes, storage)
         self._ran.append(_Ran(operation, operands))
-        self.peak_bytes = max(self.peak_bytes, sum(t.nbytes for t in self._living.values()))
+        living = sum(tensor.nbytes for tensor in self._living.values())
+        self.peak_bytes = max(self.peak_bytes, living + operation.work_bytes)
         return result
 
     def _bury_dead(self) -> None:
@@ -94,12 +95,14 @@ class Recording(TorchDispatchMode):
             dead.storage = None
             self._ran[-1].freed.append(dead.id)
 
-    def least_room(self) -> int:
+    def least_room(self, is_exact: bool = False) -> int:
         """Within a sixteenth, the least in which each operation fits whole or in pieces."""
         fails, fits = self.peak_bytes // 256, self.peak_bytes
         while fits - fails > fits // 16 + 1:
             middle = math.isqrt(fails * fits) + 1
-            fails, fits = (middle, fits) if self.forecast(middle).too_large else (fails, middle)
+            paged = self.forecast(middle)
+            has_failed = paged.too_large or (is_exact and not all(paged.split.values()))
+            fails, fits = (middle, fits) if has_failed else (fails, middle)
         return fits
 
     def forecast(self, room: int) -> PagingForecast:

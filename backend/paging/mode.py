@@ -18,7 +18,7 @@ from ..planning.sizes import format_size
 from ..weights.compiling import never_compiled
 from .addresses import unwatched, watching_addresses
 from .operations import tensors_in, traits_of
-from .pager import Pager
+from .pager import Pager, Room
 from .views import change_view, view
 
 log = logging.getLogger("memory_mode")
@@ -103,17 +103,15 @@ class _Mode(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def paging(
-    pager: Pager, budget: int, ram_limit: int, is_moving_weights: Callable[[], bool]
-) -> Iterator[None]:
+def paging(pager: Pager, room: Room, is_moving_weights: Callable[[], bool]) -> Iterator[None]:
     """Tensors that outlive the block are on the device again after it."""
     if THREAD.pager is not None:
         raise UnsupportedError(
             "Activations are already being paged on this thread. Use one paged_activations block "
             "around all of the work."
         )
-    pager.begin(budget, ram_limit)
-    THREAD.pager, inexact = pager, pager.inexact
+    pager.begin(room)
+    THREAD.pager, inexact, has_failed = pager, pager.inexact, False
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(pager.device.keeping_blocks_whole())
@@ -126,13 +124,14 @@ def paging(
             stack.enter_context(watching_addresses(pager))
             yield
     except BaseException as error:
+        has_failed = True
         _forget_locals(error)
         raise
     finally:
         THREAD.pager = None
         if pager.inexact != inexact:
             log.warning("Memory Mode: %s", inexact_note(pager.inexact))
-        if stranded := pager.end():
+        if (stranded := pager.end(has_failed)) and not (has_failed or room.may_leave_in_ram):
             log.warning(
                 "Memory Mode: %s of tensors outlived their paging and do not fit on %s, so they "
                 "are now CPU tensors.",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -24,6 +26,36 @@ from .swap import DoesNotFitError, Page, Swap
 from .table import PageTable
 
 
+class Room(Protocol):
+    """The memory that one call's tensors may have."""
+
+    is_strict: bool  # if not, an operation that cannot run within it goes beyond it
+    can_grow: bool  # others would make way on the device
+    may_leave_in_ram: bool  # results that have no room at the end become CPU tensors
+
+    def on_device(self, held_bytes: int, wanted_bytes: int) -> tuple[int, int]:
+        """The budget, and an overdraft for an operation whose pieces would not be exact."""
+
+    def in_ram(self, wanted_bytes: int) -> int: ...
+
+
+@dataclass
+class FixedRoom:
+    """A room that never changes."""
+
+    device_bytes: int
+    ram_bytes: int
+    is_strict: bool = True
+    can_grow: bool = False
+    may_leave_in_ram: bool = False
+
+    def on_device(self, held_bytes: int, wanted_bytes: int) -> tuple[int, int]:
+        return self.device_bytes, 0
+
+    def in_ram(self, wanted_bytes: int) -> int:
+        return self.ram_bytes
+
+
 class _Kernel(NamedTuple):
     """A running function that may use addresses, and the pages that are held until it returns."""
 
@@ -35,17 +67,18 @@ class _Kernel(NamedTuple):
 class Pager:
     """Pages the tensors of one call at a time. What it has learnt, and its RAM, outlast a call."""
 
-    def __init__(self, swap: Swap, is_strict: bool) -> None:
-        """A budget that is not strict is exceeded by an operation that cannot run within it."""
-        self.device, self.is_strict = swap.device, is_strict
-        self.swap, self.table = swap, PageTable(swap)
+    def __init__(self, swap: Swap, most_excess: float = math.inf) -> None:
+        """An operation that is `most_excess` times its room is not run in pieces."""
+        self.device, self.swap, self.table = swap.device, swap, PageTable(swap)
+        self.room: Room = FixedRoom(0, 0)
         self.peak_bytes = self.clock = 0
         self.unpaged_bytes = 0  # what the last call would have taken with nothing paged
         self.split: dict[str, bool] = {}  # the operations that ran in pieces, and whether exactly
         self.refused: dict[str, None] = {}  # those that did not fit at all, in the last call
-        self.overdraft = 0  # beyond the budget, for an operation whose pieces would not be exact
+        self.has_met_compiled_code = False  # in the last call, where it ran uncompiled
+        self._overdraft = 0
         self.is_moving = False  # the operations that it sees are its own
-        self._catalogue = Catalogue(self.device.target)
+        self._catalogue = Catalogue(self.device.target, most_excess)
         self._kernels: list[_Kernel] = []
         self._current_stream = getattr(
             self.device.module, "current_stream", torch.accelerator.current_stream
@@ -60,18 +93,34 @@ class Pager:
     def inexact(self) -> list[str]:
         return sorted(name for name, is_exact in self.split.copy().items() if not is_exact)
 
-    def begin(self, budget: int, ram_limit: int) -> None:
-        self.table.budget, self.unpaged_bytes, self._kernels = budget, 0, []
-        self.refused = {}
+    def begin(self, room: Room) -> None:
+        self.room, self.unpaged_bytes, self._kernels = room, 0, []
+        self.refused, self.has_met_compiled_code = {}, False
         self._stream = self._current_stream(self.device.target.index)
-        self.swap.prepare(budget, ram_limit)
+        self.ask_for_room(0)
+        self.swap.prepare(self.table.budget, room.in_ram)
 
-    def end(self) -> int:
-        """Brings back the tensors that are still alive. Returns the bytes that did not fit."""
+    def ask_for_room(self, wanted_bytes: int) -> None:
+        """With nothing wanted, it only learns what it has now."""
+        table = self.table
         with self._moving():
-            stranded = self.table.empty()
+            table.budget, self._overdraft = self.room.on_device(table.device_bytes, wanted_bytes)
+        if self.device.caches_whole_blocks:
+            besides = (self.device.allocated_bytes() or 0) - table.device_bytes
+            self.swap.most_reserved = besides + table.budget + self._overdraft
+
+    def end(self, has_failed: bool) -> int:
+        """Brings back the tensors that are still alive. Returns the bytes that did not fit."""
+        keeps_to_budget = has_failed or self.room.may_leave_in_ram
+        with self._moving():
+            most = self.table.budget + self._overdraft if keeps_to_budget else math.inf
+            stranded = self.table.empty(most)
             self.swap.finish()
+        self.room = FixedRoom(0, 0)  # its owner holds this pager
         return sum(page.nbytes for page in stranded)
+
+    def note_compiled_code(self) -> None:
+        self.has_met_compiled_code = True
 
     @contextlib.contextmanager
     def _moving(self) -> Iterator[None]:
@@ -124,7 +173,7 @@ class Pager:
         with self._moving():
             table.bury_dead()
             needed = sum(use.nbytes for use in uses)
-            if needed > table.room and self.is_strict:
+            if needed > table.room + self._overdraft and self.room.is_strict:
                 raise self._does_not_fit(name, needed)
             try:
                 self._prepare(step, pages)
@@ -146,7 +195,7 @@ class Pager:
         operation = self._catalogue.operation(traits, args, kwargs)
         pages = map(self.table.page_of, tensors_in((*args, *kwargs.values())))
         movable = [page for page in pages if page and not page.holder]
-        self.table.bury_dead()
+        self._expect(operation)
         return whole_bytes(operation, movable) > self.table.room and bool(axes_of(operation))
 
     def run_aside(self, traits: Traits, args: Any, kwargs: Any) -> Any:
@@ -177,13 +226,20 @@ class Pager:
         finally:
             self.is_moving = False
 
+    def _expect(self, operation: Operation) -> None:
+        """A weight that leaves crosses the link once a call, and a page twice in every block."""
+        table = self.table
+        table.bury_dead()
+        unpaged = table.live_bytes + operation.work_bytes + sum(operation.output_bytes)
+        self.unpaged_bytes = max(self.unpaged_bytes, unpaged)
+        if unpaged > table.budget and self.room.can_grow:
+            self.ask_for_room(unpaged)
+
     def _run_in_budget(
         self, traits: Traits, args: Any, kwargs: Any, tensors: Any, pages: list[Page | None]
     ) -> Any:
         table, operation = self.table, self._catalogue.operation(traits, args, kwargs)
-        table.bury_dead()
-        unpaged = table.live_bytes + operation.work_bytes + sum(operation.output_bytes)
-        self.unpaged_bytes = max(self.unpaged_bytes, unpaged)
+        self._expect(operation)
         while True:
             needed, has_begun = whole_bytes(operation, pages), False
             cut = None if needed <= table.room else self._cut(operation, tensors, pages)
@@ -191,6 +247,7 @@ class Pager:
             step = step_of(operation, cut, pages, number, table.is_large)
             try:
                 self._prepare(step, distinct(pages))
+                self.swap.trim_cache(step.new_bytes)
                 has_begun = True
                 sizes = [storage_of(t).nbytes() for t in tensors] if traits.written else ()
                 if cut is None:
@@ -203,11 +260,11 @@ class Pager:
                 if isinstance(error, MemoryModeError):
                     raise
                 is_beyond = cut is None and needed > table.room
-                if (is_beyond and not self.overdraft) or (has_begun and traits.written):
+                if (is_beyond and not self._overdraft) or (has_begun and traits.written):
                     raise self._does_not_fit(f"'{traits.name}'", needed) from error
                 traceback.clear_frames(error.__traceback__)
             if is_beyond:
-                self.overdraft = 0
+                self._overdraft = 0
             else:
                 self._learn_from_running_out(operation)
 
@@ -217,7 +274,9 @@ class Pager:
         table.bury_dead()
         there = self.device.free_bytes() + table.device_bytes
         if there < table.budget:
-            table.budget = there - there // 32
+            self.ask_for_room(table.budget)
+            there = self.device.free_bytes() + table.device_bytes
+            table.budget = min(table.budget, there - there // 32)
         else:
             operation.work_bytes += max(operation.work_bytes, table.budget // 8)
 
@@ -226,9 +285,9 @@ class Pager:
         is_flagged = any(t.is_conj() or t.is_neg() for t in tensors)  # its bytes are not its values
         may_split = not (is_in_kernel or is_flagged)
         cut = self._catalogue.cut(operation, pages, self.table.room) if may_split else None
-        if cut is None and self.is_strict:
+        may_be_whole = whole_bytes(operation, pages) <= self.table.room + self._overdraft
+        if cut is None and not may_be_whole and self.room.is_strict:
             raise self._does_not_fit(f"'{operation.traits.name}'", whole_bytes(operation, pages))
-        may_be_whole = whole_bytes(operation, pages) <= self.table.room + self.overdraft
         return None if cut and not cut.is_exact and may_be_whole else cut
 
     def _run_in_pieces(

@@ -16,6 +16,8 @@ from .planner import PageId, Step, Use
 
 _ROOM_STEPS = 32  # a cut is chosen for the room rounded down to this fraction of its top bit
 _MOST_OPERATIONS = 1 << 12
+# An operation this many times its room would run in so many pieces that nobody would wait for it.
+MOST_EXCESS = 8
 
 
 class Sized(Protocol):
@@ -32,8 +34,8 @@ Pages = Sequence[Sized | None]
 class Catalogue:
     """Describes and cuts each operation once, since a model repeats them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, most_excess: float) -> None:
+        self._device, self._most_excess = device, most_excess
         self._operations: dict[Any, Operation] = {}
         self._cuts: dict[Any, Cut | None] = {}
 
@@ -50,7 +52,9 @@ class Catalogue:
         return operation
 
     def cut(self, operation: Operation, pages: Pages, room: int) -> Cut | None:
-        """None if no pieces of it fit."""
+        """None if no pieces of it fit, or only tiny ones."""
+        if whole_bytes(operation, pages) > self._most_excess * max(room, 1):
+            return None
         staying = distinct([pages[number] for number in operation.bound])
         room = max(room - sum(aligned(page.nbytes) for page in staying), 0)
         operands = tuple(

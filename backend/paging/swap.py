@@ -31,6 +31,7 @@ from ..planning.sizes import KB, MB, format_size
 from .planner import PageId
 
 _MOST_UNREAD_WAITS = 256
+_IDLE_SHARE = 128  # a cache below this share of the room is not worth making the device wait
 _AWAY = (
     "A kernel asked for the address of an activation that Memory Mode has paged out to RAM. "
     "Turn off the node that brings this kernel, or use a smaller resolution or fewer frames."
@@ -83,11 +84,14 @@ class Swap:
         self._free: list[torch.Tensor] = []
         self._waits: deque[tuple[Mark, Mark]] = deque()  # compute's arrival, and the copy's end
         self._chunk_bytes = self.ram_limit = 0
+        self._ram_room: Callable[[int], int] | None = None  # the limit, given the bytes wanted
+        self.most_reserved: int | None = None  # of the device, where its allocator must be kept so
         self.ram_bytes = self.uploaded_bytes = self.downloaded_bytes = 0
         self.wait_seconds = 0.0  # for which compute stood still, by the device's clock
 
-    def prepare(self, device_room: int, ram_limit: int) -> None:
+    def prepare(self, device_room: int, ram_room: Callable[[int], int]) -> None:
         """While it holds no page."""
+        self._ram_room, ram_limit = ram_room, ram_room(0)
         if self.ram_bytes > ram_limit:
             self.release()
             self._on_ram(0)
@@ -127,6 +131,7 @@ class Swap:
 
     def finish(self) -> None:
         """Ends a call. Compute will not wait for a copy that ends before compute reaches it."""
+        self._ram_room = None
         if self._waits:
             self.host_waits_for_copies()
             self._read_waits()
@@ -164,6 +169,19 @@ class Swap:
         missing = -(-nbytes // self._chunk_bytes) - len(self._free)
         return self.ram_bytes + missing * self._chunk_bytes <= self.ram_limit
 
+    def ask_for_ram(self, nbytes: int) -> None:
+        if self._ram_room is not None and not self.has_ram_for(nbytes):
+            wanted = self.ram_bytes + nbytes + self._chunk_bytes
+            self.ram_limit = max(self.ram_limit, self._ram_room(wanted))
+
+    def trim_cache(self, new_bytes: int) -> None:
+        """Only a full card makes torch's allocator give its freed blocks back, and not a budget."""
+        if self.most_reserved is not None:
+            usage = self.device.usage()
+            is_cached = usage.reserved - usage.allocated > self.most_reserved // _IDLE_SHARE
+            if is_cached and usage.reserved + new_bytes > self.most_reserved:
+                self.device.empty_cache()
+
     def give_ram(self, page: Page) -> None:
         count = -(-page.nbytes // self._chunk_bytes)
         with contextlib.suppress(ram.OutOfRamError):
@@ -200,6 +218,7 @@ class Swap:
 
     def fetch(self, page: Page) -> None:
         """Starts its return. Its copy in RAM stays good until it is written."""
+        self.trim_cache(page.nbytes)
         refill(page.storage, page.nbytes, _AWAY)
         try:
             page.arriving = self.upload(page, 0, as_bytes(page.storage))

@@ -99,7 +99,8 @@ class PageTable:
 
     def make_room(self, step: Step, needed: Sequence[Page]) -> None:
         """Brings those pages. A step that uses any is the last in the history."""
-        if not step.uses and self.device_bytes + step.work_bytes <= self.budget:
+        has_nothing_to_plan = not (step.uses and self.swap.ram_bytes)
+        if has_nothing_to_plan and self.device_bytes + step.new_bytes <= self.budget:
             return
         movable = {page.id: page for page in self.pages.values() if not page.holder}
         living = {page.id: page.last_use for page in movable.values()}
@@ -139,14 +140,17 @@ class PageTable:
         for page in self.pages.values():
             if page.is_on_device and not self.swap.has_ram_for(wanting.nbytes):
                 self.swap.drop_copy(page)
+        self.swap.ask_for_ram(wanting.nbytes)
 
-    def empty(self) -> list[Page]:
+    def empty(self, most_bytes: float) -> list[Page]:
         """Forgets everything. Pages return as far as they can; the result is those that cannot."""
         self.bury_dead()
         stranded = []
-        for page in self.pages.values():
+        for page in (page for page in self.pages.values() if not page.is_on_device):
             try:
-                if not page.is_on_device:
+                if self.device_bytes + page.nbytes > most_bytes:
+                    stranded.append(page)
+                else:
                     self.swap.fetch(page)
             except torch.OutOfMemoryError:
                 stranded.append(page)

@@ -45,7 +45,6 @@ class UnitSize:
     read: int = 0  # as it lies in the file
     scratch: int = 0  # its cast, while streamed
     work: int = 0  # temporaries while it is patched or laid out
-    merge: int = 0  # of those, the ones that its LoRAs need
     dequantized: int = 0  # its decoded form, wherever it waits
     patched: bool = False
     fixed: bool = False  # cannot be streamed

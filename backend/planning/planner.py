@@ -41,25 +41,6 @@ def make_plan(
     return _Planner(units, mode, limits, merges_first=False).plan(*held)
 
 
-def largest_merge(units: Sequence[UnitSize], mode: Mode, limits: Limits) -> int:
-    """The most room that one unit's LoRAs can be given. Those that need more cannot be merged."""
-    for most in sorted({unit.merge for unit in units if unit.merge}, reverse=True):
-        with contextlib.suppress(BudgetError):
-            plan = make_plan([u if u.merge <= most else _unmerged(u) for u in units], mode, limits)
-            if limits.topology is Topology.DISCRETE:
-                fits = not plan.work_bytes or plan.device_bytes <= limits.vram.usable
-            else:
-                fits = plan.total_ram_bytes <= limits.ram.usable
-            if fits:
-                return most
-    return 0
-
-
-def _unmerged(unit: UnitSize) -> UnitSize:
-    work = unit.work - unit.merge
-    return replace(unit, work=work, merge=0, patched=bool(unit.dequantized))
-
-
 def smallest_device_bytes(units: Sequence[UnitSize], merges_first: bool = False) -> int:
     """The least that the compute device must hold for the model to run."""
     movable = [unit for unit in units if unit.kept and not unit.fixed]

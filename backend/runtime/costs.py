@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from ..hardware.device import Device
-from ..planning.plan import Limits, Unfiled, UnitSize
-from ..planning.planner import largest_merge
-from ..planning.policy import Mode
+from ..planning.plan import Unfiled, UnitSize
 from ..planning.sizes import MB
 from ..transfer.loading import is_in_place
 from ..transfer.manifest import needs_scratch, travel_layout
@@ -87,16 +83,8 @@ def unit_size(unit: Unit, device: Device) -> UnitSize:
         work=sum(weight.work_bytes for weight in weights)
         + decoded
         + sum(aligned(part.layout.nbytes) for part in reordered),
-        merge=sum(weight.patch.work_bytes for weight in weights if weight.patch),
         read=sum(part.file_bytes for part in parts),
         patched=is_derived,
         fixed=unit.fixed,
         unfiled=_why_unfiled(max(weights, key=owned_bytes)),
     )
-
-
-def unmergeable(sizes: Mapping[Unit, UnitSize], mode: Mode, limits: Limits) -> set[str]:
-    """The keys of the patches that have no room to be merged."""
-    most = largest_merge(list(sizes.values()), mode, limits)
-    units = (unit for unit, size in sizes.items() if size.merge > most)
-    return {weight.key for unit in units for weight in unit.weights if weight.patch}

@@ -105,7 +105,7 @@ class Inventory:
         self.is_stale = False  # whether units or their sources have changed since `measure`
         self.unit_of: dict[Weight, tuple[Unit, int]] = {}
         self.installed: dict[Weight, Installed] = {}
-        self._buffers: list[Binding] = []
+
         self._homes: dict[str, torch.device] = {}  # a replaced weight goes where the first was
         self._fingerprints: dict[Weight, Hashable] = {}
 
@@ -185,11 +185,7 @@ class Inventory:
         if self.is_stale:
             self.sizes = [unit_size(unit, device) for unit in self.units]
             self.owned_bytes = sum(size.owned for size in self.sizes)
-            self._buffers = [weight.bindings[0] for weight in self.unit_of if weight.is_buffer]
             self.is_stale = False
-
-    def buffers(self) -> list[torch.Tensor]:
-        return [tensor for binding in self._buffers if (tensor := binding.get()) is not None]
 
     def _renewed(
         self,

@@ -15,21 +15,22 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from ..hardware.device import Device
 from ..hardware.ram import OutOfRamError
 from ..manager.events import Cause, Recorder, Why, because, note_departure
 from ..manager.holders import Client
-from ..manager.manager import MANAGER, UNLIMITED
+from ..manager.manager import UNLIMITED
+from ..manager.pools import Pool
 from ..planning.plan import Limit, Limits, Plan, Topology, UnitSize
 from ..planning.planner import make_plan
 from ..planning.policy import Mode, Policy
 from ..planning.schedule import Schedule
 from ..weights.compiling import never_compiled
 from ..weights.units import Unit, plain_name
-from ..weights.weight import MergeError, WeightSource
-from .costs import shares_a_segment, unit_size, unmergeable
+from ..weights.weight import WeightSource
+from .costs import shares_a_segment, unit_size
 from .edits import Edits
 from .inventory import Inventory, Rules
+from .needs import Needs
 from .options import Options
 from .paged_calls import PagedCalls
 from .profiling import disk_outruns_link, profile_of
@@ -76,22 +77,22 @@ def locked(method: F) -> F:
 class Model:
     """One module's state, plan and memory. `YieldingModel` and `ManagedModel` build on it."""
 
-    def __init__(self, root: nn.Module, device: Device, label: Label, rules: Rules) -> None:
-        self.id, self.device, self.label = MANAGER.id_of(root), device, label
+    def __init__(self, root: nn.Module, pool: Pool, label: Label, rules: Rules) -> None:
+        self.pool, self.manager, self.device = pool, pool.manager, pool.device
+        self.id, self.label = self.manager.id_of(root), label
         self.policy, self.state, self.schedule = Policy(), State.DETACHED, Schedule()
         self.inventory = Inventory(root, rules)
-        self.store = WeightStore(self.inventory, device)
+        self.store = WeightStore(self.inventory, pool)
         self.meter = self.store.meter
-        self.paging = PagedCalls(device, self.meter)
+        self.needs, self.paging = Needs(), PagedCalls(pool, self.meter)
         self.edits = Edits(self.inventory, self.store)
         self.wiring = Wiring(self.inventory, self.store)
         self.plan: Plan | None = None  # the last one to be in force
         self.wanted_plan: Plan | None = None  # the last that its limits allowed, while it is valid
-        self.learned_headroom = 0  # what was free when a call that had run out was redone
+        self.headroom = 0  # what its latest calls wanted free, or 0 if that is not known
+        self.unpaged_bytes = 0  # what the latest one takes with nothing paged, if that is known
         self.group: object | None = None  # one model of a group is loaded at a time
         self.on_change: Callable[[], None] | None = None
-        self.merge_less: Callable[[], bool] = lambda: False  # a last resort; whether it could
-        self.note = ""  # what its owner has to add to the plan's reason
         self.last_used = time.perf_counter()
         self.calls = 0  # the outermost ones that have succeeded
         self.last_call: Placement | None = None  # since it was last given a policy
@@ -100,8 +101,8 @@ class Model:
         self._limits: Limits | None = None
         self._load_peak = 0
         self._tiers, self._recorder = Tiers(), Recorder(self.id, self.meter)
-        self._last_logged, self._is_retrying = "", False
-        MANAGER.add(self._client)
+        self._last_logged = ""
+        self.manager.add(self._client)
 
     @property
     def _client(self) -> Client:
@@ -160,9 +161,8 @@ class Model:
         meter, plan, sizes = self.meter, self.plan, self.inventory.sizes
         if plan is None:
             return None
-        need, unpaged = self.paging.need, 0
-        if need is not None and need.nbytes:  # an allocator also wastes some
-            unpaged = (self.device.allocated_bytes() or 0) + need.nbytes * 9 // 8
+        unpaged = self.pool.with_margin(self.unpaged_bytes)
+        unpaged += (self.device.allocated_bytes() or 0) * bool(unpaged)
         return Placement(plan, sizes, self._tiers, meter.device_bytes, meter.ram_bytes, unpaged)
 
     @locked
@@ -185,23 +185,19 @@ class Model:
         units = self.inventory.survey(replace(rules, options=Options.of(policy, self.device)))
         return {unit: unit_size(unit, self.device) for unit in units}
 
-    def too_large_to_merge(self, policy: Policy, rules: Rules, room: int | None) -> set[str]:
-        """The keys of the patches that have no room. Without `room`, only the budgets count."""
-        return unmergeable(self._survey(policy, rules), policy.mode, self._limits_for(policy, room))
-
     def _limits_for(self, policy: Policy, room: int | None) -> Limits:
         if room is None:
-            return MANAGER.limits(policy, self.device, UNLIMITED, UNLIMITED)
+            return self.pool.limits(policy, UNLIMITED, UNLIMITED)
         limits = self._shared_limits(policy, room)
         if pages := max(self.paging.ram_reserve, self.paging.ram_bytes):
             ram = Limit(limits.ram.budget, max(limits.ram.usable - pages, 0))
             limits = replace(limits, ram=ram)
-        return replace(limits, load_bytes=MANAGER.load_room(self.device, self.held_bytes))
+        return replace(limits, load_bytes=self.pool.load_room(self.held_bytes))
 
     def _shared_limits(self, policy: Policy, room: int) -> Limits:
         """Its RAM is for weights and pages together."""
-        held = self.ram_bytes + MANAGER.claimable_ram(self._client)
-        return MANAGER.limits(policy, self.device, room, held)
+        held = self.ram_bytes + self.manager.ram.claimable_bytes(self._client)
+        return self.pool.limits(policy, room, held)
 
     @locked
     def refresh(self) -> None:
@@ -249,10 +245,10 @@ class Model:
     @locked
     def load(self, room: int | None = None, progress: Progress | None = None) -> None:
         """`room` is what an `auto` budget stands for, if the caller has made room."""
-        with self.running(), MANAGER.moving():
+        with self.running(), self.manager.moving():
             self.last_used = time.perf_counter()
             self.refresh()
-            MANAGER.take_turn(self._client, self.label.title)
+            self.manager.take_turn(self._client, self.label.title)
             room = self._make_room() if room is None else room
             limits = self._limits_for(self.policy, room)
             plan, slack = self.wanted_plan, sum(size.kept for size in self.inventory.sizes) // 32
@@ -261,13 +257,13 @@ class Model:
                     plan = None  # its merges had room that is no longer free
             if plan is None or not plan.suits(limits, slack):
                 units, sizes = self.inventory.units, self.inventory.sizes
-                is_fast = disk_outruns_link(self.policy, limits, units, sizes, self.device)
+                is_fast = disk_outruns_link(self.policy, limits, units, sizes, self.pool)
                 plan = self._make_plan(self.policy.mode, replace(limits, disk_outruns_link=is_fast))
             if self.state is State.LOADED and plan is self.plan:
                 self._settle()
                 return
             self._adopt(plan, progress)
-            MANAGER.announce(self._client)
+            self.manager.announce(self._client)
             line = decision_line(self.stats(), self.label)
             log.log(logging.DEBUG if line == self._last_logged else logging.INFO, "%s", line)
             self._last_logged = line
@@ -275,15 +271,14 @@ class Model:
     def _make_room(self) -> int:
         if self.device.is_cpu:
             return 0
-        usual = MANAGER.headroom(self.device)
-        headroom = max(usual, self.learned_headroom)
+        pool = self.pool
+        usual = pool.headroom()
+        headroom = max(usual, self.headroom)
         if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
-                MANAGER.free(
-                    wanted + headroom + MANAGER.reserve(self.device), self.device, [self._client]
-                )
+                pool.make_room(wanted + headroom + pool.reserve(), [self._client])
         must_fit = self.policy.mode in (Mode.RESIDENT, Mode.SWAP)  # one bad call must not bar it
-        return MANAGER.room(self.device, self.held_bytes, usual if must_fit else headroom)
+        return pool.free_bytes() + self.held_bytes - (usual if must_fit else headroom)
 
     def _make_plan(self, mode: Mode, limits: Limits) -> Plan:
         plan = self.plan_for(limits, mode)
@@ -293,9 +288,10 @@ class Model:
 
     def _ram_room(self) -> int:
         """Under a Memory Budget, others may have taken RAM since its limits were set."""
-        if MANAGER.totals is None:
+        if self.manager.budget is None:
             return UNLIMITED
-        return max(MANAGER.spare_ram() + self.ram_bytes + MANAGER.claimable_ram(self._client), 0)
+        pool = self.manager.ram
+        return max(pool.free_bytes() + self.ram_bytes + pool.claimable_bytes(self._client), 0)
 
     def plan_for(self, limits: Limits, mode: Mode | None = None) -> Plan:
         """From what it holds now. Moves nothing."""
@@ -310,7 +306,7 @@ class Model:
         return self._because(plan, plan.reason)
 
     def _because(self, plan: Plan, reason: str) -> Plan:
-        reasons = reason, self.inventory.rules.options.note, self.note
+        reasons = reason, self.inventory.rules.options.note
         return replace(plan, reason="; ".join(filter(None, reasons)))
 
     def _adopt(self, plan: Plan, progress: Progress | None = None) -> None:
@@ -388,32 +384,24 @@ class Model:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
             self._leave(keep_ram=True)
-            # Another program may have taken the room of a merge since the plan was made.
-            if not isinstance(error, MergeError) or (self._is_retrying and not self.merge_less()):
-                raise
-        else:
-            self._settle()
-            self.state = State.LOADED
-            return
-        self._is_retrying, self.wanted_plan = True, None
-        try:
-            self.load(plan.limits.vram.free, progress)
-        finally:
-            self._is_retrying = False
+            self.wanted_plan = None  # another program may have taken its room
+            raise
+        self._settle()
+        self.state = State.LOADED
 
     @contextlib.contextmanager
     def _taking_ram(self, nbytes: int | None = None) -> Iterator[None]:
         """Under a Memory Budget, has idle models make way, and records how high the total went."""
-        totals = MANAGER.totals
-        if totals is None:
+        budget, pool = self.manager.budget, self.manager.ram
+        if budget is None:
             yield
             return
-        with totals.moving:
+        with budget.moving:
             if nbytes is not None:
                 with because(Why.ROOM_FOR_MODEL, self.label.title):
-                    MANAGER.free_ram(nbytes, self._client)
-            others = MANAGER.ram_in_use() - self.ram_bytes
-            with self.meter.highest_ram(lambda peak: totals.note_ram(others + peak)):
+                    pool.make_room(nbytes, self._client)
+            others = pool.used_bytes() - self.ram_bytes
+            with self.meter.highest_ram(lambda peak: budget.note_ram(others + peak)):
                 yield
 
     @locked

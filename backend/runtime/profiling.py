@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..hardware.device import Device
 from ..hardware.files import ReadOnlyFile
-from ..hardware.speeds import disk_rate, link_rate
-from ..manager.manager import MANAGER
+from ..hardware.speeds import disk_rate
+from ..manager.pools import Pool
 from ..planning.plan import Limits, Profile, Topology, UnitSize
 from ..planning.policy import Mode, Policy
 from ..planning.schedule import Schedule
@@ -46,14 +45,14 @@ def files_of(units: Sequence[Unit]) -> set[ReadOnlyFile]:
 
 
 def disk_outruns_link(
-    policy: Policy, limits: Limits, units: Sequence[Unit], sizes: Sequence[UnitSize], device: Device
+    policy: Policy, limits: Limits, units: Sequence[Unit], sizes: Sequence[UnitSize], pool: Pool
 ) -> bool:
     """Only `auto` may choose by speed, and only much streaming repays the measurement."""
     is_free = policy.mode is Mode.AUTO and not limits.ram.explicit
     streamed = sum(size.kept for size in sizes) - limits.vram.usable
-    if not is_free or device.topology is not Topology.DISCRETE or streamed < _TIMED_FROM:
+    if not is_free or limits.topology is not Topology.DISCRETE or streamed < _TIMED_FROM:
         return False
     disks = [disk_rate(file) for file in files_of(units)]
-    link = link_rate(device, MANAGER) if disks else None
+    link = pool.link_rate() if disks else None
     # By a margin, since a disk is shared with other programs and a link is not.
     return link is not None and all(rate is not None and rate >= 2 * link for rate in disks)

@@ -10,8 +10,6 @@ from dataclasses import replace
 
 from ..errors import MemoryModeError
 from ..manager.events import EVENTS, Cause, Event, Why, because
-from ..manager.manager import MANAGER
-from ..manager.totals import Totals
 from ..planning.plan import Plan, Topology
 from ..planning.policy import Mode
 from ..planning.sizes import MB
@@ -81,7 +79,7 @@ def _likely_plan(model: YieldingModel, running: YieldingModel) -> Plan | None:
         return None
     if model.wanted_plan is not None:
         return model.wanted_plan
-    limits = MANAGER.limits(policy, model.device, current.limits.vram.free, 0)
+    limits = model.pool.limits(policy, current.limits.vram.free, 0)
     ram = replace(limits.ram, free=current.limits.ram.free)
     return model.plan_for(replace(limits, ram=ram, load_bytes=current.limits.load_bytes))
 
@@ -89,10 +87,8 @@ def _likely_plan(model: YieldingModel, running: YieldingModel) -> Plan | None:
 class ReadAhead:
     """One thread, which stops when RAM is full, at any error, or when it is told to."""
 
-    def __init__(
-        self, running: YieldingModel, upcoming: Sequence[YieldingModel], totals: Totals
-    ) -> None:
-        self._totals, self._stopped = totals, threading.Event()
+    def __init__(self, running: YieldingModel, upcoming: Sequence[YieldingModel]) -> None:
+        self._moving, self._stopped = running.manager.moving(), threading.Event()
         plans = ((model, _likely_plan(model, running)) for model in upcoming)
         wishes = [_Wish(model, plan) for model, plan in plans if plan is not None]
         self._wishes = [wish for wish in wishes if wish.slabs]
@@ -100,7 +96,7 @@ class ReadAhead:
         if self._wishes:
             first = self._wishes[0]
             with because(Why.ROOM_FOR_MODEL, first.model.label.title):
-                MANAGER.free_ram(first.nbytes, first.model, only_finished=True)
+                running.manager.ram.make_room(first.nbytes, first.model, only_finished=True)
             self._thread.start()
 
     def wants(self, model: YieldingModel) -> bool:
@@ -128,11 +124,11 @@ class ReadAhead:
     def _read(self, wish: _Wish) -> Iterator[int]:
         model, buffers = wish.model, wish.plan.buffers
         while wish.slabs and not self._stopped.wait(_PAUSE_SECONDS):
-            with self._totals.moving:
+            with self._moving:
                 if not model.lock.acquire(blocking=False):
                     return
                 try:
-                    room = MANAGER.limits(model.policy, model.device, 0, model.ram_bytes).ram.usable
+                    room = model.pool.limits(model.policy, 0, model.ram_bytes).ram.usable
                     units = wish.next_batch(room - model.ram_bytes - buffers.nbytes)
                     if not (units and wish.is_valid):
                         return

@@ -24,6 +24,7 @@ from ..hardware.storages import as_bytes, empty_out, refill
 from ..manager.events import Recorder, Why, because
 from ..manager.labels import Label
 from ..manager.manager import MANAGER
+from ..manager.pools import Pool
 from ..transfer.meter import Meter
 from ..weights.aliases import (
     aliases_of,
@@ -38,6 +39,7 @@ from ..weights.aliases import (
 from ..weights.compiling import never_compiled
 from ..weights.heap import instances_of, modules_held_by
 from ..weights.tripwire import Tripwire
+from .dividing import calling
 from .report import model_entry
 from .serving import ManagedModel
 
@@ -56,11 +58,11 @@ def scoped_modules() -> list[ScopedModule]:
     return [model for model in MANAGER.ours() if isinstance(model, ScopedModule)]
 
 
-def make_room_for_module(nbytes: int, headroom: int, device: Device, ours_only: bool) -> None:
+def make_room_for_module(nbytes: int, headroom: int, pool: Pool, ours_only: bool) -> None:
     """Modules that are used in turns do not evict each other for a mere guess at activations."""
     in_use = [model for model in scoped_modules() if model.is_in_use]
-    MANAGER.free(nbytes + headroom, device, in_use, ours_only)
-    MANAGER.free(nbytes, device, ours_only=ours_only)
+    pool.make_room(nbytes + headroom, in_use, ours_only)
+    pool.make_room(nbytes, ours_only=ours_only)
 
 
 def keep_for_steps(patches: object, model: ManagedModel) -> None:
@@ -71,11 +73,6 @@ def keep_for_steps(patches: object, model: ManagedModel) -> None:
         if not held.isdisjoint(map(id, tree_of(other.root()))):
             other.come_back()
             other.used_by.add(model)
-
-
-def _running_models(device: Device) -> list[ManagedModel]:
-    models = (model for model in MANAGER.ours() if isinstance(model, ManagedModel))
-    return [model for model in models if model.device == device and model.is_calling]
 
 
 def _managed_by_others() -> Callable[[nn.Module], bool]:
@@ -246,14 +243,14 @@ class ScopedModule:
         """A model that makes way may hold this module too, and so ask for its return again."""
         if self._is_making_room:
             return
-        self._is_making_room, device = True, self.device
+        self._is_making_room, pool = True, MANAGER.pool(self.device)
         try:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
-                headroom = MANAGER.headroom(device) + MANAGER.reserve(device)
-                make_room_for_module(self.ram_bytes, headroom, device, ours_only=False)
-                for model in _running_models(device):
+                headroom = pool.headroom() + pool.reserve()
+                make_room_for_module(self.ram_bytes, headroom, pool, ours_only=False)
+                for model in calling(pool):
                     self.used_by.add(model)
-                    missing = -MANAGER.room(device, 0, self.ram_bytes + headroom)
+                    missing = self.ram_bytes + headroom - pool.free_bytes()
                     if (nbytes := min(missing, self.ram_bytes, model.spare_bytes)) > 0:
                         model.shrink(nbytes)
         finally:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import BudgetError, CheckpointError
-from ..manager.manager import MANAGER
 from ..planning.policy import Policy
 from ..transfer.manifest import Views
 from ..transfer.stopwatch import Stopwatch
@@ -82,10 +81,8 @@ class ManagedModel(YieldingModel):
     def begin_call(self, input_size: int, make_room: Callable[[], None]) -> None:
         """At the outermost call into the model. The caller knows best what room it needs."""
         last_size, self._input_size = self._input_size, input_size
-        if input_size < last_size:  # what a large call taught would only slow a smaller one
-            self.learned_headroom = 0
         self._drop_addressed_copies()
-        MANAGER.take_turn(self, self.label.title)
+        self.manager.take_turn(self, self.label.title)
         stopwatch, self._stopwatch = self._stopwatch, None
         if stopwatch is not None:
             self.schedule.learn(*stopwatch.read())

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from ..manager.manager import MANAGER
+import torch
+
+from ..errors import MemoryModeError
 from ..paging.swap import RamFullError
 from ..planning.sizes import format_size
-from .dividing import most_room, ram_for
-from .paged_calls import Need
+from .dividing import evictable_bytes, ram_for
+from .needs import Need
 from .serving import ManagedModel
-from .yielding import YieldingModel
 
 _WORTH_NAMING = 1 / 16  # of the device
 
 
-def explain_shortage(model: YieldingModel) -> str:
-    """For a model that has given up every weight that it can. Call it while the error is alive."""
+class ActivationsError(MemoryModeError, torch.OutOfMemoryError):
+    """Still torch's error, so that a caller's own fallback, such as tiling, takes over."""
+
+
+def explain_shortage(model: ManagedModel, may_page: bool) -> ActivationsError:
+    """For a call that has run out. Call it while the error is alive."""
+    if may_page or evictable_bytes(model):
+        return ActivationsError(
+            f"{model.label.name} ran out of memory on {model.device.target}, as its activations "
+            "took more than was foreseen or another program took the room. Run it again, and its "
+            f"weights will leave more room{' or its activations be paged' * may_page}."
+        )
     device, total = model.device, model.device.total_bytes()
-    others = [h.stats() for h in MANAGER.holders() if h is not model and h.device == device]
-    outside = total - device.uncapped_free_bytes() - (device.allocated_bytes() or 0)
+    holders = model.pool.manager.holders()
+    others = [h.stats() for h in holders if h is not model and h.device == device]
+    outside = total - device.free_bytes() - (device.allocated_bytes() or 0)
     merging = model.plan.work_bytes if model.plan else 0
     takers = [
         (outside, "other programs and the driver", "close other programs that use the GPU"),
@@ -34,24 +46,16 @@ def explain_shortage(model: YieldingModel) -> str:
     verdict = "are too little for its activations" if takers else "do not fit"
     remedies = "".join(f"{remedy}, or " for _, _, remedy in takers)
     advice = f"{remedies}use a smaller resolution, batch or number of frames."
-    return (
+    return ActivationsError(
         f"{model.label.name} ran out of memory on {device.target}, which has {format_size(total)}. "
         f"Only {format_size(model.held_bytes)} went to its weights{taken}, and {cause} {verdict}. "
         f"{advice[0].upper()}{advice[1:]}"
     )
 
 
-def refuse_if_ram_is_too_small(model: ManagedModel, need: Need) -> None:
-    """Before a call runs. A call may take less than its shapes show, so a near miss is tried."""
-    surely, has = need.least_bytes * 3 // 4, model.most_ram_for_pages()
-    on_device = most_room(model) + model.least_device_bytes
-    if surely > on_device + has and not model.device.can_allocate(surely):
-        raise explain_full_ram(model, need, has)
-
-
-def explain_full_ram(model: YieldingModel, need: Need, has: int) -> RamFullError:
+def explain_full_ram(model: ManagedModel, need: Need, has: int) -> RamFullError:
     """For activations that fit neither on the device nor, paged, in the RAM that they have."""
-    pages = max(ram_for(need), 2 * has)
+    pages = max(ram_for(need.nbytes), 2 * has)
     enough = model.least_ram_bytes + pages
     figure, is_budget = format_size(enough, round_up=True), not model.policy.ram_budget.is_auto
     remedy = f"Raise ram_budget to {figure}" if is_budget else f"Let it have {figure} of RAM"

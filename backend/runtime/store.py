@@ -11,9 +11,8 @@ from dataclasses import replace
 import torch
 
 from ..hardware import ram
-from ..hardware.device import Device
 from ..hardware.streams import Compute
-from ..manager.manager import MANAGER
+from ..manager.pools import Pool
 from ..planning.plan import Buffers, Group, Plan, Topology
 from ..planning.policy import Mode
 from ..planning.schedule import Schedule
@@ -37,14 +36,14 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 class WeightStore:
     """Holds the copies of one model's weights: kept on the device, cached in RAM, or streaming."""
 
-    def __init__(self, inventory: Inventory, device: Device) -> None:
-        self.device, self._inventory = device, inventory
-        self.meter = Meter(device.topology)
-        self.transport = Transport(device, self.meter, MANAGER)
+    def __init__(self, inventory: Inventory, pool: Pool) -> None:
+        self.device, self._manager, self._inventory = pool.device, pool.manager, inventory
+        self.meter = Meter(self.device.topology)
+        self.transport = Transport(self.device, self.meter, pool.manager)
         self.kept: dict[Unit, list[DeviceWeight]] = {}
         self.cached: dict[Unit, Supply] = {}
         self._decoded: Ring | None = None  # what `storage` holds in eight bits is decoded into it
-        self._compute = Compute(device)
+        self._compute = Compute(self.device)
         weakref.finalize(self, self.transport.abandon).atexit = False
 
     @property
@@ -200,7 +199,7 @@ class WeightStore:
             self.device.empty_cache()  # or later weights would split the merges' large segments
         self._keep([unit for unit in to_keep if unit in late], arrived)
         # Copies that only served this load go. Under a Memory Budget they go when RAM is wanted.
-        if MANAGER.totals is None or plan.mode is Mode.DISK:
+        if self._manager.budget is None or plan.mode is Mode.DISK:
             self.cached = {unit: self.cached[unit] for unit in cached}
         self._unpin(travelling, borrowed=True)
         if not streamed:

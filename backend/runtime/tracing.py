@@ -1,19 +1,13 @@
-"""Finds how much memory a call's activations need, by running it on shapes alone."""
+"""Makes a twin of a module that runs on shapes alone."""
 
 from __future__ import annotations
 
 import copy
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from ..weights.sources import aligned
 from .interception import without_interceptions
 
 
@@ -49,53 +43,3 @@ def shapes_only(module: nn.Module, twins: dict[int, nn.Module] | None = None) ->
         children = module._modules.items()
         twin._modules.update({n: shapes_only(c, twins) for n, c in children if c is not None})
     return twins[id(module)]
-
-
-class _FusedAttention(TorchFunctionMode):
-    """On meta, attention decomposes into a matrix of all pairs that real kernels never build."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.scaled_dot_product_attention and len(args) >= 3:
-            return args[0].new_empty(*args[0].shape[:-1], args[2].shape[-1])
-        return func(*args, **(kwargs or {}))
-
-
-class _LiveBytes(TorchDispatchMode):
-    """Counts the bytes of the storages that operations make, until they die."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-
-    def _free(self, nbytes: int) -> None:
-        self.live -= nbytes
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        given = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
-            if key not in given:
-                self.live += aligned(storage.nbytes())
-                weakref.finalize(storage, self._free, aligned(storage.nbytes())).atexit = False
-        self.peak = max(self.peak, self.live)
-        return result
-
-
-def _storages(value: Any) -> dict[int, torch.UntypedStorage]:
-    tensors = (leaf for leaf in tree_leaves(value) if type(leaf) is torch.Tensor and leaf.is_meta)
-    return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
-
-
-def peak_bytes(call: Callable[[], object]) -> int:
-    """The most that `call`, which works on meta tensors, holds at once in new ones."""
-    counter = _LiveBytes()
-    # Outside inference mode, composite operations show their temporaries.
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.random.fork_rng([]),
-        _FusedAttention(),
-        counter,
-    ):
-        call()
-    return counter.peak

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ..errors import BudgetError
 from ..hardware.ram import OutOfRamError
 from ..manager.events import Cause, Why, because, current_cause
-from ..manager.manager import MANAGER, UNLIMITED
+from ..manager.manager import UNLIMITED
 from ..planning.plan import Buffers, Limit, Limits, Plan, Topology
 from ..planning.planner import make_plan, smallest_device_bytes
 from ..planning.policy import AfterUse, Mode
@@ -36,7 +36,7 @@ class YieldingModel(Model):
     @property
     def _is_in_use(self) -> bool:
         """Whether it is about to be called again, so that leaving would only cost a load."""
-        return MANAGER.totals is not None and self in MANAGER.totals.in_use
+        return self.manager.budget is not None and self in self.manager.budget.in_use
 
     @property
     def releasable_bytes(self) -> int:
@@ -45,7 +45,7 @@ class YieldingModel(Model):
     @property
     def spare_bytes(self) -> int:
         """What it could give up and still run."""
-        return max(self.held_bytes - self._running_bytes, 0)
+        return max(self.held_bytes + self.unclaimed_bytes - self._running_bytes, 0)
 
     @property
     def _running_bytes(self) -> int:
@@ -54,7 +54,14 @@ class YieldingModel(Model):
 
     @property
     def least_device_bytes(self) -> int:
-        return smallest_device_bytes(self.inventory.sizes, merges_first=True)
+        """With the room to merge its LoRAs, which it needs at its load if not at each step."""
+        return smallest_device_bytes(self.inventory.sizes)
+
+    @property
+    def unclaimed_bytes(self) -> int:
+        """What its plan counts on and has not allocated now, such as the room of its merges."""
+        is_planned = self.plan is not None and self.state in (State.LOADED, State.SHRUNK)
+        return max(self.plan.device_bytes - self.held_bytes, 0) if self.plan and is_planned else 0
 
     @property
     def least_ram_bytes(self) -> int:
@@ -79,7 +86,7 @@ class YieldingModel(Model):
 
     def _if_idle(self, action: Callable[[], int]) -> int:
         """Never waits, so that models which want each other's memory cannot deadlock."""
-        with MANAGER.moving():
+        with self.manager.moving():
             if not self.lock.acquire(blocking=False):
                 return 0
             try:
@@ -125,7 +132,7 @@ class YieldingModel(Model):
         if plan is None or self.device.is_cpu or nbytes > self.spare_bytes or not before:
             return self._leave(keep_ram=not self.device.is_cpu)
         try:
-            plan = self._cut_down(plan, before - nbytes, plan.limits.ram)
+            plan = self._cut_down(plan, before + self.unclaimed_bytes - nbytes, plan.limits.ram)
         except BudgetError:  # its weights have outgrown the budget; its next load says so
             return self._leave(keep_ram=True)
         cause = current_cause(Cause(Why.OTHER_WORK))
@@ -134,7 +141,7 @@ class YieldingModel(Model):
 
     def _cut_down(self, plan: Plan, device_bytes: int, ram: Limit) -> Plan:
         mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
-        load_bytes = min(MANAGER.load_room(self.device, self.held_bytes), plan.limits.load_room)
+        load_bytes = min(self.pool.load_room(self.held_bytes), plan.limits.load_room)
         vram = Limit(None, device_bytes)
         return self._make_plan(
             mode, replace(plan.limits, vram=vram, ram=ram, load_bytes=load_bytes)
@@ -143,13 +150,11 @@ class YieldingModel(Model):
     @locked
     def make_way(self, extra_bytes: int) -> None:
         """Holds only that much more than it must on the device, and leaves pages their RAM."""
-        self.ensure_loaded()
         assert self.plan is not None
         limits = self._limits_for(self.policy, UNLIMITED)
         device_bytes = min(self._running_bytes + extra_bytes, limits.vram.usable)
         plan = self._cut_down(self.plan, device_bytes, limits.ram)
         self._trim_for(self._because(plan, "its activations need the room"), State.SHRUNK)
-        self._fill()
 
     @locked
     def offload(self, to_ram: bool) -> int:
@@ -164,7 +169,7 @@ class YieldingModel(Model):
 
     def _park(self) -> None:
         """Copies to RAM what would otherwise wait in the file, as far as the budget allows."""
-        limit = MANAGER.limits(self.policy, self.device, 0, self.meter.ram_bytes).ram
+        limit = self.pool.limits(self.policy, 0, self.meter.ram_bytes).ram
         if self.policy.mode is Mode.DISK and not limit.explicit:
             return
         buffers = self.check(self.policy).buffers

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, TypeVar
 
 from torch import nn
@@ -46,6 +47,12 @@ class CompiledCall:
 
 def is_compiled(call: Callable[..., Any]) -> bool:
     return isinstance(call, CompiledCall) or hasattr(call, "_torchdynamo_orig_callable")
+
+
+def starts_compiler(frame: FrameType) -> bool:
+    """Each call of a compiled function asks this one of torch's which compiler to use."""
+    is_asking = frame.f_code.co_name == "_callback_from_stance"
+    return is_asking and bool(frame.f_locals.get("callback"))
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -108,10 +108,6 @@ def _as_normal_tensor(plain: torch.Tensor) -> torch.Tensor:
     return Layout.of(plain).over(plain.untyped_storage(), offset)
 
 
-class MergeError(torch.OutOfMemoryError):
-    """Memory ran out while a patch was being applied."""
-
-
 @dataclass(frozen=True)
 class Patch:
     """Turns a weight into the one that its layer gets, as merging a LoRA does."""

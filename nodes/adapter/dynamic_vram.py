@@ -24,7 +24,7 @@ def recorded_bytes() -> int:
 
 
 def drop_recording() -> None:
-    """A step that failed has left the allocation compiler's recording open."""
+    """Frees what the allocation compiler keeps from earlier steps."""
     if (clean_up := _optional("comfy.model_prefetch", "cleanup_malloc_graph")) is not None:
         clean_up()
 

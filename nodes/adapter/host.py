@@ -13,7 +13,7 @@ from comfy.cli_args import args
 
 from ...backend.manager.holders import Holder
 from ...backend.manager.manager import MANAGER, UNLIMITED
-from .dynamic_vram import drop_recording, recorded_bytes
+from .dynamic_vram import recorded_bytes
 from .host_models import HostModel, UnloadedModel, loaded_models
 from .patching.attachment import has_patcher
 from .patching.patcher import CPU, ManagedPatcher
@@ -83,8 +83,8 @@ class ComfyHost:
     def idle_bytes(self, device: torch.device) -> int:
         return recorded_bytes() if device == self.compute_device() else 0
 
-    def abandon_call(self) -> None:
-        drop_recording()
+    def check_cancel(self) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
 
     def pin_limit(self) -> int | None:
         """ComfyUI cannot ask for our pins, so some of its limit is left for it to grow into.

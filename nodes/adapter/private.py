@@ -22,6 +22,7 @@ CACHE_LOOK_UPS = ("_get_immediate", "get_local")
 # Without one of these the pack cannot be imported, so ComfyUI starts without it.
 NEEDED_TO_START = {
     "comfy.cli_args": ("args",),
+    "comfy.controlnet": (),
     "comfy.ldm.modules.attention": ("attention_pytorch",),
     "comfy.model_management": ("MAX_PINNED_MEMORY", "TOTAL_PINNED_MEMORY"),
     "comfy.model_patcher": ("ModelPatcher",),
@@ -35,6 +36,7 @@ NEEDED_TO_START = {
     "comfy_execution.progress": ("ProgressHandler", "add_progress_handler", "get_progress_state"),
     "comfy_execution.utils": ("get_executing_context",),
     "folder_paths": ("get_folder_paths", "get_full_path", "get_system_user_directory"),
+    "latent_preview": (),
     "nodes": (
         "__file__",
         "EXTENSION_WEB_DIRS",
@@ -79,7 +81,7 @@ NEEDED_FOR_MODELS = {
     ),
     "comfy.memory_management": ("RAM_CACHE_HEADROOM", "aimdo_enabled"),
     "comfy.ops": ("pick_operations",),
-    "comfy.lora": ("calculate_shape", "calculate_weight"),
+    "comfy.lora": ("calculate_shape",),
     "comfy.hooks": ("EnumHookMode.MinVram",),
     "comfy.utils": ("ProgressBar", "convert_old_quants", "get_attr"),
     "comfy.sd": (
@@ -96,13 +98,16 @@ NEEDED_FOR_MODELS = {
 NEEDED_FOR_BUDGET = {
     "comfy.model_management": (
         "LoadedModel.model_load",
+        "get_total_memory",
         "text_encoder_initial_device",
         "text_encoder_offload_device",
         "unet_inital_load_device",
         "unet_offload_device",
         "vae_offload_device",
     ),
+    "comfy.controlnet": ("T2IAdapter.get_control",),
     "comfy.utils": ("load_torch_file",),
+    "latent_preview": ("TAEHVPreviewerImpl", "TAESDPreviewerImpl"),
     "comfy_execution.caching": tuple(f"BasicCache.{name}" for name in CACHE_LOOK_UPS),
     "comfy_execution.graph": ("ExecutionList.ux_friendly_pick_node",),
 }

@@ -147,7 +147,7 @@ def test_a_stuck_device_query_holds_up_no_answer(monkeypatch):
         release.wait(60)
         return 1
 
-    monkeypatch.setattr(Device, "uncapped_free_bytes", stuck)
+    monkeypatch.setattr(Device, "free_bytes", stuck)
     try:
         answers = poll(20)
         assert len(queries) == 1

@@ -11,7 +11,6 @@ from torch import nn
 import memory_mode
 from memory_mode.backend.hardware.device import Device
 from memory_mode.backend.hardware.pinning import pinned_bytes
-from memory_mode.backend.hardware.speeds import link_rate
 from memory_mode.backend.manager.manager import MANAGER
 from memory_mode.backend.planning.sizes import MB
 from support.fixtures import no_grad  # noqa: F401
@@ -101,7 +100,7 @@ def test_a_model_may_unpin_weights_that_another_is_streaming(gpu):
 def test_a_link_that_cannot_be_timed_leaves_nothing_pinned(gpu, machine, monkeypatch):
     monkeypatch.setattr(Device, "free_bytes", lambda _: 1 << 20)
     machine.capacity = machine.used
-    assert link_rate(Device.of(gpu.device), MANAGER) is None and machine.pinned == 0
+    assert MANAGER.pool(Device.of(gpu.device)).link_rate() is None and machine.pinned == 0
 
 
 def test_staging_is_pinned_first_although_the_copies_in_ram_fill_the_allowance(

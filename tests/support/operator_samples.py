@@ -28,7 +28,7 @@ runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))
 
 from memory_mode.backend.hardware.device import Device
 from memory_mode.backend.paging.mode import paging
-from memory_mode.backend.paging.pager import Pager
+from memory_mode.backend.paging.pager import FixedRoom, Pager
 from memory_mode.backend.paging.planner import Step
 from memory_mode.backend.paging.swap import DoesNotFitError, Swap
 
@@ -140,7 +140,7 @@ def compare(call, sample, state, place, has_values):
         want = outcome(call, operands, state, lambda: contextlib.nullcontext(tuple))
     except Exception:  # noqa: BLE001 - such as a dtype that autocast chooses and the CPU lacks
         return "unsupported", None
-    pager = CpuPager(Swap(Device.of("cpu"), NoPins()), is_strict=True)
+    pager = CpuPager(Swap(Device.of("cpu"), NoPins()))
     if place == "on another device":
         pager.device = types.SimpleNamespace(
             target=torch.device("meta"), keeping_blocks_whole=contextlib.nullcontext
@@ -152,7 +152,7 @@ def compare(call, sample, state, place, has_values):
 
     @contextlib.contextmanager
     def paged():
-        with paging(pager, room, 1 << 30, bool):
+        with paging(pager, FixedRoom(room, 1 << 30), bool):
             yield crowd_out
 
     try:

@@ -195,7 +195,7 @@ class Loading:
 
 def _make_room_for(path: str) -> None:
     with because(Why.ROOM_FOR_MODEL, os.path.basename(path)):
-        MANAGER.free_ram(os.path.getsize(path) if os.path.isfile(path) else 0, None)
+        MANAGER.ram.make_room(os.path.getsize(path) if os.path.isfile(path) else 0)
 
 
 def has_deferred_modules() -> bool:

@@ -20,9 +20,9 @@ from comfy_execution.graph import ExecutionList
 from ....backend.api.manual_cast import cleanup_cache
 from ....backend.api.scope import following_modules, stop_following
 from ....backend.errors import MemoryModeError
-from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
+from ....backend.manager.pools import Pool
 from ....backend.monitor.application import hosted_models
 from ....backend.monitor.budget import BudgetAccount, with_the_panels
 from ....backend.monitor.watcher import Watcher
@@ -32,7 +32,9 @@ from ..monitoring.prompts import node_of
 from ..monitoring.showing import show
 from ..monitoring.watching import ComfyApplication
 from ..patching.patcher import ManagedPatcher
+from ..patching.refusals import RESERVE_SHARE
 from .adopting import cloning, give_all_back
+from .bounding import Bounding
 from .deferring import has_deferred_modules, has_module, is_loader, read_for_host
 from .needs import Needs
 from .reloading import reloading_changed_files
@@ -49,6 +51,7 @@ class Enforcer(Listener):
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._graph: Any = None
+        self._bounding = Bounding()
         self._sharing: Sharing | None = None
         self._is_due = False  # it is put in force in the first node, whose error a refusal is
         self._has_worked = self._has_failed = False
@@ -76,11 +79,13 @@ class Enforcer(Listener):
             return
         private.check_host()
         private.check_host(private.NEEDED_FOR_BUDGET)
-        account = BudgetAccount.latest = BudgetAccount(wishes, MANAGER.compute_device())
+        account = BudgetAccount.latest = BudgetAccount(
+            wishes, MANAGER.pool(MANAGER.compute_device())
+        )
         needs = Needs(graph, builds_models_first=account.ram is not None)
         sharing = self._sharing = Sharing(account, needs)
-        MANAGER.totals = account.totals
-        self._prompt.callback(setattr, MANAGER, "totals", None)
+        MANAGER.budget = account.budget
+        self._prompt.callback(setattr, MANAGER, "budget", None)
         self._prompt.callback(sharing.stop_reading)
         enter(wrapped(ExecutionList, "ux_friendly_pick_node", needs.pick))
         enter(wrapped(management.LoadedModel, "__init__", sharing.asked_for))
@@ -92,10 +97,10 @@ class Enforcer(Listener):
             enter(wrapped(torch.nn.Module, "to", sharing.move))
             enter(wrapped(torch.nn.Module, "cuda", sharing.move))
         if account.vram is not None and account.vram.limit is not None:
-            enter(account.device.capped(account.vram.limit))
-            reserve = _reserve_inside(account.device, account.vram.limit)
+            reserve = _reserve_inside(account.pool, account.vram.limit)
             enter(wrapped(management, "extra_reserved_memory", lambda original: reserve))
             enter(wrapped(management, "get_free_memory", _within_budget))
+            enter(wrapped(management, "get_total_memory", sharing.total_memory))
         if self._has_failed:  # the host keeps an error, and with it a call's tensors, in a cycle
             gc.collect()
         with because(Why.BUDGET_CHANGED):
@@ -115,6 +120,8 @@ class Enforcer(Listener):
             self._node.callback(account.device.empty_cache)
             self._node.callback(cleanup_cache)
             self._node.enter_context(following_modules(account.device, node_id))
+        if account.pool.limit is not None and account.device.has_streams:
+            self._node.enter_context(self._bounding.around_node(account, self._graph, node_id))
         if is_loader(self._graph, node_id):
             sharing.start_loading()
 
@@ -127,7 +134,7 @@ class Enforcer(Listener):
                 sharing.stop_loading(is_complete=finished)
         finally:
             sharing.node_stopped()
-            account.has_refused &= not finished
+            account.budget.has_refused &= not finished
             account.measure(f"Beyond the budget, {node_of(self._graph, node_id)}")
 
     def prompt_ended(self) -> None:
@@ -135,7 +142,7 @@ class Enforcer(Listener):
         self._graph = self._sharing = None
         self._prompt.close()
         self._reloading.close()
-        if account is not None and self._has_worked and not account.has_refused:
+        if account is not None and self._has_worked and not account.budget.has_refused:
             for line in account.breaches():
                 log.warning("Memory Mode: %s", line)
             for node_id in account.node_ids:
@@ -144,24 +151,24 @@ class Enforcer(Listener):
 
 def _come_down_to(account: BudgetAccount) -> None:
     """Frees what earlier prompts hold beyond this budget."""
-    device = account.device
-    if device.cap is not None:
+    pool, device = account.pool, account.device
+    if (limit := pool.limit) is not None:
         for holder in hosted_models():
             if holder.device == device and holder.evictable_bytes:
                 holder.evict(UNLIMITED)
         ComfyApplication().drop_buffers()
-        for holder in MANAGER.idle(device):
-            if (excess := account.device_bytes() - device.cap) > 0:
+        for holder in pool.idle():
+            if (excess := account.device_bytes() - limit) > 0:
                 holder.evict(excess)
         device.empty_cache()
-    MANAGER.free_ram(0, None)
+    pool.manager.ram.make_room(0)
 
 
-def _reserve_inside(device: Device, cap: int) -> int:
+def _reserve_inside(pool: Pool, limit: int) -> int:
     """What the budget leaves of the card serves as the host's reserve, but for a small margin."""
     reserve = int(comfy.model_management.extra_reserved_memory())
-    outside = device.uncapped_free_bytes() + (device.allocated_bytes() or 0) - cap
-    return max(reserve - max(outside, 0), min(reserve, cap // 16))
+    outside = pool.device.free_bytes() + (pool.device.allocated_bytes() or 0) - limit
+    return max(reserve - max(outside, 0), min(reserve, limit // RESERVE_SHARE))
 
 
 def _within_budget(original: Callable[..., Any], dev: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +180,7 @@ def _within_budget(original: Callable[..., Any], dev: Any = None, *args: Any, **
     ):
         return answer
     free, *cached = answer if isinstance(answer, tuple) else (answer,)
-    free = max(device.within_cap(free), 1)
+    free = max(MANAGER.pool(device).within_limit(free), 1)
     return (free, min(free, *cached)) if cached else free
 
 

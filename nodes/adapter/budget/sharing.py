@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +13,16 @@ import comfy.model_management
 import torch
 
 from ....backend.errors import MemoryModeError
+from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
-from ....backend.monitor.budget import RAM, BudgetAccount
+from ....backend.monitor.budget import BudgetAccount
 from ....backend.runtime.read_ahead import ReadAhead, reads_at_each_step
 from ....backend.runtime.scoped import make_room_for_module
 from ....backend.runtime.serving import ManagedModel
 from ....backend.weights.realising import is_in_files
 from ..host_models import loaded_models
 from ..monitoring.showing import refusing
-from ..patching.activations import StepTraces
 from ..patching.attachment import attachment_of, name_of, source_paths
 from ..patching.patcher import ManagedPatcher
 from ..patching.session import open_session, session_of
@@ -53,13 +54,14 @@ class Sharing:
     """Stands around the host's loading of models, for one prompt."""
 
     def __init__(self, account: BudgetAccount, needs: Needs) -> None:
-        self._account, self._totals, self._needs = account, account.totals, needs
+        self._account, self._budget, self._needs = account, account.budget, needs
         self.node_id: str | None = None
         self.loading: Loading | None = None
         self.is_host_moving = False
         self._waiting: list[Any] = []  # asked for in one call of the host's, and not yet loaded
         self._upcoming: list[Need] = []
-        self._traces: dict[tuple[type, int], StepTraces] = {}
+        self._experts: weakref.WeakValueDictionary[tuple[type, int], ManagedModel]
+        self._experts = weakref.WeakValueDictionary()
         self._reading: ReadAhead | None = None
 
     def take(self, patcher: Any, owner: Any = None) -> None:
@@ -124,10 +126,10 @@ class Sharing:
 
     def _prepare(self, patcher: Any) -> None:
         if not self._waiting:
-            self._totals.in_use.clear()
+            self._budget.in_use.clear()
             self._upcoming = self._needs.after(self.node_id or "")
             modules = (need.patcher.model for need in self._upcoming)
-            self._totals.upcoming = list(map(MANAGER.id_of, modules))
+            self._budget.upcoming = list(map(MANAGER.id_of, modules))
         session = session_of(patcher.model)
         if session and self._reading and self._reading.wants(session.model):
             self.stop_reading()
@@ -143,7 +145,7 @@ class Sharing:
                 self.take(*need)
         if (model := _model_of(patcher)) is not None:
             self._waiting.append(patcher)
-            self._totals.in_use[model] = 0
+            self._budget.in_use[model] = 0
 
     def load(
         self,
@@ -159,12 +161,12 @@ class Sharing:
         try:
             self.is_host_moving = True
             if model is not None:
-                self._pass_on_headroom(patcher)
+                self._pass_on_needs(patcher, model)
                 self._check_ram(patcher, model)
                 offered = self._share(patcher, offered)
             elif offered and _has_weights(patcher) and must_load_whole(patcher):
                 inference = comfy.model_management.minimum_inference_memory()
-                offered = max(offered, self._account.device.uncapped_free_bytes() - inference)
+                offered = max(offered, self._account.device.free_bytes() - inference)
             result = original(loaded, offered, *args, **kwargs)
         except BaseException:
             self._waiting = []
@@ -175,36 +177,34 @@ class Sharing:
             self._read_ahead(model)
         return result
 
-    def _pass_on_headroom(self, patcher: Any) -> None:
+    def _pass_on_needs(self, patcher: Any, model: ManagedModel) -> None:
         """A second expert starts from what the first one's steps needed, and not from a guess."""
-        kind, session = (type(patcher.model), patcher.stock_size()), session_of(patcher.model)
-        assert session is not None
-        earlier = self._traces.setdefault(kind, session.traces)
-        session.traces.headroom = session.traces.headroom or earlier.headroom
+        earlier = self._experts.setdefault((type(patcher.model), patcher.stock_size()), model)
+        model.needs, model.headroom = earlier.needs, model.headroom or earlier.headroom
 
     def _check_ram(self, patcher: Any, model: ManagedModel) -> None:
-        total = self._totals.ram_bytes
-        if total is None:
+        total = self._budget.ram
+        if total is None or total.is_auto:
             return
         together = sum(other.least_ram_bytes for other in self._in_use())
-        if together > total:
+        if together > total.nbytes:
             later = (session_of(need.patcher.model) for need in self._upcoming)
             least = max([together, *(s.model.least_ram_bytes for s in later if s is not None)])
-            with refusing(self._account.total(RAM).node_id):
-                raise self._account.too_small(RAM, patcher.attachment.label.title, least)
+            with refusing(total.node_id):
+                raise self._budget.too_small(total, patcher.attachment.label.title, least)
 
     def _in_use(self) -> list[ManagedModel]:
-        return [model for model in self._totals.in_use if isinstance(model, ManagedModel)]
+        return [model for model in self._budget.in_use if isinstance(model, ManagedModel)]
 
     def _share(self, patcher: Any, offered: float) -> float:
         """The host offers all to the first model of a call. Each gets room by its size instead."""
         mates = {other: model for other in self._waiting if (model := _model_of(other))}
         size = patcher.stock_size()
         whole = size + sum(other.stock_size() for other in mates)
-        self._totals.in_use.update(dict.fromkeys(self._in_use(), 0))
+        self._budget.in_use.update(dict.fromkeys(self._in_use(), 0))
         for other, model in mates.items():
-            fair = (self._totals.ram_bytes or 0) * other.stock_size() // whole
-            self._totals.in_use[model] = max(min(fair, other.stock_size()), model.least_ram_bytes)
+            fair = (self._budget.ram_limit or 0) * other.stock_size() // whole
+            self._budget.in_use[model] = max(min(fair, other.stock_size()), model.least_ram_bytes)
         if not mates or not offered:  # 0 asks for a full load
             return offered
         held = patcher.loaded_size()
@@ -224,7 +224,7 @@ class Sharing:
         unloaded, was_moving = [], self.is_host_moving
         try:
             self.is_host_moving = True
-            needed = self._totals.upcoming if memory_required < UNLIMITED else ()
+            needed = self._budget.upcoming if memory_required < UNLIMITED else ()
             for count in range(len(needed), -1, -1):
                 alive = (entry for entry in loaded_models() if has_module(entry.model))
                 spared = [e for e in alive if MANAGER.id_of(e.model.model) in needed[:count]]
@@ -237,6 +237,20 @@ class Sharing:
             self.is_host_moving = was_moving
         return unloaded
 
+    def total_memory(
+        self, original: Callable[..., Any], dev: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The host sizes a video's tiles by it. A loader chooses dtypes by it, and is cached."""
+        answer = original(dev, *args, **kwargs)
+        device = MANAGER.compute_device() if dev is None else Device.of(dev)
+        if self.loading is not None or (limit := self._budget.limit_of(device)) is None:
+            return answer
+        return (
+            (min(answer[0], limit), *answer[1:])
+            if isinstance(answer, tuple)
+            else min(answer, limit)
+        )
+
     def move(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         """Another pack is moving a model of its own, perhaps to the device. Ours make way."""
         device = self._account.device
@@ -248,7 +262,7 @@ class Sharing:
             if nbytes := sum(t.nbytes for t in tensors if t.device != device.target):
                 inference = int(comfy.model_management.minimum_inference_memory())
                 with because(Why.ROOM_FOR_MODEL, type(module).__name__):
-                    make_room_for_module(nbytes, inference, device, ours_only=True)
+                    make_room_for_module(nbytes, inference, self._account.pool, ours_only=True)
         return original(module, *args, **kwargs)
 
     def _read_ahead(self, running: ManagedModel) -> None:
@@ -259,14 +273,15 @@ class Sharing:
         models = []
         for patcher, owner in self._upcoming:
             session = session_of(patcher.model)
-            if session is None or session.model not in self._totals.in_use:
+            if session is None or session.model not in self._budget.in_use:
                 self.take(patcher, owner)
                 if isinstance(patcher, ManagedPatcher):
                     with contextlib.suppress(MemoryModeError):  # its own load will say so
                         session = open_session(patcher, patcher.attachment)
-                        models += [session.model] * session.expect(patcher, patcher.attachment)
+                        if session.expect(patcher, patcher.attachment):
+                            models.append(session.model)
         with contextlib.suppress(MemoryModeError):
-            self._reading = ReadAhead(running, models, self._totals)
+            self._reading = ReadAhead(running, models)
 
     def stop_reading(self) -> None:
         if self._reading is not None:
@@ -276,4 +291,4 @@ class Sharing:
     def node_stopped(self) -> None:
         """Nothing of the node's inputs may be held, or the host's cache could not free them."""
         self._waiting, self._upcoming, self.node_id = [], [], None
-        self._totals.in_use.clear()
+        self._budget.in_use.clear()

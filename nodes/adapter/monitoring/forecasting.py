@@ -9,17 +9,17 @@ from typing import Any
 
 from ....backend.errors import BudgetError
 from ....backend.hardware.device import Device
-from ....backend.hardware.speeds import disk_rate, link_rate
+from ....backend.hardware.speeds import disk_rate
 from ....backend.manager.manager import MANAGER
 from ....backend.monitor.wording import listed, on_pieces
 from ....backend.paging.forecast import PagingForecast, Recording
 from ....backend.planning.forecast import Forecast, forecast
 from ....backend.planning.plan import Limit, Limits, Plan, UnitSize
 from ....backend.planning.planner import make_plan
-from ....backend.planning.policy import LoraMode, Mode, Policy
+from ....backend.planning.policy import Mode, Policy
 from ....backend.planning.schedule import Schedule
 from ....backend.planning.sizes import format_size
-from ....backend.runtime.costs import unit_size, unmergeable
+from ....backend.runtime.costs import unit_size
 from ....backend.runtime.dividing import pagers_part
 from ....backend.runtime.inventory import Inventory, Rules
 from ....backend.runtime.options import Options
@@ -32,10 +32,8 @@ from ..patching.activations import (
     recording_before_sampling,
     sampler_bytes,
     twin_as_patched,
-    with_margin,
 )
 from ..patching.apply import attachment_for_model
-from ..patching.merging import loras_of
 from ..patching.session import rules_for, session_of
 
 _ROW = "{:<9}{:>10}{:>10}{:>10}{:>10}{:>12}{:>11}{:>12}"
@@ -54,47 +52,43 @@ class _Table:
     def __init__(self, patcher: Any, latent: Any, conditioning: Any) -> None:
         self._patcher, self._attachment = patcher, attachment_for_model(patcher)
         self._device = device = Device.of(patcher.load_device)
+        self._pool = pool = MANAGER.pool(device)
         model = session.model if (session := session_of(patcher.model)) else None
         self._inventory = model.inventory if model else Inventory(patcher.model, Rules())
         self._schedule = model.schedule if model else Schedule()
         self._held_ram = model.meter.ram_bytes if model else 0
         self._step = twin_as_patched(patcher), latent["samples"], conditioning
-        self._activations, self._is_traced = bytes_before_sampling(*self._step)
+        self._activations, self._is_traced = bytes_before_sampling(*self._step, device.target.type)
         self._paged: dict[str, PagingForecast] = {}  # by mode
-        self._idle = sum(holder.evictable_bytes for holder in MANAGER.idle(device))
-        self._link = link_rate(device, MANAGER)
+        self._idle = sum(holder.evictable_bytes for holder in pool.idle())
+        self._link = pool.link_rate()
         self._disk: float | None = None
         self._copy_bytes = 0
-        self._unmerged: dict[str, None] = {}  # the modes that have no room to merge every LoRA
 
-    def _survey(self, policy: Policy, unmerged: set[str]) -> dict[Unit, UnitSize]:
+    def _survey(self, policy: Policy) -> dict[Unit, UnitSize]:
         patcher, layers = self._patcher, private.loadable_layers(self._patcher)
-        loras = loras_of(patcher, layers, policy.lora is LoraMode.RUNTIME, unmerged)
-        rules = rules_for(patcher, replace(self._attachment, policy=policy), layers, True, loras)
+        rules = rules_for(patcher, replace(self._attachment, policy=policy), layers, guess=True)
         units = self._inventory.survey(replace(rules, options=Options.of(policy, self._device)))
         return {unit: unit_size(unit, self._device) for unit in units}
 
     def _limits(self, policy: Policy) -> Limits:
-        device = self._device
-        headroom = MANAGER.headroom(device, with_margin(self._activations))
-        room = MANAGER.room(device, self._idle, headroom)
-        limits = MANAGER.limits(policy, device, room, self._held_ram)
-        return replace(limits, load_bytes=MANAGER.load_room(device, self._idle))
+        pool = self._pool
+        room = pool.free_bytes() + self._idle - pool.headroom(pool.with_margin(self._activations))
+        limits = pool.limits(policy, room, self._held_ram)
+        return replace(limits, load_bytes=pool.load_room(self._idle))
 
     def row(self, mode: Mode) -> str:
         policy, name = replace(self._attachment.policy, mode=mode), f"{mode.value:<9}"
         if self._attachment.dynamic_class is not None and policy.is_plain_auto:
             return f"{name}ComfyUI's Dynamic VRAM manages the model in this mode."
-        limits, surveyed = self._limits(policy), self._survey(policy, set())
-        if unmerged := unmergeable(surveyed, mode, limits):
-            surveyed = self._survey(policy, unmerged)
+        limits, surveyed = self._limits(policy), self._survey(policy)
         units, sizes = list(surveyed), list(surveyed.values())
         files, copy = files_of(units), host_copy_bytes(units)
         self._disk = min(filter(None, map(disk_rate, files)), default=self._disk)
         self._copy_bytes = max(self._copy_bytes, copy)
         if mode is Mode.DISK and not files:
             return f"{name}This mode needs a safetensors file, and a loader that says which it is."
-        is_fast = disk_outruns_link(policy, limits, units, sizes, self._device)
+        is_fast = disk_outruns_link(policy, limits, units, sizes, self._pool)
         profile = profile_of(units, find_blocks(self._patcher.model, units), self._schedule)
         try:
             plan = make_plan(
@@ -117,8 +111,6 @@ class _Table:
             return name + shortage
         if paged and paging.downloaded_bytes:
             self._paged[mode.value] = paging
-        if unmerged:
-            self._unmerged[mode.value] = None
         seconds = expected.least_seconds(self._link, self._disk)
         cells = (format_size(nbytes) if nbytes else "-" for nbytes in vars(expected).values())
         return _ROW.format(mode.value, *cells, "unknown" if seconds is None else f"{seconds:.3g} s")
@@ -131,7 +123,7 @@ class _Table:
         self, expected: Forecast, plan: Plan, policy: Policy
     ) -> tuple[Forecast, PagingForecast] | None:
         """If a step does not fit, the host runs one pass at a time, which pages if it must."""
-        device, free = self._device, MANAGER.room(self._device, self._idle, 0)
+        device, free = self._device, self._pool.free_bytes() + self._idle
         if not device.has_streams or expected.peak_bytes <= free or self._recording is None:
             return None
         beside = plan.device_bytes + sampler_bytes(*self._step[:2])
@@ -139,7 +131,7 @@ class _Table:
             return None
         room = free - beside
         if self._recording.peak_bytes > room:
-            room = pagers_part(device, policy, room)
+            room = pagers_part(self._pool, policy, room)
         paging = self._recording.forecast(room)
         peak = beside + min(room, self._recording.peak_bytes)
         link = expected.link_bytes + paging.uploaded_bytes
@@ -153,7 +145,7 @@ class _Table:
             needs, free, memory = ram_bytes, limits.ram.free, "RAM"
         else:
             needs, memory = expected.peak_bytes, "VRAM"
-            free = MANAGER.room(self._device, self._idle, 0)
+            free = self._pool.free_bytes() + self._idle
         if needs <= free:
             return None
         is_capped = (limits.vram if memory == "VRAM" else limits.ram).is_capped
@@ -177,11 +169,6 @@ class _Table:
             size = format_size(self._copy_bytes)
             remedy = f' "{loader}" keeps no such copy.' if loader else ""
             notes.append(f"RAM includes the copy of {size} that the model's loader keeps.{remedy}")
-        if self._unmerged:
-            notes.append(
-                f"In {listed(self._unmerged)}, some LoRAs have no room to be merged. They are "
-                "applied at each step, which can change the last bits of the output."
-            )
         if self._paged:
             notes.append(" ".join(self._on_paging(next(iter(self._paged.values())))))
         return notes

@@ -1,37 +1,37 @@
-"""The memory that one sampling step needs besides weights, from its real shapes."""
+"""The memory that a call into one of the host's models needs besides weights, from its shapes."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import comfy.ldm.modules.attention
 import comfy.lora
 import comfy.model_management
 import torch
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ....backend.paging.forecast import Recording
-from ....backend.runtime.tracing import on_meta, peak_bytes, shapes_only
+from ....backend.runtime.serving import ManagedModel
+from ....backend.runtime.tracing import on_meta, shapes_only
 
 log = logging.getLogger("memory_mode")
 
 T = TypeVar("T")
 
+STEP = "apply_model"  # the method by which samplers call a diffusion model
+
 _CONTEXT_KEYS = ("context_dim", "context_in_dim", "text_dim", "cap_feat_dim", "joint_attention_dim")
 _SAMPLER_LATENTS = 10  # its noise, inputs, sums and weights, which a step finds already there
 _USUAL_TOKENS, _CLIP_TOKENS = 512, 77
+_WIDE_TENSORS = 4  # that an encoder's widest layer holds at once
 
 
-def with_margin(traced: int) -> int:
-    """A real device also has fragmentation, and kernels with workspaces."""
-    return traced + traced // 8
-
-
-def hosts_estimate(model: Any, x: torch.Tensor, *args: Any, **conditions: Any) -> float:
+def hosts_estimate(model: Any, x: torch.Tensor, *args: Any, **conditions: Any) -> int:
     shapes = {name: [value.size()] for name, value in conditions.items() if torch.is_tensor(value)}
-    return float(model.memory_required(list(x.shape), cond_shapes=shapes))
+    return int(model.memory_required(list(x.shape), cond_shapes=shapes))
 
 
 def _fused_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,13 +69,6 @@ def _if_traceable(model: Any, trace: Callable[[], T]) -> T | None:
         return None
 
 
-def traced_bytes(
-    model: Any, x: torch.Tensor, sigma: Any, conditions: Mapping[str, Any]
-) -> int | None:
-    """None for a model that needs real values to run."""
-    return _if_traceable(model, lambda: peak_bytes(_step_on_shapes(model, x, sigma, conditions)))
-
-
 def _recording(
     model: Any, x: torch.Tensor, sigma: Any, conditions: Mapping[str, Any], device_type: str
 ) -> Recording | None:
@@ -84,25 +77,34 @@ def _recording(
     )
 
 
-def least_bytes(model: Any, args: Any, kwargs: Mapping[str, Any], device_type: str) -> int:
-    """Unlike `traced_bytes`, it takes the kernels that the device fuses to need no temporaries."""
-    recording = _recording(model, args[0], args[1], _plain(kwargs), device_type)
-    return recording.peak_bytes if recording else 0
+def recording_of(
+    model: ManagedModel, method: str, args: Any, kwargs: Mapping[str, Any]
+) -> Recording | None:
+    """Of the model alone, with fused attention. None for a call that needs real values to run."""
+    module, device_type = model.module, model.device.target.type
+    left_out = ("transformer_options", "control") if method == STEP else ("transformer_options",)
+    kwargs = {name: value for name, value in kwargs.items() if name not in left_out}
+    if module is None or not any(map(torch.is_tensor, (*args, *kwargs.values()))):
+        return None  # a text encoder makes its own tensors, and on the real device
+    if method == STEP:
+        return _recording(module, args[0], args[1], kwargs, device_type) if len(args) == 2 else None
+
+    def trace() -> Recording:
+        with torch.inference_mode(False):
+            call = getattr(twin_of(module), method)
+            given, named = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+        return Recording(lambda: call(*given, **named), device_type)
+
+    return _if_traceable(module, trace)
 
 
-def least_paged_bytes(model: Any, args: Any, kwargs: Mapping[str, Any], device_type: str) -> int:
-    """The least room in which a step runs if it is paged. 0 if it cannot be traced."""
-    recording = _recording(model, args[0], args[1], _plain(kwargs), device_type)
-    return recording.least_room() if recording else 0
-
-
-def _plain(kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: v for name, v in kwargs.items() if name not in ("transformer_options", "control")}
-
-
-def shapes_of(args: Any, kwargs: Mapping[str, Any]) -> Hashable:
-    leaves, _ = tree_flatten((args, _plain(kwargs)))
-    return tuple((leaf.shape, leaf.dtype) for leaf in leaves if torch.is_tensor(leaf))
+def guess_from_weights(model: ManagedModel) -> int:
+    """For an encoder, which works in fp32: a layer's weight, and a usual text at its width."""
+    layers = (unit for unit in model.inventory.units if not unit.is_table)
+    shapes = [part.layout.shape for u in layers for w in u.weights for part in w.source.parts]
+    largest = max(map(math.prod, shapes), default=0)
+    widest = max((size for shape in shapes if len(shape) > 1 for size in shape), default=0)
+    return 4 * (largest + _WIDE_TENSORS * _USUAL_TOKENS * widest)
 
 
 def twin_as_patched(patcher: Any) -> Any:
@@ -123,31 +125,6 @@ def has_fused_attention() -> bool:
     return bool(management.pytorch_attention_enabled() or management.xformers_enabled())
 
 
-class StepTraces:
-    """Traces each new combination of shapes once."""
-
-    def __init__(self) -> None:
-        self.headroom = 0  # what the last step needed free, if it was traced
-        self._known: dict[Hashable, int | None] = {}
-
-    def bytes_for(self, model: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
-        """None also if a ControlNet or another pack's patch adds work that a trace leaves out."""
-        options = kwargs.get("transformer_options", {})
-        extras = kwargs.get("control"), options.get("patches"), options.get("patches_replace")
-        if any(extras) or not has_fused_attention():
-            return None
-        return self.plain_bytes(model, args, kwargs)
-
-    def plain_bytes(self, model: Any, args: Any, kwargs: Mapping[str, Any]) -> int | None:
-        """Of the model alone, with fused attention."""
-        if len(args) != 2:
-            return None
-        key = shapes_of(args, kwargs)
-        if key not in self._known:
-            self._known[key] = traced_bytes(model, args[0], args[1], _plain(kwargs))
-        return self._known[key]
-
-
 def _batch_of(model: Any, latent: torch.Tensor, passes: int) -> torch.Tensor:
     channels, dimensions = (
         model.latent_format.latent_channels,
@@ -162,24 +139,24 @@ def sampler_bytes(model: Any, latent: torch.Tensor) -> int:
 
 
 def recording_before_sampling(
-    model: Any, latent: torch.Tensor, conditioning: Any, device_type: str
+    model: Any, latent: torch.Tensor, conditioning: Any, device_type: str, passes: int = 1
 ) -> Recording | None:
-    """Of one pass: the host batches positive and negative only if they fit together."""
-    x = _batch_of(model, latent, 1)
+    """The host batches the positive and the negative pass only if they fit together."""
+    x = _batch_of(model, latent, passes)
     conditions = _if_traceable(model, lambda: _conditions(model, x, conditioning))
     if conditions is None:
         return None
     return _recording(model, x, x.new_empty(len(x)), conditions, device_type)
 
 
-def bytes_before_sampling(model: Any, latent: torch.Tensor, conditioning: Any) -> tuple[int, bool]:
+def bytes_before_sampling(
+    model: Any, latent: torch.Tensor, conditioning: Any, device_type: str
+) -> tuple[int, bool]:
     """For a batch of positive and negative, and whether that was traced or is the host's guess."""
-    x = _batch_of(model, latent, 2)
-    conditions = _if_traceable(model, lambda: _conditions(model, x, conditioning))
-    traced = None if conditions is None else traced_bytes(model, x, x.new_empty(len(x)), conditions)
-    if traced is None:
-        return int(hosts_estimate(model, x)), False
-    return traced + sampler_bytes(model, latent), True
+    recording = recording_before_sampling(model, latent, conditioning, device_type, passes=2)
+    if recording is None:
+        return hosts_estimate(model, _batch_of(model, latent, 2)), False
+    return recording.peak_bytes + sampler_bytes(model, latent), True
 
 
 def _conditions(model: Any, x: torch.Tensor, conditioning: Any) -> dict[str, Any]:

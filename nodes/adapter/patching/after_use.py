@@ -99,7 +99,7 @@ def _spare_the_node_cache() -> None:
     """If too little RAM is left after a node, the host empties its cache, models and all."""
     if headroom := comfy.memory_management.RAM_CACHE_HEADROOM:
         with because(Why.HOST_NEEDED_ROOM, "its node cache"):
-            MANAGER.leave_ram(headroom + _RAM_MARGIN, _our_host_models())
+            MANAGER.ram.leave_available(headroom + _RAM_MARGIN, _our_host_models())
 
 
 def _unload_dynamic_models() -> None:

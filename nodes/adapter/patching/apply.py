@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,13 +21,11 @@ from ....backend.weights.formats.safetensors import is_safetensors
 from .. import private
 from ..host_models import HOST_REASON
 from ..loading.loaders import title_of
-from .activations import hosts_estimate
 from .after_use import KEEPER
 from .attachment import (
     KEY,
     OPENED,
     Attachment,
-    Estimate,
     Lineage,
     LoaderOutput,
     Opened,
@@ -57,34 +55,15 @@ class _Subject:
 
     kind: str
     stock_loader: str
-    entry_points: Mapping[str, Estimate]
     default_dtype: torch.dtype = torch.float32
 
 
-def _vae_estimate(per_item: Any, dtype: torch.dtype) -> Estimate:
-    def estimate(model: Any, *args: Any, **kwargs: Any) -> float:
-        # A single item was allowed for at the load, and a tile may lack the shape it expects.
-        is_batch = args and torch.is_tensor(args[0]) and len(args[0]) > 1
-        return float(per_item(args[0].shape, dtype)) * len(args[0]) if is_batch else 0
-
-    return estimate
-
-
-def _no_estimate(*args: Any, **kwargs: Any) -> float:
-    return 0
-
-
-_MODEL = _Subject("model", "UNETLoader", {"apply_model": hosts_estimate})
-_CLIP = _Subject("clip", "CLIPLoader", {"encode_token_weights": _no_estimate})
-_OTHER = _Subject("module", "", dict.fromkeys(("forward", "encode", "decode"), _no_estimate))
+_MODEL, _CLIP = _Subject("model", "UNETLoader"), _Subject("clip", "CLIPLoader")
+_OTHER = _Subject("module", "")
 
 
 def _vae_subject(vae: Any) -> _Subject:
-    entry_points = {
-        "decode": _vae_estimate(vae.memory_used_decode, vae.vae_dtype),
-        "encode": _vae_estimate(vae.memory_used_encode, vae.vae_dtype),
-    }
-    return _Subject("vae", "VAELoader", entry_points, vae.vae_dtype)
+    return _Subject("vae", "VAELoader", vae.vae_dtype)
 
 
 def apply_to_model(model: Any, policy: Policy, place: Place) -> Applied:
@@ -173,7 +152,6 @@ def _new_attachment(
         Policy(),
         replace(label, leaner_loader=title_of(loader) if has_twin else None),
         paths,
-        subject.entry_points,
         opened=OPENED.get(patcher.model),
         default_dtype=subject.default_dtype,
         dynamic_class=type(patcher) if patcher.is_dynamic() else None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,8 +20,6 @@ RELOAD_REMEDY = (
     'Choose "Unload Models and Execution Cache" in the Edit menu, and run again. '
     "If its loader keeps a cache of its own, restart ComfyUI."
 )
-
-Estimate = Callable[..., float]  # a call's activation bytes, from the module and its arguments
 
 
 class Lineage:
@@ -63,7 +61,6 @@ class Attachment:
     policy: Policy
     label: Label
     paths: tuple[str, ...]
-    entry_points: Mapping[str, Estimate]
     opened: Opened | None = None
     origin: LoaderOutput | None = None
     default_dtype: torch.dtype = torch.float32  # of a layer that was built without one

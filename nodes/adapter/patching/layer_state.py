@@ -8,7 +8,7 @@ import comfy.model_patcher
 import torch
 
 from .. import private
-from .merging import Layers, Loras
+from .merging import Layers
 
 _ABSENT = object()
 
@@ -25,25 +25,21 @@ class LayerState:
         self._undo.append((attributes, name, attributes.get(name, _ABSENT)))
         _store(attributes, name, value)
 
-    def apply(self, patcher: Any, layers: Layers, loras: Loras, device: torch.device) -> None:
+    def apply(self, patcher: Any, layers: Layers, device: torch.device) -> None:
         self.undo()
         for layer in patcher.model.modules():
             for name in vars(layer).keys() & private.DYNAMIC_LAYER_STATE:
                 self._set(layer, name, _ABSENT)
         for prefix, layer, _ in layers:
             self._set(layer, "comfy_force_cast_weights", patcher.force_cast_weights)
-            is_merged = f"{prefix}.weight" not in loras.at_each_use
-            self._set(layer, "comfy_patched_weights", is_merged)  # saving merges if it is not
+            self._set(layer, "comfy_patched_weights", True)  # or saving would merge again
             if not hasattr(layer, "comfy_cast_weights"):
                 continue
             own = getattr(layer, "prev_comfy_cast_weights", layer.comfy_cast_weights)
-            self._set(
-                layer, "comfy_cast_weights", own or patcher.force_cast_weights or not is_merged
-            )
+            self._set(layer, "comfy_cast_weights", own or patcher.force_cast_weights)
             for name in ("weight", "bias"):
                 wrappers = patcher.weight_wrapper_patches.get(f"{prefix}.{name}", [])
-                lora = loras.at_each_use.get(f"{prefix}.{name}")
-                self._set(layer, f"{name}_function", [*([lora] if lora else []), *wrappers])
+                self._set(layer, f"{name}_function", list(wrappers))
             comfy.model_patcher.move_weight_functions(layer, device)
 
     def undo(self) -> None:

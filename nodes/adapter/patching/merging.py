@@ -7,7 +7,7 @@ import copy
 import functools
 import math
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,12 +22,11 @@ from ....backend.weights.adapters import Adapters
 from ....backend.weights.lazy import as_parameter
 from ....backend.weights.sources import aligned
 from ....backend.weights.units import find_bindings
-from ....backend.weights.weight import MergeError, Patch
+from ....backend.weights.weight import Patch
 from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
 HookPatches = Mapping[str, Sequence[Any]]  # the entries of the hooks that are on, by key
-WeightFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -36,36 +35,28 @@ class Loras:
 
     merged: dict[str, Patch] = field(default_factory=dict)
     beside: dict[str, Adapters] = field(default_factory=dict)  # added to the layer's output
-    at_each_use: dict[str, WeightFunction] = field(default_factory=dict)  # as stock's offloading
 
 
-def loras_of(patcher: Any, layers: Layers, at_runtime: bool, unmerged: Collection[str]) -> Loras:
-    """`unmerged` are the keys that have no room for a merge."""
+def loras_of(patcher: Any, layers: Layers, at_runtime: bool) -> Loras:
     loras = Loras()
     if not patcher.patches:
         return loras
     merger = _merger(patcher, getattr(patcher, "stock_class", type(patcher)))
-    bindings = find_bindings(patcher.model) if at_runtime or unmerged else []
+    bindings = find_bindings(patcher.model) if at_runtime else []
     untied = {places[0].key for places in bindings if len(places) == 1}
     for prefix, layer, names in layers:
         keys = {name: f"{prefix}.{name}" if prefix else name for name in names}
-        is_at_each_use = False  # for all of a layer's keys or none, as the host saves by layer
-        for name, key in sorted(keys.items(), key=lambda item: item[0] != "weight"):
+        for name, key in keys.items():
             entries = patcher.patches.get(key)
             if not entries:
                 continue
             weight = patcher.backup[key].weight if key in patcher.backup else getattr(layer, name)
-            if (at_runtime or key in unmerged) and key in untied:
+            if key in untied:
                 if (beside := adapters_for(layer, name, weight, entries)) is not None:
                     loras.beside[key] = beside
                     continue
             shape = tuple(comfy.lora.calculate_shape(entries, weight, key))
             is_resized = shape != tuple(weight.shape)
-            if name == "weight" and key in unmerged and not is_resized:
-                is_at_each_use = hasattr(layer, "comfy_cast_weights")
-            if is_at_each_use and name in ("weight", "bias"):
-                loras.at_each_use[key] = functools.partial(_patched, list(entries), key)
-                continue
             loras.merged[key] = Patch(
                 identity=tuple(map(_identity, entries)),
                 function=functools.partial(_merge, merger, weakref.ref(layer), key),
@@ -145,14 +136,7 @@ def _never_skipping(key: str) -> Iterator[None]:
             yield
     finally:
         if watch.message is not None:
-            raise MergeError(f"The LoRA for {key} was not merged: {watch.message}")
-
-
-def _patched(entries: Sequence[Any], key: str, weight: torch.Tensor) -> torch.Tensor:
-    """The host hands over a copy in the compute dtype."""
-    with _never_skipping(key):
-        result: torch.Tensor = comfy.lora.calculate_weight(entries, weight, key, weight.dtype)
-    return result
+            raise torch.OutOfMemoryError(f"The LoRA for {key} was not merged: {watch.message}")
 
 
 def _merged_by(

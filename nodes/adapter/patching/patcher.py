@@ -17,7 +17,6 @@ from ....backend.weights.lazy import LazyTensor
 from ..host_models import drop_cast_buffers
 from ..monitoring.showing import because_the_host_frees, refusing_for
 from .attachment import Attachment, attachment_of
-from .room import room_at_load
 from .session import Session, open_session, session_of
 
 if TYPE_CHECKING:
@@ -71,15 +70,14 @@ class ManagedPatcher(_StockPatcher):
         attachment, session = attachment_of(self), session_of(self.model)
         if attachment is None or self.planned is None or self.load_device == CPU:
             return size
+        pool = MANAGER.pool(Device.of(self.load_device))
         if session is not None and self.planned[0] != self.patches_uuid:
             # A LoRA added since needs room to be merged. The load reports what cannot work.
             self.planned = self.patches_uuid, self.planned[1]
             with contextlib.suppress(MemoryModeError):
                 self.planned = self.patches_uuid, session.device_bytes_for(self, attachment)
         # The host knows nothing of the VRAM for other programs, and would leave idle models in it.
-        reserved = (
-            MANAGER.reserve(Device.of(self.load_device)) * attachment.policy.vram_budget.is_auto
-        )
+        reserved = pool.reserve() * attachment.policy.vram_budget.is_auto
         loaded: int = self.loaded_size() if self._attached_session() else 0
         return max(self.planned[1], loaded) + reserved
 
@@ -108,10 +106,8 @@ class ManagedPatcher(_StockPatcher):
         try:
             with refusing_for(self.attachment.label):
                 session = open_session(self, self.attachment)
-                policy = self.attachment.policy
                 drop_cast_buffers()
-                room = room_at_load(session.model, policy, offered_bytes, session.traces)
-                session.load(self, self.attachment, room)
+                session.load(self, self.attachment, offered_bytes)
         except BaseException:
             self.detach()
             raise

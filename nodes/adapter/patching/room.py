@@ -1,38 +1,42 @@
-"""Keeps our promise that weights we could evict never make the host split a batch or tile.
+"""Decides, before each call into one of the host's models, what room it gets and if it is watched.
 
-The host is told that such memory is free, so each call into the model must first make it so.
+The host is told that weights which we could evict are free memory, so that they never make it
+split a batch or tile. Each call must therefore first make that true.
 """
 
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
+from torch.utils._pytree import tree_any_only, tree_leaves
 
 from ....backend.manager.events import Why, because
-from ....backend.manager.manager import MANAGER
+from ....backend.manager.manager import UNLIMITED
 from ....backend.paging.mode import THREAD
 from ....backend.planning.policy import Mode, Policy
-from ....backend.runtime.dividing import divide_room, give_up, most_room, must_page
-from ....backend.runtime.guard import MayRedo, guarded
+from ....backend.runtime.call import Call
+from ....backend.runtime.dividing import make_room, most_room, pagers_part, room_now
+from ....backend.runtime.needs import Evidence, Need, kind_of
 from ....backend.runtime.scoped import keep_for_steps
 from ....backend.runtime.serving import ManagedModel
-from ....backend.runtime.shortage import refuse_if_ram_is_too_small
+from ....backend.runtime.shortage import explain_full_ram
 from ....backend.runtime.tracing import has_replaced_methods
-from ....backend.runtime.unchanged import Unchanged
 from ..monitoring.showing import refusing_for
-from .activations import StepTraces, least_bytes, shapes_of, with_margin
-from .attachment import Attachment
+from .activations import STEP, has_fused_attention, hosts_estimate, recording_of
+from .refusals import fits_the_limit, refusing_beyond_budget, too_little_vram
 from .while_paging import pageable_host
 
-_ESTIMATES_ERROR = 8  # the host's estimate is trusted to within this factor
+_ESTIMATES_ERROR = 4  # the host's estimate is trusted to within this factor
+_TRACES_ERROR = 2  # and a trace to within this one
+_WAVER_SHARE = 32  # extra room, so that a wavering figure does not move weights at every step
 _TILED = "it did not fit even with paging, so ComfyUI worked in tiles, which can leave seams"
-_UNCOMPILED = "compiled code cannot be paged, so it ran uncompiled, which can change the last bits"
 
 
 def is_novram() -> bool:
@@ -40,161 +44,193 @@ def is_novram() -> bool:
     return bool(management.vram_state == management.VRAMState.NO_VRAM)
 
 
-def _unspent(value: Any) -> Any:
-    """A UNet pops a ControlNet's outputs from their lists, so each attempt gets its own."""
-    if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
-        return {name: list(items) for name, items in value.items()}
-    return value
+def entry_points(module: torch.nn.Module) -> list[str]:
+    """The methods that may run it. For all but a diffusion model, only their use tells which do."""
+    if hasattr(module, STEP):
+        return [STEP]
+    methods = inspect.getmembers(type(module), inspect.isfunction)
+    own = (name for name, _ in methods if name == "forward" or not hasattr(torch.nn.Module, name))
+    return [name for name in own if not name.startswith("_")]
 
 
-def has_foreign_steps(kwargs: Mapping[str, Any]) -> bool:
-    """Another pack's patch may count its calls or cache a step, and so not bear repeating."""
-    options = kwargs.get("transformer_options", {})
-    wrappers = options.get("wrappers", {})
-    kinds = WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL
-    inside = (set(wrappers.get(kind, ())) - {"torch.compile"} for kind in kinds)
-    return any((*inside, options.get("patches"), options.get("patches_replace")))
-
-
-def room_at_load(model: ManagedModel, policy: Policy, offered: float, traces: StepTraces) -> int:
+def room_at_load(model: ManagedModel, policy: Policy, offered: float) -> int:
     """What ComfyUI offers, unless it offers everything without looking or we know better.
 
-    Its offer rests on a guess at the activations. Following that at each prompt, and the trace at
+    Its offer rests on a guess at the activations. Following that at each prompt, and the need at
     each first step, would move weights back and forth.
     """
-    device, must_fit = model.device, policy.mode in (Mode.RESIDENT, Mode.SWAP)
-    free = MANAGER.room(device, model.held_bytes, 0)
+    must_fit = policy.mode in (Mode.RESIDENT, Mode.SWAP)
+    free = model.pool.free_bytes() + model.held_bytes
     # Under --novram it offers nothing, and these modes cannot run in less than their size.
     if offered > free or (must_fit and is_novram()):
         offered = free - comfy.model_management.minimum_inference_memory()
-    if must_fit or is_novram():
+    if must_fit or is_novram() or not model.headroom:
         return int(offered)
-    return int(
-        min(free - traces.headroom if traces.headroom else offered, free - model.learned_headroom)
-    )
+    known = free - model.headroom
+    return known if hasattr(model.module, STEP) else min(known, int(offered))
 
 
-def room_to_merge(model: ManagedModel, room: int) -> int:
-    """Neither --novram nor having once run out is a reason to apply a LoRA less exactly.
+def _holds_data(value: Any) -> bool:
+    """A tensor, or a list such as a text's tokens. A method that gets neither only sets options."""
+    leaves = tree_leaves(value, is_leaf=lambda item: isinstance(item, list))
+    return any(isinstance(leaf, torch.Tensor | list) for leaf in leaves)
 
-    If the merges do run out, they are given up then.
-    """
-    if not (is_novram() or model.learned_headroom):
-        return room
-    inference = int(comfy.model_management.minimum_inference_memory())
-    return max(room, MANAGER.room(model.device, model.held_bytes, inference))
+
+def _is_patched(options: Mapping[str, Any]) -> bool:
+    wrappers = options.get("wrappers", {})
+    inside = (wrappers.get(kind) for kind in (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL))
+    patches = map(options.get, ("patches", "patches_replace", "optimized_attention_override"))
+    return any((*inside, *patches))
 
 
 class RoomGuard:
-    """Runs around one entry point of a model."""
+    """Runs around the entry points of one model, from one of the host's loads to the next."""
 
-    def __init__(
-        self, model: ManagedModel, attachment: Attachment, method: str, traces: StepTraces
-    ) -> None:
-        self._model, self._method, self._traces = model, method, traces
-        self._may_grow = not is_novram()
-        self._attachment = weakref.ref(attachment)  # a VAE's estimates hold the VAE
+    def __init__(self, model: ManagedModel, estimate: int | None) -> None:
+        """`estimate` is the room that the host left for activations, if it looked."""
+        self._model, self._estimate = model, estimate
+        self._wanted: dict[Hashable, int] = {}  # the room, by the kind of call
+        self._spilling: set[Hashable] = set()
 
-    def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
-        def attempt() -> Any:
-            with pageable_host() if THREAD.pager else contextlib.nullcontext():
-                return call(*map(_unspent, args), **{k: _unspent(v) for k, v in kwargs.items()})
+    def __call__(
+        self, method: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        model = self._model
+        if method != STEP and not _holds_data((args, kwargs)):
+            return function(*args, **kwargs)
+        if _is_patched(options := kwargs.get("transformer_options") or {}):
+            keep_for_steps(options, model)
+        call, decide = Call(model), functools.partial(self._decide, method, args, kwargs)
+        try:
+            with (
+                refusing_for(model.label),
+                refusing_beyond_budget(call, method, args, kwargs),
+                call.running(args, decide),
+                pageable_host() if THREAD.pager else contextlib.nullcontext(),
+            ):
+                result = function(*args, **kwargs)
+                call.has_result = not isinstance(result, int | float | None)
+                return result
+        except torch.OutOfMemoryError:
+            if model.label.kind == "vae":
+                model.paging.notes[_TILED] = None
+            raise
 
-        def prepare() -> tuple[Callable[[], Any], MayRedo | None]:
-            if self._model.device.is_cpu:
-                return lambda: call(*args, **kwargs), None
-            unchanged, is_oom = Unchanged(args), comfy.model_management.is_oom
-            return (
-                attempt,
-                lambda e: is_oom(e) and not has_foreign_steps(kwargs) and bool(unchanged),
-            )
+    def _decide(self, method: str, args: Any, kwargs: dict[str, Any], call: Call) -> None:
+        model, pool = self._model, self._model.pool
+        if model.device.is_cpu:
+            return
+        if not model.held_bytes and not fits_the_limit(model):
+            raise too_little_vram(call, method, args, kwargs)
+        model.ensure_loaded()
+        kind = self._kind(method, args, kwargs)
+        need, call.may_page = model.needs.of(kind), kind not in self._spilling
+        options = kwargs.get("transformer_options") or {}
+        is_compiled = need.is_compiled or self._is_compiled(options)
+        is_foreign = is_compiled or _is_patched(options) or self._has_replaced_methods
+        estimate, feared = self._foresee(need, method, args, kwargs, is_foreign)
+        call.need, call.least_bytes = need, need.traced_bytes * is_foreign
+        model.unpaged_bytes, most = need.nbytes, most_room(model)
+        # Compiled code runs uncompiled while it is watched, and other packs' kernels may not run.
+        may_watch = call.can_watch and (need.nbytes > most if is_compiled else True)
+        if may_watch and feared > most and need.nbytes > pagers_part(pool, model.policy, most):
+            if self._has_ram_for_pages(call, kind, is_foreign):
+                model.headroom = pool.headroom(need.nbytes)
+                call.watch()
+                return
+            may_watch = False
+        wanted = max(pool.with_margin(need.nbytes), estimate)
+        if (is_foreign and feared <= most) or (
+            need.evidence is not Evidence.NONE and not may_watch
+        ):
+            wanted = max(wanted, min(feared, most))
+        self._leave_room(kind, wanted, need.evidence is not Evidence.NONE, method == STEP)
+        if may_watch and feared > room_now(pool):
+            call.watch()
 
-        with refusing_for(self._model.label):
-            if has_foreign_steps(kwargs):
-                keep_for_steps(kwargs["transformer_options"], self._model)
-            try:
-                return guarded(self._model, args, lambda: self._make_room(args, kwargs), prepare)
-            except torch.OutOfMemoryError:
-                if self._model.label.kind == "vae":
-                    self._model.paging.notes[_TILED] = None
-                raise
-            finally:
-                if self._model.paging.is_paging and self._is_compiled(kwargs):
-                    self._model.paging.notes[_UNCOMPILED] = None
+    def _kind(self, method: str, args: Any, kwargs: Mapping[str, Any]) -> Hashable:
+        """With no tensor to go by, numbers such as the length of a text to generate count too."""
+        has_tensors = tree_any_only(torch.Tensor, lambda _: True, args) or method == STEP
+        numbers = () if has_tensors else tuple(v for v in kwargs.values() if isinstance(v, int))
+        rules = self._model.inventory.rules
+        patches = len(rules.patches), len(rules.adapters), self._has_replaced_methods
+        return method, kind_of((args, kwargs)), numbers, patches, rules.options
 
-    def _is_compiled(self, kwargs: Mapping[str, Any]) -> bool:
-        wrappers = kwargs.get("transformer_options", {}).get("wrappers", {})
-        is_wrapped = any("torch.compile" in by_key for by_key in wrappers.values())
+    @functools.cached_property
+    def _has_replaced_methods(self) -> bool:
+        module = self._model.module
+        return module is not None and has_replaced_methods(module)
+
+    def _is_compiled(self, options: Mapping[str, Any]) -> bool:
+        is_wrapped = any("torch.compile" in keys for keys in options.get("wrappers", {}).values())
         return is_wrapped or self._model.schedule.is_compiled
 
-    def _check_ram(self, kwargs: Mapping[str, Any]) -> None:
-        """Before a sampler's first paged step, unless the step may differ from its trace."""
-        model, need, module = self._model, self._model.paging.need, self._model.module
-        assert need is not None and module is not None
-        if not (
-            model.paging.is_paging or self._is_compiled(kwargs) or has_replaced_methods(module)
-        ):
-            refuse_if_ram_is_too_small(model, need)
+    def _foresee(
+        self, need: Need, method: str, args: Any, kwargs: Mapping[str, Any], is_foreign: bool
+    ) -> tuple[int, int]:
+        """The host's estimate if that still counts, and the room in which the call clearly fits."""
+        model, pool = self._model, self._model.pool
+        estimate = hosts_estimate(model.module, *args, **kwargs) if method == STEP else 0
+        if need.evidence is Evidence.SHORTAGE:
+            return estimate, UNLIMITED
+        if need.evidence is Evidence.MEASUREMENT:
+            return estimate * (not has_fused_attention()), pool.with_margin(need.nbytes)
+        if method != STEP:
+            return 0, self._feared_beside_the_estimate(args)
+        # Tracing takes about a second, so a model with plenty of room and no limit is spared it.
+        could_grow = model.policy.vram_budget.is_auto and model.store.streamer is not None
+        is_short = could_grow or pool.limit or _ESTIMATES_ERROR * estimate > room_now(pool)
+        if is_short and not need.is_traced:
+            recording, need.is_traced = recording_of(model, method, args, kwargs), True
+            if recording is not None:
+                need.nbytes = need.traced_bytes = recording.peak_bytes
+                need.evidence = Evidence.TRACE
+        if need.evidence is Evidence.NONE:
+            return estimate, _ESTIMATES_ERROR * estimate
+        is_whole_story = has_fused_attention() and not is_foreign
+        return estimate * (not is_whole_story), _TRACES_ERROR * need.nbytes
 
-    def _foresee_paging(
-        self, args: Any, kwargs: Mapping[str, Any], estimate: int, free: int
-    ) -> int:
-        """Gives the call's need a first figure if it may not fit. Returns the figure to allow for.
+    def _feared_beside_the_estimate(self, args: Any) -> int:
+        """The host's estimate is for one item of a batch, and for a text it is a constant."""
+        model, has_limit = self._model, self._model.pool.limit is not None
+        if self._estimate is None and has_limit:
+            return UNLIMITED
+        estimate = self._estimate or int(comfy.model_management.minimum_inference_memory())
+        items = len(args[0]) if args and torch.is_tensor(args[0]) and args[0].dim() else 1
+        weights = sum(size.total for size in model.inventory.sizes)
+        return max(_ESTIMATES_ERROR * estimate * items, 2 * weights * has_limit)
 
-        A call that bears repeating pages only if it surely must, since running out settles the
-        rest. Any other is paged when in doubt, once, which measures it.
-        """
-        model, has_one_try = self._model, has_foreign_steps(kwargs)
-        need = model.paging.expect((self._method, shapes_of(args, kwargs), has_one_try))
-        need.has_one_try = has_one_try
-        if need.nbytes or not estimate or self._method != "apply_model":
-            return max(estimate, with_margin(need.nbytes) * need.is_measured)
-        feared = estimate * (_ESTIMATES_ERROR if has_one_try else 1)
-        if feared > free and feared > (room := most_room(model)):
-            traced = self._traces.plain_bytes(model.module, args, kwargs)
-            if has_one_try:
-                need.nbytes = estimate if traced is None else with_margin(traced)
-            elif traced is not None and traced > room:
-                need.nbytes = least_bytes(model.module, args, kwargs, model.device.target.type)
-                need.least_bytes = need.nbytes
-        return estimate
+    def _has_ram_for_pages(self, call: Call, kind: Hashable, is_foreign: bool) -> bool:
+        """False where the driver would spill into RAM instead, slowly. Otherwise it may refuse."""
+        model, need = self._model, call.need
+        there = most_room(model) + model.least_device_bytes + model.most_ram_for_pages()
+        if model.paging.is_paging or need.traced_bytes <= there:
+            return True
+        if model.pool.limit is None and model.device.can_allocate(need.traced_bytes):
+            self._spilling.add(kind)
+            return False
+        # A call may take less than its trace, so a near miss or another pack's code is tried.
+        if need.traced_bytes * 3 // 4 > there and not is_foreign:
+            raise explain_full_ram(model, need, model.most_ram_for_pages())
+        return True
 
-    def _make_room(self, args: Any, kwargs: Mapping[str, Any]) -> None:
-        attachment, model, device = self._attachment(), self._model, self._model.device
-        if attachment is None or device.is_cpu:
+    def _leave_room(self, kind: Hashable, wanted: int, is_known: bool, is_step: bool) -> None:
+        """For every kind of call since the load: a small batch must not take a large one's room."""
+        model, pool = self._model, self._model.pool
+        before, self._wanted[kind] = max(self._wanted.values(), default=None), wanted
+        if not (wanted := max(self._wanted.values())):
             return
-        model.ensure_loaded()
-        needed = int(attachment.entry_points[self._method](model.module, *args, **kwargs))
-        free = MANAGER.room(device, 0, 0)
-        needed = self._foresee_paging(args, kwargs, needed, free)
-        if must_page(model):
-            self._check_ram(kwargs)
-            self._may_grow = False
-            divide_room(model)
-            return
-        if not needed:
-            return
-        headroom = MANAGER.headroom(device, needed)
-        # Tracing takes about a second, so only a model that is short of room pays for it.
-        has_choice = model.policy.vram_budget.is_auto
+        headroom, free = pool.headroom(wanted), room_now(pool)
+        model.headroom, ample = headroom * is_known, headroom + wanted // _WAVER_SHARE
         must_fit = model.policy.mode in (Mode.RESIDENT, Mode.SWAP)
-        is_streaming = model.store.streamer is not None
-        is_short = headroom > free or (has_choice and is_streaming)
-        traced = self._traces.bytes_for(model.module, args, kwargs) if is_short else None
-        if traced is not None:
-            needed = with_margin(traced)
-            headroom = max(MANAGER.headroom(device, needed), model.learned_headroom)
-        if is_short:
-            self._traces.headroom = 0 if traced is None else MANAGER.headroom(device, needed)
-        margin = needed // 32  # so that a wavering figure does not shrink it again every step
+        has_choice = is_step and is_known and model.policy.vram_budget.is_auto
         if headroom > free:
-            with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
-                if traced and has_choice and is_streaming and model.spare_bytes and not must_fit:
-                    # As a plan of its own, or the next prompt would return to the larger one.
-                    MANAGER.evict_ours(headroom + margin - free, but=model)
-                    model.load(MANAGER.room(device, model.held_bytes, headroom + margin))
-                else:
-                    give_up(model, headroom + margin - free)
-        elif traced is not None and self._may_grow and has_choice and headroom + margin < free:
-            model.load(MANAGER.room(device, model.held_bytes, headroom + margin))
-        self._may_grow = False  # a later, smaller batch must not take what a larger one needs
+            if not (has_choice and model.store.streamer and model.spare_bytes and not must_fit):
+                make_room(model, ample)
+                return
+        elif not (has_choice and ample < free and wanted != before) or is_novram():
+            return
+        # As a plan of its own, or the next prompt would return to the earlier one.
+        with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
+            pool.make_room(ample + model.unclaimed_bytes, ours_only=True)
+            model.load(pool.free_bytes() + model.held_bytes - ample)

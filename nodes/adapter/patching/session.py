@@ -10,10 +10,10 @@ replay makes us let go.
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 import types
 import weakref
-from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -25,6 +25,7 @@ from ....backend.errors import PolicyError
 from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER
+from ....backend.manager.pools import Pool
 from ....backend.planning.plan import Plan
 from ....backend.planning.policy import LoraMode, Mode
 from ....backend.runtime.interception import Interception
@@ -33,21 +34,17 @@ from ....backend.runtime.options import is_torch_linear
 from ....backend.runtime.profiling import files_of
 from ....backend.runtime.serving import ManagedModel
 from .. import private
-from .activations import StepTraces
 from .attachment import Attachment, Lineage
-from .capping import CapGuard, fits_the_cap
 from .describing import Describer, wants_file
 from .layer_state import LayerState
-from .merging import HookPatches, Layers, Loras, loras_of, with_hooks
-from .room import RoomGuard, room_to_merge
+from .merging import HookPatches, Layers, loras_of, with_hooks
+from .refusals import fits_the_limit
+from .room import RoomGuard, entry_points, room_at_load
 
 _ATTRIBUTE = "memory_mode_session"
 _TAKEOVER_KEY = f"{_ATTRIBUTE}.taken_over"
 _QUIET_LOAD_SECONDS = 0.5
-_UNMERGED_NOTE = (
-    "there is no room to merge the LoRAs of {} weights, so they are applied at each step, "
-    "which can change the last bits of the output"
-)
+_NO_HOOKS: HookPatches = {}
 
 
 class _Backup(NamedTuple):
@@ -77,28 +74,26 @@ def open_session(patcher: Any, attachment: Attachment) -> Session:
     if session is not None and session.model.device != device:
         session.close()
         session = None
-    session = session or Session(patcher.model, device, attachment)
+    session = session or Session(patcher.model, MANAGER.pool(device), attachment)
     session.follow(attachment.lineage)
     return session
 
 
 def rules_for(
-    patcher: Any, attachment: Attachment, layers: Layers, guess: bool, loras: Loras | None = None
+    patcher: Any,
+    attachment: Attachment,
+    layers: Layers,
+    guess: bool,
+    hooks: HookPatches = _NO_HOOKS,
 ) -> Rules:
-    loras = loras or _loras(patcher, attachment, layers, ())
+    loras = loras_of(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME)
     return Rules(
         borrowed=True,
         describe=Describer(attachment, Device.of(patcher.load_device), guess),
-        patches=loras.merged,
+        patches=with_hooks(patcher, loras.merged, hooks),
         adapters=loras.beside,
         is_plain_linear=_is_plain_linear,
     )
-
-
-def _loras(
-    patcher: Any, attachment: Attachment, layers: Layers, unmerged: Collection[str]
-) -> Loras:
-    return loras_of(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME, unmerged)
 
 
 def _is_plain_linear(layer: torch.nn.Module) -> bool:
@@ -125,8 +120,8 @@ class _LoadProgress:
 class Session:
     """Attaches the engine to a module while one of our patchers has it loaded."""
 
-    def __init__(self, module: torch.nn.Module, device: Device, attachment: Attachment) -> None:
-        self.model = ManagedModel(module, device, attachment.label, Rules(borrowed=True))
+    def __init__(self, module: torch.nn.Module, pool: Pool, attachment: Attachment) -> None:
+        self.model = ManagedModel(module, pool, attachment.label, Rules(borrowed=True))
         self.is_attached = False
         self._has_host_copy = not attachment.deferred
         # Under a budget, Dynamic VRAM's mapping of the file is no reason to drop our RAM copies.
@@ -136,14 +131,11 @@ class Session:
         self._owner: int | None = None
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
         self._backup: dict[str, Any] = {}
-        self._patcher: Callable[[], Any] = lambda: None  # the one that has it loaded, held weakly
-        self._unmerged: set[str] = set()
         self._hooks: HookPatches = {}
-        self._layers, self.traces = LayerState(), StepTraces()
+        self._layers = LayerState()
         self._guards: list[Interception] = []
         this = weakref.proxy(self)
         self.model.on_change = lambda: this._tell_host()
-        self.model.merge_less = lambda: this._merge_less()
         vars(module)[_ATTRIBUTE] = self
 
     def follow(self, lineage: Lineage) -> None:
@@ -159,17 +151,8 @@ class Session:
         elif lineage_id == self._owner:
             self.detach(in_finaliser=True)
 
-    def _fitted(self, patcher: Any, attachment: Attachment, room: int | None) -> set[str]:
-        """The keys whose LoRAs have no room to be merged."""
-        if not patcher.patches:
-            return set()
-        rules = rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
-        return self.model.too_large_to_merge(attachment.policy, rules, room)
-
     def _guessed_rules(self, patcher: Any, attachment: Attachment) -> Rules:
-        layers = private.loadable_layers(patcher)
-        loras = _loras(patcher, attachment, layers, self._fitted(patcher, attachment, None))
-        return rules_for(patcher, attachment, layers, guess=True, loras=loras)
+        return rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
 
     def device_bytes_for(self, patcher: Any, attachment: Attachment) -> int:
         rules = self._guessed_rules(patcher, attachment)
@@ -198,9 +181,11 @@ class Session:
             return True
         return False
 
-    def load(self, patcher: Any, attachment: Attachment, device_room: int) -> None:
+    def load(self, patcher: Any, attachment: Attachment, offered: float) -> None:
         """The module must hold no other patcher's work, unless that patcher is ours."""
         self._owner = id(attachment.lineage)
+        device_room = room_at_load(self.model, attachment.policy, offered)
+        left = self.model.pool.free_bytes() + self.model.held_bytes - offered
         wanted = patcher.patches_uuid, wants_file(attachment, self.model.device)
         if self._configured is not None and self._configured[1] != wanted[1]:
             self.detach()
@@ -211,58 +196,41 @@ class Session:
             self.model.forget()
         is_new = wanted != self._configured or bool(self._hooks)
         self._configured, self._hooks = wanted, {}
-        self.is_attached, self._backup, self._patcher = True, patcher.backup, weakref.ref(patcher)
+        self.is_attached, self._backup = True, patcher.backup
         self.model.label = attachment.label
         if is_new:
-            unmerged = self._fitted(patcher, attachment, room_to_merge(self.model, device_room))
-            self._configure(patcher, attachment, unmerged)
+            self._configure(patcher, attachment)
         else:
             self.model.configure(attachment.policy)
         self._publish_originals()
-        if fits_the_cap(self.model):
+        if fits_the_limit(self.model):
             self._make_least_room()
             self.model.load(device_room, _LoadProgress())
         else:
             self.model.attach()  # its first call is refused, which can count the activations too
-        self._guard(patcher.model, attachment)
+        self._guard(patcher.model, RoomGuard(self.model, int(left) if left > 0 else None))
         patcher.model.current_weight_patches_uuid = patcher.patches_uuid
 
     def _make_least_room(self) -> None:
         """A model that the host has just loaded beside this one may have left it too little."""
         model = self.model
-        if MANAGER.totals is not None and not model.device.is_cpu:
+        if model.manager.budget is not None and not model.device.is_cpu:
             with because(Why.ROOM_FOR_MODEL, model.label.title):
                 missing = model.least_device_bytes - model.held_bytes
-                MANAGER.free(missing, model.device, [model], ours_only=True)
+                model.pool.make_room(missing, [model], ours_only=True)
             model.device.empty_cache()  # the last call's cache would count on top of the weights
 
     def set_hooks(self, patcher: Any, hooks: HookPatches) -> None:
         """Hook LoRAs change during sampling. Their weights are merged again at the next call."""
         if hooks or self._hooks:
             self._hooks = hooks
-            self._configure(patcher, patcher.attachment, self._unmerged)
+            self._configure(patcher, patcher.attachment)
 
-    def _configure(self, patcher: Any, attachment: Attachment, unmerged: set[str]) -> None:
+    def _configure(self, patcher: Any, attachment: Attachment) -> None:
         layers = private.loadable_layers(patcher)
-        loras, self._unmerged = _loras(patcher, attachment, layers, unmerged), unmerged
-        loras.merged = with_hooks(patcher, loras.merged, self._hooks)
-        rules = rules_for(patcher, attachment, layers, guess=False, loras=loras)
-        self._layers.apply(patcher, layers, loras, self.model.device.target)
-        count = len(unmerged - loras.merged.keys())
-        self.model.note = _UNMERGED_NOTE.format(count) if count else ""
+        rules = rules_for(patcher, attachment, layers, guess=False, hooks=self._hooks)
+        self._layers.apply(patcher, layers, self.model.device.target)
         self.model.configure(attachment.policy, rules)
-
-    def _merge_less(self) -> bool:
-        """Takes the LoRAs that need the most room out of the merge, if there are any."""
-        patcher, patches = self._patcher(), self.model.inventory.rules.patches
-        works = {key: patch.work_bytes for key, patch in patches.items()}
-        works = {key: nbytes for key, nbytes in works.items() if key not in self._unmerged}
-        if patcher is None or not works:
-            return False
-        enough = max(works.values()) // 2
-        largest = {key for key, nbytes in works.items() if nbytes > enough}
-        self._configure(patcher, patcher.attachment, self._unmerged | largest)
-        return True
 
     def _publish_originals(self) -> None:
         """See Note [Takeover]. Replaying a tied weight would untie it, so those are left out."""
@@ -274,14 +242,10 @@ class Session:
                     assert weight.original is not None
                     self._backup[weight.key] = _Backup(weight.original)
 
-    def _guard(self, module: torch.nn.Module, attachment: Attachment) -> None:
+    def _guard(self, module: torch.nn.Module, guard: RoomGuard) -> None:
         self._unguard()
-        for method in attachment.entry_points:
-            if callable(getattr(module, method, None)):
-                guard = RoomGuard(self.model, attachment, method, self.traces)
-                self._guards.append(
-                    Interception(module, method, CapGuard(self.model, method, guard))
-                )
+        for method in entry_points(module):
+            self._guards.append(Interception(module, method, functools.partial(guard, method)))
 
     def _unguard(self) -> None:
         while self._guards:
@@ -337,7 +301,7 @@ class Session:
     def close(self, in_finaliser: bool = False) -> None:
         self.detach(in_finaliser)
         self.model.forget()
-        MANAGER.discard(self.model)
+        self.model.manager.discard(self.model)
         module = self.model.module
         if module is not None and session_of(module) is self:
             del vars(module)[_ATTRIBUTE]

@@ -43,7 +43,7 @@ def plans(config, latent_shape):
     from memory_mode.backend.weights.forms import PLAIN
     from memory_mode.backend.weights.sources import FileSource, Layout, Part
     from memory_mode.backend.weights.weight import WeightSource
-    from memory_mode.nodes.adapter.patching.activations import bytes_before_sampling, with_margin
+    from memory_mode.nodes.adapter.patching.activations import bytes_before_sampling
 
     def in_a_file(bindings, tensor):
         return WeightSource(
@@ -57,12 +57,12 @@ def plans(config, latent_shape):
         unit_size(u, card) for u in Inventory(model, Rules()).survey(Rules(describe=in_a_file))
     ]
     doubled, is_traced = bytes_before_sampling(
-        model, torch.empty(latent_shape, device="meta"), None
+        model, torch.empty(latent_shape, device="meta"), None, "cuda"
     )
     assert is_traced
     activations, results = doubled // 2, []  # one pass at a time, as these models are run
     for gigabytes in (4, 8, 12, 24):
-        room = gigabytes * GB - with_margin(activations) - 400 * MB
+        room = gigabytes * GB - activations * 9 // 8 - 400 * MB
         limits = Limits(Topology.DISCRETE, Limit(None, max(room, 0)), Limit(None, 16 * GB))
         expected = forecast(sizes, make_plan(sizes, Mode.AUTO, limits), card.topology, activations)
         figures = {"kept": expected.device_bytes, "link": expected.link_bytes}

@@ -1,0 +1,178 @@
+"""One pool for each memory. It says how much is free there, and is alone in making room."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
+
+from ..hardware import ram
+from ..hardware.device import Device
+from ..hardware.speeds import link_rate
+from ..planning.plan import Limit, Limits
+from ..planning.policy import AfterUse, Policy
+from ..planning.sizes import GB
+from ..transfer.cleanup import finish_cleanup
+from .holders import Client, Holder
+
+if TYPE_CHECKING:
+    from .manager import MemoryManager
+
+_WORKSPACE_SHARE = 8  # kernels take workspaces that no shape shows, and allocators round
+_CACHE_SHARE = 2  # torch's own allocator keeps blocks that no longer fit, until the card is full
+
+
+class Pool:
+    """The memory of one compute device.
+
+    A model's room is always what is free, plus what it holds, less a headroom: the bytes that
+    must stay free for its activations and for other programs.
+    """
+
+    def __init__(self, manager: MemoryManager, device: Device) -> None:
+        self.manager, self.device = manager, device
+
+    @property
+    def limit(self) -> int | None:
+        """The most that this process is to hold here, while a Memory Budget says so."""
+        budget = self.manager.budget
+        return None if budget is None else budget.limit_of(self.device)
+
+    def within_limit(self, free_bytes: int) -> int:
+        if (limit := self.limit) is None:
+            return free_bytes
+        return min(free_bytes, max(limit - (self.device.allocated_bytes() or 0), 0))
+
+    def free_bytes(self) -> int:
+        finish_cleanup()
+        host = self.manager.host
+        idle = host.idle_bytes(self.device.target) if host else 0
+        return self.within_limit(self.device.free_bytes() + idle)
+
+    def outside_bytes(self) -> int:
+        """What is free on the card beyond the limit."""
+        free = 0 if self.limit is None else self.device.free_bytes()
+        return free - self.within_limit(free)
+
+    def headroom(self, activation_bytes: int | None = None) -> int:
+        """Without a figure for the activations, it guesses one from the device's size."""
+        if activation_bytes is None:
+            total = min(self.device.total_bytes(), self.limit or self.device.total_bytes())
+            return max(total // 10, min(GB, total // 4))
+        host = self.manager.host
+        return activation_bytes + (host.reserved_bytes() if host else 0)
+
+    def with_margin(self, activation_bytes: int) -> int:
+        """The room in which tensors of that many bytes surely fit."""
+        keeps_blocks = self.limit is not None and self.device.caches_whole_blocks
+        share = _CACHE_SHARE if keeps_blocks else _WORKSPACE_SHARE
+        return activation_bytes + activation_bytes // share
+
+    def reserve(self) -> int:
+        """The user's reserve, less what a Memory Budget leaves free in any case."""
+        reserved = self.manager.reserved_device_bytes
+        return reserved and max(reserved - self.outside_bytes(), 0)
+
+    def load_room(self, held_bytes: int) -> int:
+        """Before a model's first call, the room of its activations is free for merging LoRAs."""
+        if self.device.is_cpu:
+            return 0
+        return self.free_bytes() + held_bytes - self.headroom(0) - self.reserve()
+
+    def limits(self, policy: Policy, room: int, held_ram: int) -> Limits:
+        """The policy's budgets in bytes. `auto` stands for `room`, and for the spare RAM."""
+        device, in_ram, room = self.device, self.manager.ram, max(room, 0)
+        reserved = min(self.reserve() * policy.vram_budget.is_auto, room)
+        vram_budget = policy.vram_budget.resolve(device.total_bytes())
+        ram_budget = policy.ram_budget.resolve(ram.total_bytes())
+        ram_room = max(in_ram.free_bytes() + held_ram, 0)
+        return Limits(
+            device.topology,
+            Limit(vram_budget, room - reserved, reserved, is_capped=self.limit is not None),
+            Limit(ram_budget, ram_room, is_capped=in_ram.limit is not None),
+            has_spare_core=device.has_spare_core,
+            keeps_ram_copy=policy.after_use in (AfterUse.KEEP, AfterUse.RAM),
+        )
+
+    def link_rate(self) -> float | None:
+        return link_rate(self.device, self.manager, self.free_bytes())
+
+    def idle(self, but: Collection[Holder] = (), ours_only: bool = False) -> list[Holder]:
+        """Those that could give up memory now, the first to go first."""
+        manager = self.manager
+        holders: Iterable[Holder] = manager.ours() if ours_only else manager.holders()
+        here = (holder for holder in holders if holder.device == self.device and holder not in but)
+        return manager.in_yielding_order(holder for holder in here if holder.evictable_bytes)
+
+    def make_room(
+        self, nbytes: int, spared: Collection[Holder] = (), ours_only: bool = False
+    ) -> int:
+        """Evicts idle models until that many bytes are free. Returns the bytes freed.
+
+        During a call the host's models must stay, since it may be using one beside ours.
+        """
+        device, freed = self.device, 0
+        for holder in self.idle(spared, ours_only):
+            if (missing := nbytes - self.free_bytes()) <= 0:
+                break
+            device.empty_cache()
+            before, reported = device.reserved_bytes(), holder.evict(missing)
+            device.empty_cache()
+            # The driver's figure includes the allocator's rounding, but not all that a host holds.
+            is_measured = device.has_streams and before and holder in self.manager.ours()
+            freed += (before or 0) - (device.reserved_bytes() or 0) if is_measured else reported
+        return freed
+
+
+def ram_by_model(holders: Iterable[Holder]) -> dict[str, int]:
+    """What each holds in RAM, with the copy that its loader keeps."""
+    entries = (holder.stats() for holder in holders)
+    return {e["id"]: (e["held_ram_bytes"] or 0) + (e["host_copy_bytes"] or 0) for e in entries}
+
+
+class RamPool:
+    """The RAM in which weights and pages wait. Only under a Memory Budget do models share it."""
+
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager = manager
+
+    @property
+    def limit(self) -> int | None:
+        budget = self._manager.budget
+        return None if budget is None else budget.ram_limit
+
+    def used_bytes(self) -> int:
+        return sum(ram_by_model(self._manager.holders()).values())
+
+    def free_bytes(self) -> int:
+        """Below zero if the models hold more than the limit."""
+        spare, limit = ram.spare_bytes(), self.limit
+        return spare if limit is None else min(spare, limit - self.used_bytes())
+
+    def _givers(self, taker: Client | None) -> list[Client]:
+        manager, budget = self._manager, self._manager.budget
+        others = (c for c in manager.ours() if budget and c is not taker and c not in budget.in_use)
+        return manager.in_yielding_order(other for other in others if other.releasable_bytes)
+
+    def claimable_bytes(self, client: Client) -> int:
+        """What it may count on besides what is free, and its own."""
+        budget = self._manager.budget
+        promised = budget.promised_bytes(but=client) if budget else 0
+        return sum(other.releasable_bytes for other in self._givers(client)) - promised
+
+    def make_room(
+        self, nbytes: int, taker: Client | None = None, only_finished: bool = False
+    ) -> None:
+        """Idle models give up as little as makes that much free."""
+        for giver in self._givers(taker):
+            missing = nbytes - self.free_bytes()
+            if missing <= 0 or (only_finished and self._manager.urgency(giver)):
+                return
+            giver.release(missing)
+
+    def leave_available(self, nbytes: int, givers: Iterable[Client]) -> None:
+        """These give up as little as leaves that much available, or nothing if all would not do."""
+        idle = self._manager.in_yielding_order(giver for giver in givers if giver.releasable_bytes)
+        if idle and nbytes <= ram.available_bytes() + sum(giver.releasable_bytes for giver in idle):
+            for giver in idle:
+                if (missing := nbytes - ram.available_bytes()) > 0:
+                    giver.release(missing)

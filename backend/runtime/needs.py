@@ -1,0 +1,76 @@
+"""What a model's calls take on the device besides its weights, by the kind of call."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+_MOST_KINDS = 64
+_DEEPEST = 6  # of containers in a call's arguments
+
+
+class Evidence(Enum):
+    """What a need's figure rests on."""
+
+    NONE = auto()
+    """Nothing, or a guess."""
+
+    TRACE = auto()
+    """A run on shapes, which misses what patches and custom kernels allocate."""
+
+    MEASUREMENT = auto()
+    """A watched call."""
+
+    SHORTAGE = auto()
+    """A call that took more than it was left, so the figure is only a lower bound."""
+
+
+@dataclass
+class Need:
+    """What calls of one kind, such as steps at one resolution, take with nothing paged."""
+
+    nbytes: int = 0  # it never falls once it is measured, since a step cache makes some steps cheap
+    evidence: Evidence = Evidence.NONE
+    is_traced: bool = False  # that has been tried
+    traced_bytes: int = 0
+    is_compiled: bool = False  # a watched call met compiled code
+    spare_bytes: int = 0  # when it pages: what saves more transfers if it holds weights,
+    spare_of: int = 0  # out of this room
+
+    def measure(self, nbytes: int, at_least: int = 0) -> None:
+        earlier = self.nbytes if self.evidence is Evidence.MEASUREMENT else 0
+        self.nbytes, self.evidence = max(nbytes, earlier, at_least), Evidence.MEASUREMENT
+
+    def exceed(self, nbytes: int) -> None:
+        self.nbytes, self.evidence = max(self.nbytes, nbytes), Evidence.SHORTAGE
+
+    def is_divided(self, room: int) -> bool:
+        return abs(room - self.spare_of) <= room // 16
+
+
+class Needs:
+    """The needs of the latest kinds of call."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[Hashable, Need] = {}
+
+    def of(self, kind: Hashable) -> Need:
+        need = self._by_kind[kind] = self._by_kind.pop(kind, Need())
+        if len(self._by_kind) > _MOST_KINDS:
+            del self._by_kind[next(iter(self._by_kind))]
+        return need
+
+
+def kind_of(value: Any, depth: int = _DEEPEST) -> Hashable:
+    """Equal for arguments of the same shapes, lengths and classes."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype
+    if depth and isinstance(value, Mapping):
+        return frozenset((key, kind_of(item, depth - 1)) for key, item in value.items())
+    if depth and isinstance(value, list | tuple):
+        return tuple(kind_of(item, depth - 1) for item in value)
+    return type(value).__qualname__

@@ -1,0 +1,119 @@
+"""Keeps the host's work on the device inside the budget where it is no call into a model.
+
+That is a node that moves a batch of images there, a preview between two steps, or a T2I adapter.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import comfy.controlnet
+import latent_preview
+import torch
+
+import nodes as stock
+
+from ....backend.manager.labels import Label
+from ....backend.manager.manager import UNLIMITED
+from ....backend.monitor.budget import BudgetAccount
+from ....backend.paging.mode import THREAD
+from ....backend.runtime.call import Call
+from ....backend.runtime.dividing import make_room, most_room, room_now
+from ....backend.runtime.inventory import Rules
+from ....backend.runtime.needs import Evidence, Needs, kind_of
+from ....backend.runtime.serving import ManagedModel
+from ..monitoring.prompts import node_of
+from ..patching.refusals import refusing_beyond_budget
+from ..patching.while_paging import pageable_host
+from .wrapping import wrapped
+
+_IMAGES_FEARED = 64  # a node's temporaries, as a multiple of the images that it is given
+
+
+class Bounding:
+    """Runs such work as a call into a model that has no weights."""
+
+    def __init__(self) -> None:
+        self._needs = Needs()
+
+    @contextlib.contextmanager
+    def around_node(self, account: BudgetAccount, graph: Any, node_id: str) -> Iterator[None]:
+        """Another pack's node is only measured, as its code may not bear being watched."""
+        name, title = graph.get_node(node_id)["class_type"], str(node_of(graph, node_id))
+        node_class = stock.NODE_CLASS_MAPPINGS[name]
+        is_the_hosts = not getattr(node_class, "RELATIVE_PYTHON_MODULE", "").startswith("custom_")
+        method = "execute" if hasattr(node_class, "define_schema") else node_class.FUNCTION
+
+        def node(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            images = sum(value.nbytes for value in kwargs.values() if torch.is_tensor(value))
+            if (feared := _IMAGES_FEARED * images) <= room_now(account.pool):
+                return original(*args, **kwargs)
+            numbers = tuple(value for value in kwargs.values() if isinstance(value, int))
+            models = tuple(id(v) for v in kwargs.values() if hasattr(v, "__dict__"))
+            kind = name, kind_of(kwargs), numbers, models
+            return self._run(account, title, kind, feared, lambda: original(*args, **kwargs))
+
+        def part(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+            tensors = [value for value in args if torch.is_tensor(value)]
+            model = getattr(owner, "t2i_model", None)
+            kind = kind_of((owner, tensors)), id(model)
+            work = functools.partial(original, owner, *args, **kwargs)
+            return self._run(account, title, kind, UNLIMITED, work)
+
+        with contextlib.ExitStack() as stack:
+            enter, function = stack.enter_context, vars(node_class).get(method)
+            plain = function.__func__ if isinstance(function, classmethod) else function
+            enter(wrapped(comfy.controlnet.T2IAdapter, "get_control", part))
+            enter(wrapped(latent_preview.TAESDPreviewerImpl, "decode_latent_to_preview", part))
+            enter(wrapped(latent_preview.TAEHVPreviewerImpl, "decode_latent_to_preview", part))
+            # Asynchronous nodes share this thread, and would watch each other.
+            if (
+                is_the_hosts
+                and inspect.isfunction(plain)
+                and not inspect.iscoroutinefunction(plain)
+            ):
+                enter(wrapped(node_class, method, node))
+            yield
+
+    def _run(
+        self,
+        account: BudgetAccount,
+        title: str,
+        kind: Hashable,
+        feared: int,
+        work: Callable[[], Any],
+    ) -> Any:
+        if THREAD.pager is not None:
+            return work()
+        pool, module = account.pool, torch.nn.Module()
+        model = ManagedModel(module, pool, Label(title), Rules())
+
+        def decide(call: Call) -> None:
+            call.need, call.may_page = self._needs.of(kind), True
+            wanted = pool.with_margin(call.need.nbytes)
+            # An adapter does nothing outside its range of steps.
+            is_measured = call.need.evidence is Evidence.MEASUREMENT and (
+                wanted or feared < UNLIMITED
+            )
+            if wanted <= most_room(model):
+                make_room(model, pool.headroom(wanted) if wanted else 0)
+            if call.can_watch and (wanted if is_measured else feared) > room_now(pool):
+                call.watch()
+
+        call = Call(model)
+        try:
+            with (
+                refusing_beyond_budget(call, "forward", (), {}),
+                call.running((), decide),
+                pageable_host() if THREAD.pager else contextlib.nullcontext(),
+            ):
+                return work()
+        finally:
+            model.paging.end_use()
+            pool.manager.discard(model)
+            if inexact := model.paging.inexact:
+                account.inexact[title] = inexact
