@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 from ..hardware.device import Device
 from ..paging.mode import THREAD
 from ..paging.pager import FixedRoom
-from ..planning.policy import Policy
+from ..planning.policy import Mode, Policy
 from ..runtime.call import Call
 from ..runtime.dividing import make_room
 from ..runtime.interception import Interception, has_method
@@ -40,7 +40,7 @@ class _Entry:
 
     def __init__(self, model: ManagedModel, moves_inputs: bool) -> None:
         self.model, self._moves_inputs = model, moves_inputs
-        self._need, self._size = Need(), 0
+        self._need, self._last = Need(), (0, list[int]())
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         model = self.model
@@ -49,9 +49,12 @@ class _Entry:
 
         inputs = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
         size = sum(tensor.numel() for tensor in inputs)
-        if size < self._size:  # what a large call taught would only slow a smaller one
+        numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int)]
+        must_fit = model.policy.mode in (Mode.RESIDENT, Mode.SWAP)
+        # What a large call taught would only slow a smaller one, or bar a model that must fit.
+        if size < self._last[0] or (must_fit and (size, numbers) != self._last):
             self._need = Need()
-        self._size = size
+        self._last = size, numbers
         try:
             with Call(model).running(inputs, self._decide):
                 if self._moves_inputs:

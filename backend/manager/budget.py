@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import BudgetError
 from ..hardware.device import Device
@@ -39,6 +40,8 @@ class PromptBudget:
         # that has yet to load is promised that much RAM.
         self.in_use: weakref.WeakKeyDictionary[Client, int] = weakref.WeakKeyDictionary()
         self.upcoming: Sequence[str] = ()  # the ids of the models still needed, the soonest first
+        # What the models that have yet to run will ask of a pool, for a refusal's offer.
+        self.foresee: Callable[[Any], Sequence[Any]] = lambda pool: ()
         self.moving = threading.RLock()  # keeps reading ahead out of the way of every other move
 
     def limit_of(self, device: Device) -> int | None:

@@ -160,12 +160,6 @@ class BudgetAccount:
             f"{name} held {format_size(nbytes)} of {memory.upper()} that Memory Mode cannot move."
             for (name, memory), nbytes in self._beyond.items()
         ]
-        if any(name.startswith(_LOADER) for name, _ in self._beyond):
-            lines.append(
-                "ComfyUI's loaders keep no copy of a safetensors file opened under a RAM budget. "
-                'If one ran before there was one, choose "Unload Models and Execution Cache" in '
-                "the Edit menu."
-            )
         return lines
 
 

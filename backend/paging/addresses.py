@@ -224,20 +224,23 @@ def unwatched(call: Callable[..., Any], *args: Any) -> Any:
 @contextlib.contextmanager
 def watching_addresses(keeper: Keeper) -> Iterator[None]:
     """On this thread. A profiler that is running keeps its hook, which cannot be shared."""
-    thread, is_profiled = threading.get_ident(), sys.getprofile() is not None
+    thread, hook = threading.get_ident(), sys.getprofile()
     with _lock:
         if not _keepers:
             for name in (name for name in _PATCHES if hasattr(torch.Tensor, name)):
                 _patch(name, _PATCHES[name])
-        _keepers[thread] = keeper
+        outer, _keepers[thread] = _keepers.get(thread), keeper
     try:
-        if not is_profiled:
+        if hook is None or hook is _NO_HOOK or getattr(hook, "__module__", None) == __name__:
             sys.setprofile(_profile_hook(keeper))
         yield
     finally:
-        if not is_profiled:
-            sys.setprofile(None)
+        if sys.getprofile() is not hook:
+            sys.setprofile(hook)
         with _lock:
-            del _keepers[thread]
+            if outer is not None:
+                _keepers[thread] = outer
+            else:
+                del _keepers[thread]
             if not _keepers:
                 _undo.close()

@@ -95,14 +95,12 @@ class Recording(TorchDispatchMode):
             dead.storage = None
             self._ran[-1].freed.append(dead.id)
 
-    def least_room(self, is_exact: bool = False) -> int:
-        """Within a sixteenth, the least in which each operation fits whole or in pieces."""
+    def least_room(self, suits: Callable[[PagingForecast], bool]) -> int:
+        """Within a sixteenth, the least room whose paging suits the caller."""
         fails, fits = self.peak_bytes // 256, self.peak_bytes
         while fits - fails > fits // 16 + 1:
             middle = math.isqrt(fails * fits) + 1
-            paged = self.forecast(middle)
-            has_failed = paged.too_large or (is_exact and not all(paged.split.values()))
-            fails, fits = (middle, fits) if has_failed else (fails, middle)
+            fails, fits = (fails, middle) if suits(self.forecast(middle)) else (middle, fits)
         return fits
 
     def forecast(self, room: int) -> PagingForecast:

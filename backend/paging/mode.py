@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.overrides import has_torch_function
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..errors import UnsupportedError
 from ..planning.sizes import format_size
@@ -138,6 +138,17 @@ def paging(pager: Pager, room: Room, is_moving_weights: Callable[[], bool]) -> I
                 format_size(stranded),
                 pager.device.target,
             )
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """This thread's pager sees nothing inside, which must therefore touch none of its tensors."""
+    pager, THREAD.pager = THREAD.pager, None
+    try:
+        with _disable_current_modes() if pager else contextlib.nullcontext():
+            yield
+    finally:
+        THREAD.pager = pager
 
 
 def inexact_note(names: list[str]) -> str:

@@ -52,6 +52,11 @@ def smallest_device_bytes(units: Sequence[UnitSize], merges_first: bool = False)
     return min(streaming, sum(unit.kept for unit in units)) + _work_bytes(units, merges_first)
 
 
+def smallest_ram_bytes(units: Sequence[UnitSize], topology: Topology) -> int:
+    nothing = Limit(None, 0)
+    return make_plan(units, Mode.STREAM, Limits(topology, nothing, nothing)).total_ram_bytes
+
+
 def _dequantized_bytes(units: Sequence[UnitSize]) -> int:
     return max((unit.dequantized for unit in units), default=0)
 
@@ -213,6 +218,9 @@ class _Planner:
             causes[unit.unfiled.value] += unit.owned * in_ram
         if not self.must_fit and (self.shares_ram or not in_ram):
             causes["buffers and other tensors that cannot be streamed"] = self.fixed
+        if self.shares_ram or not in_ram:
+            merges = (unit.work for unit in self.units if unit.patched and not unit.dequantized)
+            causes["the temporaries that merge its LoRAs"] = max(merges, default=0)
         large = [f"{format_size(n)} of {why}" for why, n in causes.most_common() if 4 * n >= least]
         return f" That much is needed to hold {', and '.join(large)}." if large else ""
 

@@ -113,6 +113,7 @@ class Call:
             # Windows lets an allocation spill into RAM instead of failing, and a budget is no wall.
             device.empty_cache()
             self.need.exceed(taken)
+            make_room(model, model.pool.headroom(taken) + reserves)
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:

@@ -178,18 +178,20 @@ class Model:
 
     def check(self, policy: Policy, rules: Rules | None = None) -> Plan:
         """Refuses budgets that are too small. Moves nothing."""
-        sizes = self.inventory.sizes if rules is None else self._survey(policy, rules).values()
-        return make_plan(list(sizes), policy.mode, self._limits_for(policy, None))
+        sizes = self.inventory.sizes if rules is None else self.sizes_under(policy, rules)
+        return make_plan(sizes, policy.mode, self._limits_for(policy, None))
 
-    def _survey(self, policy: Policy, rules: Rules) -> dict[Unit, UnitSize]:
+    def sizes_under(self, policy: Policy, rules: Rules) -> list[UnitSize]:
         units = self.inventory.survey(replace(rules, options=Options.of(policy, self.device)))
-        return {unit: unit_size(unit, self.device) for unit in units}
+        return [unit_size(unit, self.device) for unit in units]
 
     def _limits_for(self, policy: Policy, room: int | None) -> Limits:
         if room is None:
             return self.pool.limits(policy, UNLIMITED, UNLIMITED)
         limits = self._shared_limits(policy, room)
-        if pages := max(self.paging.ram_reserve, self.paging.ram_bytes):
+        patches = self.inventory.rules.patches.values()
+        merging = max((patch.paged_bytes for patch in patches), default=0)
+        if pages := max(self.paging.ram_reserve, self.paging.ram_bytes) + merging:
             ram = Limit(limits.ram.budget, max(limits.ram.usable - pages, 0))
             limits = replace(limits, ram=ram)
         return replace(limits, load_bytes=self.pool.load_room(self.held_bytes))

@@ -11,8 +11,8 @@ from ..errors import BudgetError
 from ..hardware.ram import OutOfRamError
 from ..manager.events import Cause, Why, because, current_cause
 from ..manager.manager import UNLIMITED
-from ..planning.plan import Buffers, Limit, Limits, Plan, Topology
-from ..planning.planner import make_plan, smallest_device_bytes
+from ..planning.plan import Buffers, Limit, Plan, Topology
+from ..planning.planner import smallest_device_bytes, smallest_ram_bytes
 from ..planning.policy import AfterUse, Mode
 from ..planning.streaming import spread
 from ..weights.units import Unit
@@ -65,9 +65,7 @@ class YieldingModel(Model):
 
     @property
     def least_ram_bytes(self) -> int:
-        nothing = Limit(None, 0)
-        limits = Limits(self.device.topology, nothing, nothing)
-        return make_plan(self.inventory.sizes, Mode.STREAM, limits).total_ram_bytes
+        return smallest_ram_bytes(self.inventory.sizes, self.device.topology)
 
     def ram_for_pages(self) -> int:
         """What its weights leave of its RAM."""
@@ -83,6 +81,10 @@ class YieldingModel(Model):
         """Counts that much RAM for its pages, before they take it."""
         with self._taking_ram(nbytes - self.paging.ram_bytes):
             self.meter.hold("pages", ram=nbytes)
+
+    def hold_merge_pages(self, nbytes: int) -> None:
+        with self._taking_ram():
+            self.meter.hold("merge pages", ram=nbytes)
 
     def _if_idle(self, action: Callable[[], int]) -> int:
         """Never waits, so that models which want each other's memory cannot deadlock."""

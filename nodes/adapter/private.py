@@ -16,9 +16,6 @@ TESTED_VERSIONS = "0.20.1 to 0.33.0"
 # Dynamic VRAM's handles on a layer; while they are visible, the host pages that layer itself.
 DYNAMIC_LAYER_STATE = ("_v", "_v_block")
 
-# Every look-up in the node cache passes through one of these.
-CACHE_LOOK_UPS = ("_get_immediate", "get_local")
-
 # Without one of these the pack cannot be imported, so ComfyUI starts without it.
 NEEDED_TO_START = {
     "comfy.cli_args": ("args",),
@@ -108,7 +105,6 @@ NEEDED_FOR_BUDGET = {
     "comfy.controlnet": ("T2IAdapter.get_control",),
     "comfy.utils": ("load_torch_file",),
     "latent_preview": ("TAEHVPreviewerImpl", "TAESDPreviewerImpl"),
-    "comfy_execution.caching": tuple(f"BasicCache.{name}" for name in CACHE_LOOK_UPS),
     "comfy_execution.graph": ("ExecutionList.ux_friendly_pick_node",),
 }
 
@@ -174,8 +170,3 @@ def dynamic_patchers(module: torch.nn.Module) -> set[int]:
 def is_gguf_patcher(patcher: Any) -> bool:
     """ComfyUI-GGUF's own `load` only tidies up after the host's."""
     return hasattr(patcher, "patch_on_device") and hasattr(patcher, "mmap_released")
-
-
-def cache_place(cache: Any, node_id: str) -> tuple[dict[Any, Any], Any]:
-    """The table of one of the host's node caches, and the node's key in it."""
-    return cache.cache, cache.cache_key_set.get_data_key(node_id) if cache.initialized else None

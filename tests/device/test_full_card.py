@@ -64,24 +64,24 @@ def test_auto_streams_a_model_that_the_card_has_no_room_for(gpu, case, fill):
     assert handle.stats()["effective_mode"] in ("stream", "layer")
 
 
-def test_a_call_that_runs_out_is_redone_and_the_next_does_not_fail(gpu, case, fill, caplog):
+def test_after_a_call_that_runs_out_the_next_has_more_room(gpu, case, fill):
     module, x, want = case
     memory_mode.manage(module, mode="auto", device=gpu.device).load()
     module(x)
     fill(2)
-    assert torch.equal(module(x, 6).cpu(), want)
-    assert "running that again" in caplog.text
-    caplog.clear()
-    assert torch.equal(module(x, 6).cpu(), want)
-    assert "running that again" not in caplog.text
+    with pytest.raises(torch.OutOfMemoryError, match="Run it again"):
+        module(x, 4)
+    assert torch.equal(module(x, 4).cpu(), want)
 
 
 def test_activations_that_cannot_fit_fail_clearly_and_the_next_call_works(gpu, case, fill):
     module, x, want = case
     memory_mode.manage(module, mode="auto", device=gpu.device).load()
     fill(2)
-    with pytest.raises(torch.OutOfMemoryError, match="activations alone"):
-        module(x, 2 * DEPTH)
+    for _ in range(DEPTH):
+        with pytest.raises(torch.OutOfMemoryError) as failure:
+            module(x, 2 * DEPTH)
+    assert "activations alone" in str(failure.value)
     assert torch.equal(module(x).cpu(), want)
 
 

@@ -2,16 +2,13 @@ import pytest
 import torch
 
 import memory_mode
-from memory_mode.backend.runtime.unchanged import Unchanged
 from support.models import LAYER_BYTES, Stack, inputs, managed, seeded
-
-ALLOCATORS_OWN = "^(sim out of memory|CUDA out of memory|Allocation on device)"
 
 
 class Hungry(Stack):
     """Draws noise, then needs `layers` layers' worth of activations."""
 
-    def forward(self, x, layers, cache=None):
+    def forward(self, x, layers):
         x = super().forward(x + torch.randn(x.shape).to(x.device))
         return x + torch.zeros(layers * LAYER_BYTES // 4 + 1, device=x.device)[0]
 
@@ -28,33 +25,33 @@ def full(gpu, machine):
         yield module, handle, want
 
 
-def test_the_call_is_redone_with_the_same_output_and_the_next_does_not_fail(gpu, full, caplog):
-    module, _, want = full
-    assert torch.equal(module(inputs(gpu.device), 9).cpu(), want)
-    assert "running that again" in caplog.text
-    caplog.clear()
-    module(inputs(gpu.device), 9)
-    assert "running that again" not in caplog.text
+def until_it_fits(module, *args):
+    """The result, and how many calls ran out before it."""
+    for failures in range(12):
+        torch.manual_seed(1)
+        try:
+            return module(*args).cpu(), failures
+        except torch.OutOfMemoryError as error:
+            if "Run it again" not in str(error):
+                raise
+    raise AssertionError("it never fitted")
 
 
-def test_it_fails_clearly_only_when_the_activations_alone_do_not_fit(gpu, full):
+def test_a_call_that_runs_out_is_not_repeated_and_the_next_has_more_room(gpu, full):
     module, _, want = full
-    assert torch.equal(module(inputs(gpu.device), 15).cpu(), want)
+    calls = []
+    module.layers[0].register_forward_pre_hook(lambda *_: calls.append(None))
+    got, failures = until_it_fits(module, inputs(gpu.device), 5)
+    assert torch.equal(got, want) and (failures, len(calls)) == (1, 2)
+    assert until_it_fits(module, inputs(gpu.device), 5)[1] == 0
+
+
+def test_it_says_so_when_the_activations_alone_do_not_fit(gpu, full):
+    module, _, want = full
+    assert torch.equal(until_it_fits(module, inputs(gpu.device), 15)[0], want)
     with pytest.raises(torch.OutOfMemoryError, match="activations alone") as failure:
-        module(inputs(gpu.device), 17)
+        until_it_fits(module, inputs(gpu.device), 17)
     assert isinstance(failure.value, memory_mode.MemoryModeError)
-
-
-def test_a_call_that_may_have_changed_a_cache_is_not_redone(gpu, full):
-    with pytest.raises(torch.OutOfMemoryError, match=ALLOCATORS_OWN):
-        full[0](inputs(gpu.device), 9, cache=object())
-
-
-def test_a_call_that_changed_its_input_is_not_redone(gpu, full):
-    full[0].layers[0].register_forward_pre_hook(lambda *_: (x.mul_(2), None)[1])
-    with torch.inference_mode(), pytest.raises(torch.OutOfMemoryError, match=ALLOCATORS_OWN):
-        x = inputs(gpu.device, rows=8)
-        full[0](x, 9)
 
 
 def test_the_plain_error_that_mps_raises_counts_too(gpu, full):
@@ -65,47 +62,22 @@ def test_the_plain_error_that_mps_raises_counts_too(gpu, full):
         raise RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)")
 
     hook = module.layers[3].register_forward_pre_hook(fail_once)
-    assert torch.equal(module(inputs(gpu.device), 0).cpu(), want)
-
-
-WRITES = {
-    "doubled": (lambda: torch.randn(4, 32, 32), lambda x: x.mul_(2)),
-    "negated": (lambda: torch.randn(4, 127, 32).bfloat16(), lambda x: x.neg_()),
-    "one channel halved": (lambda: torch.randn(4, 32, 32), lambda x: x[1].div_(2)),
-    "reordered": (lambda: torch.randn(2, 2048), lambda x: x.copy_(x.flip(0))),
-    "mask inverted": (lambda: torch.ones(32, 32, dtype=torch.bool), lambda x: x.logical_not_()),
-    "no dimensions": (lambda: torch.tensor(0.5).double(), lambda x: x.add_(1)),
-    "complex": (lambda: torch.randn(6, 8, dtype=torch.complex128), lambda x: x.mul_(2)),
-}
-
-
-@torch.inference_mode()
-def test_a_write_to_an_inference_tensor_is_seen(gpu):
-    for name, (build, change) in WRITES.items():
-        x = build().to(gpu.device).transpose(0, -1)
-        unchanged = Unchanged([torch.ones(3), x, torch.ones(0), torch.ones(2, device="meta"), name])
-        assert unchanged, name
-        change(x)
-        assert not unchanged, name
-
-
-@torch.inference_mode()
-def test_an_input_that_cannot_be_summed_counts_as_changed():
-    assert not Unchanged([torch.eye(2).to_sparse()])
+    got, failures = until_it_fits(module, inputs(gpu.device), 0)
+    assert torch.equal(got, want) and failures == 1
 
 
 @torch.no_grad()
 def test_one_call_that_ran_out_does_not_bar_a_resident_model(gpu, machine):
     machine.capacity = 18 * LAYER_BYTES
     module, handle = managed(seeded(Hungry), gpu.device, "resident")
-    module(inputs(gpu.device), 10)
+    until_it_fits(module, inputs(gpu.device), 10)
     module(inputs(gpu.device), 0)
     assert handle.stats()["device_bytes"] == handle.stats()["total_bytes"]
 
 
 def test_a_smaller_call_takes_back_the_room_that_a_large_one_needed(gpu, full):
     module, handle, _ = full
-    module(inputs(gpu.device, rows=8), 14)
+    until_it_fits(module, inputs(gpu.device, rows=8), 14)
     squeezed = handle.stats()["device_bytes"]
     module(inputs(gpu.device, rows=4), 0)
     assert handle.stats()["device_bytes"] > squeezed + 6 * LAYER_BYTES

@@ -1,22 +1,16 @@
 """LoRAs on every kind of weight, also where there is no room to merge them."""
 
+import re
+
 import pytest
-import torch
 
 from memory_mode.backend.planning.sizes import MB
 from support.fixtures import thorough
 from support.server import Graph, PromptError
-from support.workflows import NONCES, budgeted, model_chain, sample, sampled, scenario
+from support.workflows import NONCES, model_chain, sample, sampled, scenario
 
 ONE_STEP = {"steps": 1}
-NOTE = "can change the last bits"
 FORMATS = ["flux_int8", "wan_int8", *map(thorough, ("flux_rotated", "flux_nvfp4", "flux_mxfp8"))]
-
-
-def latent(server, name, policy=None, **chain):
-    graph = Graph()
-    value = sample(graph, model_chain(graph, name, policy, **chain), name, **ONE_STEP)
-    return torch.tensor(scenario(server, "values", graph, value=value))
 
 
 @pytest.mark.parametrize("server", ["cpu", thorough("sim")])
@@ -38,39 +32,23 @@ def test_int8_weights_are_merged_although_the_lora_was_to_run_beside_them(cpu):
 
 
 @pytest.mark.parametrize("name", ["flux", "flux_int8", thorough("flux_fp8")])
-def test_a_lora_with_no_room_to_merge_is_applied_at_each_step_and_the_node_says_so(sim, name):
-    plain, want = latent(sim, name), latent(sim, name, before=1.0)
-    got = latent(sim, name, {"mode": "auto", "vram_budget": "1.2 MB"}, on_demand=True, after=1.0)
-    entry = sim.entry(name)
-    assert (got - want).norm() < 0.3 * (plain - want).norm()
-    assert NOTE in entry["reason"] and NOTE in sim.log() and entry["peak_device_bytes"] <= 1.2 * MB
-    assert latent(sim, name, {"mode": "auto"}, on_demand=True, after=1.0).equal(want)
-    assert NOTE not in sim.entry(name)["reason"]
+def test_a_budget_with_no_room_to_merge_is_refused_with_one_that_gives_stocks_bits(sim, name):
+    def run(budget):
+        policy = {"mode": "auto", "vram_budget": budget}
+        return sampled(sim, name, policy, ONE_STEP, on_demand=True, after=1.0)
 
-
-@pytest.mark.parametrize(("mode", "times"), [("layer", 1), thorough("stream", 6)])
-def test_running_out_for_a_moment_is_no_reason_to_merge_less(sim, mode, times):
-    def run(policy, fault=None):
-        graph = budgeted("auto", "16 MB") if policy else Graph()
-        model = model_chain(graph, "flux", policy, after=1.0)
-        if fault:
-            model = graph.add("ProbeFault", model=model, fault=fault, nonce=next(NONCES))
-        return sim.digests(graph, sample(graph, model, steps=2, cfg=1.0))
-
-    want = run(None)
-    sim.unload(forget=False)  # the loader's copy stays, and leaves no RAM for merged weights
-    sim.call("machine", capacity=14 * MB)
-    for _ in range(times):  # each leaves the weights less room
-        assert run({"mode": mode, "ram_budget": "1.6 MB"}, "run_out_once") == want
-    assert run({"mode": "disk", "ram_budget": "1.6 MB"}) == want
-    assert scenario(sim, "has_run_out")
+    with pytest.raises(PromptError, match="merge its LoRAs") as refusal:
+        run("300 KB")
+    offer = re.search(r"that works is ([\d.]+ .B)", refusal.value.message)[1]
+    assert run(offer) == run("1.2 MB") == sampled(sim, name, sampler=ONE_STEP, before=1.0)
 
 
 def test_running_out_of_memory_names_the_model_that_took_the_room(sim):
     sim.call("machine", capacity=80 * MB)
     graph = Graph()
     first = sample(graph, model_chain(graph, "flux_deep"), **ONE_STEP)
-    model = graph.add("ProbeAfter", value=model_chain(graph, "flux", {"mode": "auto"}), after=first)
+    least = {"mode": "layer", "vram_budget": "1.2 MB"}
+    model = graph.add("ProbeAfter", value=model_chain(graph, "flux", least), after=first)
     model = graph.add("ProbeFault", model=model, fault="always_run_out", nonce=next(NONCES))
     with pytest.raises(PromptError, match=r"MB went to flux_deep\.safetensors") as failure:
         sim.digests(graph, sample(graph, model))

@@ -8,7 +8,7 @@ import pytest
 from memory_mode.backend.planning.sizes import KB, MB
 from support import paged_prompts
 from support.server import Graph
-from support.workflows import NONCES, model_chain, sample, sampled, scenario
+from support.workflows import model_chain, sample, sampled, scenario
 
 LOADERS = {
     "MemoryModeCheckpointLoader": {"ckpt_name": "sd15.safetensors"},
@@ -43,16 +43,6 @@ def test_a_kernel_that_takes_addresses_leaves_nothing_outside_the_budget(newer):
     used, entry = newer.call("recount", collect=True)["used"], newer.entry("wan")
     assert used - unloaded == pytest.approx(entry["held_device_bytes"], abs=16 * KB)
     assert entry["peak_device_bytes"] <= budget
-
-
-def test_a_step_is_redone_beside_the_allocation_compiler(newer):
-    want, logged, graph = sampled(newer, "flux_deep"), len(newer.log()), Graph()
-    newer.unload()
-    model = model_chain(graph, "flux_deep", {"mode": "auto"})
-    fault = "another_program_takes_memory"
-    model = graph.add("ProbeFault", model=model, fault=fault, nonce=next(NONCES))
-    assert newer.digests(graph, sample(graph, model)) == [want]
-    assert "running that again" in newer.log()[logged:]
 
 
 def test_the_allocation_compilers_pages_count_as_room_for_activations(newer):

@@ -170,15 +170,18 @@ def test_after_a_fault_in_a_block_the_next_run_is_equal_and_unloading_frees_all(
     assert sampled(sim, "flux", policy, on_demand=True, before=1.0) == want
 
 
-def test_a_step_that_runs_out_of_memory_is_redone_with_fewer_weights(sim):
+def test_a_step_that_runs_out_of_memory_is_not_repeated_and_the_next_run_fits(sim):
+    def run(fault):
+        graph = Graph()
+        model = model_chain(graph, "flux_deep", {"mode": "auto"})
+        model = graph.add("ProbeFault", model=model, fault=fault, nonce=next(NONCES))
+        return sim.digests(graph, sample(graph, model))
+
     want = sampled(sim, "flux_deep")
     sim.unload()
-    graph = Graph()
-    model = model_chain(graph, "flux_deep", {"mode": "auto"})
-    fault = "another_program_takes_memory"
-    model = graph.add("ProbeFault", model=model, fault=fault, nonce=next(NONCES))
-    assert sim.digests(graph, sample(graph, model)) == [want]
-    assert "ran out of device memory" in sim.log()
+    with pytest.raises(PromptError, match="Run it again"):
+        run("another_program_takes_memory")
+    assert run("nothing") == [want]
 
 
 def test_when_our_node_goes_the_stock_model_is_the_hosts_again(sim):
@@ -192,17 +195,18 @@ def test_when_our_node_goes_the_stock_model_is_the_hosts_again(sim):
 
 @pytest.mark.parametrize("mode", ["resident", "disk"])
 def test_a_lora_whose_merge_runs_out_of_memory_is_never_left_out(sim, mode):
-    """Stock logs that error and samples on. In `disk` the merge is part of a step, and redone."""
+    """Stock logs that error and samples on. In `disk` the merge is part of a step."""
     want = sampled(sim, sampler=ONE_STEP, before=1.0)
     policy = {"mode": mode} | ({"vram_budget": "5 MB"} if mode == "disk" else {})
     if mode == "disk":  # so that only streamed weights are left to merge
         sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
     sim.call("plant", name="failing_product", nth=1)
     try:
-        got = sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
+        with pytest.raises(PromptError, match="memory"):
+            sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0)
     finally:
         assert sim.call("plant")["failures"] == 1
-    assert got == want
+    assert sampled(sim, "flux", policy, ONE_STEP, on_demand=True, after=1.0) == want
 
 
 def test_a_stock_model_that_the_host_unloaded_between_prompts_can_be_taken_over(sim):

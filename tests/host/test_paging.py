@@ -53,17 +53,19 @@ def test_half_of_stocks_peak_gives_stocks_bits(sim, family):
     assert sim.stats()["ram"]["pinned_bytes"] == sim.call("machine")["pinned"]
 
 
-def test_a_step_that_fits_runs_no_hook(sim):
+def test_a_step_that_clearly_fits_or_was_measured_runs_no_hook(sim):
     want, peak = on_stock(sim, "wan")
-    on_empty_device(sim, peak // 2, lambda: sampled(sim, "wan", AUTO))
-    paged, check = our_entry(sim)["paged_bytes"], patched("ProbeFault", fault="expect_no_paging")
+    check, plain = (patched("ProbeFault", fault=name) for name in ("expect_no_paging", "nothing"))
+    assert on_empty_device(sim, 2 * peak, lambda: sampled(sim, "wan", AUTO, patch=check))[0] == want
+    sim.unload()
     sim.call("machine", capacity=peak * 9 // 10, activation_bytes=peak // 2)  # weights must yield
-    assert sampled(sim, "wan", AUTO, patch=check) == want
-    assert our_entry(sim)["paged_bytes"] == paged and our_entry(sim)["split_operations"] == []
+    for patch in (plain, check):
+        assert sampled(sim, "wan", AUTO, patch=patch) == want
+        assert our_entry(sim)["paged_bytes"] == 0 and our_entry(sim)["split_operations"] == []
 
 
 @pytest.mark.thorough
-def test_a_step_that_runs_out_unforeseen_is_redone_paged_with_its_controlnet(sim):
+def test_a_watched_step_goes_on_with_its_controlnet_when_the_card_fills(sim):
     def run(policy, fault):
         graph = Graph()
         given = workflows.inputs(graph, "1 4 24 32")
@@ -74,9 +76,9 @@ def test_a_step_that_runs_out_unforeseen_is_redone_paged_with_its_controlnet(sim
         latent = workflows.sample(graph, model, cfg=1.0, steps=1, positive=positive, given=given)
         return sim.digests(graph, latent)
 
-    want, _ = on_empty_device(sim, 1 << 31, lambda: run(None, "nothing"))
+    want, peak = on_empty_device(sim, 1 << 31, lambda: run(None, "nothing"))
     policy = {"mode": "stream", "vram_budget": "12 MB"}
-    assert on_empty_device(sim, 1 << 31, lambda: run(policy, "fill_the_device"))[0] == want
+    assert on_empty_device(sim, peak // 2, lambda: run(policy, "fill_the_device"))[0] == want
     assert our_entry(sim)["paged_bytes"] > 0
 
 
@@ -92,7 +94,7 @@ def test_a_patched_step_that_runs_out_unforeseen_works_when_it_is_queued_again(s
     sim.unload()
     sim.call("machine", capacity=peak * 9 // 10, activation_bytes=MB // 16)
     policy = {"mode": "stream", "vram_budget": "4 MB"}
-    with pytest.raises(PromptError, match="Queue the prompt again"):
+    with pytest.raises(PromptError, match="Run it again"):
         sampled(sim, "wan", policy, **PATCHED)
     assert sampled(sim, "wan", policy, **PATCHED) == want
 
@@ -277,12 +279,13 @@ def test_where_allocations_spill_a_step_pages_if_it_can_and_spills_if_not(
         server.call("machine", skips_downloads=True, spill=True)
         return sample_published(server, **VIDEO, policy=policy).figures["peak"]
 
-    # A server of its own, since under cudaMallocAsync an earlier Memory Budget ends spilling.
     server = servers(host, "stand-in", Card(capacity=4 * GB, allocator=allocator))
+    sample_under_budget(server, "wan14_short_fp8.safetensors", "3 GB", "auto", "1 16 1 90 160")
+    server.unload()
     assert peak(AUTO) <= 4 * GB and server.entry("wan14_short")["paged_bytes"]
     assert peak(LITTLE_RAM) > 4 * GB
     server.unload()
-    assert peak(None) > 4 * GB  # stock still spills
+    assert peak(None) > 4 * GB  # stock still spills, as no budget or paging has limited torch
     server.unload()
     assert peak(LITTLE_RAM) > 4 * GB
     assert peak(AUTO) <= 4 * GB

@@ -8,7 +8,6 @@ from support.fixtures import thorough
 from support.server import Graph, output
 from support.workflows import (
     MODES,
-    NONCES,
     coded,
     encoded,
     inputs,
@@ -148,20 +147,6 @@ def controlled(graph, model):
         strength=1.0,
     )
     return sample(graph, model("sd15"), positive=positive, given=given)
-
-
-def test_a_step_that_is_redone_keeps_its_controlnet(sim):
-    def run(fault):
-        graph = Graph()
-
-        def model(name):
-            chain = model_chain(graph, name, {"mode": "auto"})
-            return graph.add("ProbeFault", model=chain, fault=fault, nonce=next(NONCES))
-
-        return sim.digests(graph, controlled(graph, model))
-
-    want, redone = run("nothing"), sim.log().count("running that again")
-    assert run("run_out_late") == want and sim.log().count("running that again") == redone + 1
 
 
 def merged(graph, model):

@@ -52,6 +52,10 @@ def side_models(host):
     return _made_by(HERE / "make_side_models.py", host, "small", tiny_models(host))
 
 
+def workers(host):
+    return _made_by(HERE / "make_workers.py", host, "small")
+
+
 def upscalers(host):
     return _made_by(HERE / "make_upscalers.py", host, "small")
 
@@ -77,7 +81,7 @@ class Graph:
     """An API prompt. Nodes are given as keyword inputs; a node stands for its first output."""
 
     def __init__(self):
-        self.nodes = {}
+        self.nodes, self.extra_data = {}, {}
 
     def add(self, class_type, **inputs):
         node_id = str(len(self.nodes) + 1)
@@ -200,7 +204,8 @@ class Server:
                 shutil.copy(source, target)
 
     def queue(self, graph):
-        status, answer = self.request("/prompt", {"prompt": graph.nodes})
+        prompt = {"prompt": graph.nodes, "extra_data": graph.extra_data}
+        status, answer = self.request("/prompt", prompt)
         assert status == 200 and not answer["node_errors"], answer
         return answer["prompt_id"]
 

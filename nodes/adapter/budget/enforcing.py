@@ -31,13 +31,14 @@ from ..following import Listener
 from ..monitoring.prompts import node_of
 from ..monitoring.showing import show
 from ..monitoring.watching import ComfyApplication
+from ..patching.demands import RESERVE_SHARE
 from ..patching.patcher import ManagedPatcher
-from ..patching.refusals import RESERVE_SHARE
 from .adopting import cloning, give_all_back
 from .bounding import Bounding
 from .deferring import has_deferred_modules, has_module, is_loader, read_for_host
+from .foreseeing import Foresight
 from .needs import Needs
-from .reloading import reloading_changed_files
+from .reloading import reload_changed_files, reload_copies
 from .sharing import Sharing
 from .wishes import budget_nodes, wish_of
 from .wrapping import wrapped
@@ -55,12 +56,13 @@ class Enforcer(Listener):
         self._sharing: Sharing | None = None
         self._is_due = False  # it is put in force in the first node, whose error a refusal is
         self._has_worked = self._has_failed = False
-        self._reloading, self._prompt, self._node = ExitStack(), ExitStack(), ExitStack()
+        self._prompt, self._node = ExitStack(), ExitStack()
+        self._ram_limit: int | None = None  # of the last prompt
 
     def prompt_started(self, graph: Any) -> None:
         self._graph, self._is_due, self._has_worked = graph, True, False
         BudgetAccount.latest = None
-        self._reloading.enter_context(reloading_changed_files())
+        reload_changed_files()
         with suppress(MemoryModeError):
             self._begin()
 
@@ -68,7 +70,7 @@ class Enforcer(Listener):
         graph, enter = self._graph, self._prompt.enter_context
         wishes = [wish_of(graph, node_id) for node_id in budget_nodes(graph)]
         wishes = with_the_panels(wishes, lambda: self._watcher.saved.with_known_budgets())
-        management = comfy.model_management
+        management, last_limit, self._ram_limit = comfy.model_management, self._ram_limit, None
         if not wishes:
             with because(Why.BUDGET_CHANGED):
                 give_all_back()
@@ -82,8 +84,8 @@ class Enforcer(Listener):
         account = BudgetAccount.latest = BudgetAccount(
             wishes, MANAGER.pool(MANAGER.compute_device())
         )
-        needs = Needs(graph, builds_models_first=account.ram is not None)
-        sharing = self._sharing = Sharing(account, needs)
+        needs = Needs(graph, builds_models_first=account.has_figures or account.ram is not None)
+        sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
         MANAGER.budget = account.budget
         self._prompt.callback(setattr, MANAGER, "budget", None)
         self._prompt.callback(sharing.stop_reading)
@@ -105,6 +107,9 @@ class Enforcer(Listener):
             gc.collect()
         with because(Why.BUDGET_CHANGED):
             _come_down_to(account)
+            self._ram_limit = account.budget.ram_limit
+            if self._ram_limit != last_limit and MANAGER.ram.limit and MANAGER.ram.free_bytes() < 0:
+                reload_copies()
         account.start_measuring()
         self._is_due = False
 
@@ -141,7 +146,6 @@ class Enforcer(Listener):
         account, run = BudgetAccount.latest, self._watcher.run
         self._graph = self._sharing = None
         self._prompt.close()
-        self._reloading.close()
         if account is not None and self._has_worked and not account.budget.has_refused:
             for line in account.breaches():
                 log.warning("Memory Mode: %s", line)

@@ -37,6 +37,13 @@ def needs_in(value: Any, depth: int = _DEEPEST) -> Iterator[Need]:
                 yield from needs_in(held, depth - 1)  # a chain of ControlNets, or one's VAE
 
 
+def _is_empty_latent(graph: Any, node_id: str) -> bool:
+    """Its size lets a budget be refused before anything is encoded."""
+    node = graph.get_node(node_id)
+    is_named_so = node["class_type"].startswith("Empty") and "Latent" in node["class_type"]
+    return is_named_so and not any(map(is_link, node["inputs"].values()))
+
+
 class Needs:
     """Watches the host choose each next node. A wrong guess at the order only costs time."""
 
@@ -61,15 +68,21 @@ class Needs:
                 if is_link(value) and input_type(graph, key, name) in ("MODEL", "VAE")
             ]
             self._feeders = ancestors(graph, makers)
+            self._feeders |= {key for key in self.pending() if _is_empty_latent(graph, key)}
         return node_id in self._feeders
 
+    def pending(self) -> list[str]:
+        return list(self._execution.pendingNodes) if self._execution else []
+
+    def inputs_of(self, node_id: str) -> dict[str, Any]:
+        """Those that other nodes have already given it."""
+        cached = self._execution.execution_cache.get(node_id, {}) if self._execution else {}
+        links = {n: v for n, v in self._graph.get_node(node_id)["inputs"].items() if is_link(v)}
+        entries = ((name, cached.get(source), socket) for name, (source, socket) in links.items())
+        return {name: e.outputs[i] for name, e, i in entries if e and i < len(e.outputs)}
+
     def of_node(self, node_id: str) -> list[Need]:
-        if self._execution is None:
-            return []
-        cached = self._execution.execution_cache.get(node_id, {})
-        links = filter(is_link, self._graph.get_node(node_id)["inputs"].values())
-        entries = ((cached.get(source), socket) for source, socket in links)
-        values = [entry.outputs[i] for entry, i in entries if entry and i < len(entry.outputs)]
+        values = list(self.inputs_of(node_id).values())
         return [need for need in needs_in(values) if has_module(need.patcher)]
 
     def after(self, node_id: str) -> list[Need]:

@@ -1,26 +1,24 @@
-"""Has a loader run again if a file that its model still waits in has changed.
-
-Nothing tells a touched file from an overwritten one, and the old weights are nowhere else.
-"""
+"""Has a loader run again, by dropping each cached output that holds its model."""
 
 from __future__ import annotations
 
+import gc
 import logging
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from comfy_execution.caching import BasicCache
 
 from ....backend.errors import CheckpointError
 from ....backend.hardware.files import ReadOnlyFile
-from .. import private
-from ..patching.attachment import OPENED
+from ....backend.weights.formats.safetensors import is_safetensors
+from ....backend.weights.heap import instances_of
+from ..patching.attachment import OPENED, source_paths
 from ..patching.describing import mapped_files
 from .adopting import adopted_patchers
+from .builders import is_another_packs
+from .deferring import has_module
 from .needs import needs_in
-from .wrapping import wrapped
 
 log = logging.getLogger("memory_mode")
 
@@ -32,23 +30,34 @@ def _has_changed(file: ReadOnlyFile) -> bool:
         return False
 
 
-@contextmanager
-def reloading_changed_files() -> Iterator[None]:
-    """For a prompt. Each cached output that holds such a model is dropped as it is looked up."""
+def reload_changed_files() -> None:
+    """Nothing tells a touched file from an overwritten one, and the old weights are gone."""
     waiting = [(module, opened.files) for module, opened in OPENED.items() if opened.is_deferred]
     waiting += [(p.model, mapped_files(p.attachment)) for p in adopted_patchers()]
-    outdated = weakref.WeakSet(module for module, files in waiting if any(map(_has_changed, files)))
-    del waiting  # the prompt must be able to drop these models
+    outdated = {id(module) for module, files in waiting if any(map(_has_changed, files))}
+    del waiting
+    if outdated:
+        _drop(lambda patcher: id(patcher.model) in outdated, "its model's file changed")
 
-    def look_up(original: Callable[..., Any], cache: Any, node_id: str) -> Any:
-        entries, key = private.cache_place(cache, node_id)
-        needs = needs_in(getattr(entries.get(key), "outputs", None))
-        if any(need.patcher.model in outdated for need in needs):
-            log.info("Memory Mode: node %s runs again, since its model's file changed.", node_id)
-            del entries[key]
-        return original(cache, node_id)
 
-    with ExitStack() as stack:
-        for name in private.CACHE_LOOK_UPS if outdated else ():
-            stack.enter_context(wrapped(BasicCache, name, look_up))
-        yield
+def reload_copies() -> None:
+    """Loaders that ran without a RAM budget hold whole models, which under one they would not."""
+
+    def holds_a_copy(patcher: Any) -> bool:
+        opened, paths = OPENED.get(patcher.model), source_paths(patcher)
+        could_defer = bool(paths) and all(map(is_safetensors, paths))
+        return could_defer and not (opened and opened.is_deferred) and not is_another_packs(patcher)
+
+    _drop(holds_a_copy, "it holds more RAM than the budget allows")
+
+
+def _drop(is_outdated: Callable[[Any], bool], reason: str) -> None:
+    def holds_one(entry: Any) -> bool:
+        patchers = (patcher for patcher, _ in needs_in(getattr(entry, "outputs", None)))
+        return any(is_outdated(patcher) for patcher in patchers if has_module(patcher))
+
+    for cache in instances_of(BasicCache):
+        for key in [key for key, entry in cache.cache.items() if holds_one(entry)]:
+            log.info("Memory Mode: a node will run again, since %s.", reason)
+            del cache.cache[key]
+    gc.collect()

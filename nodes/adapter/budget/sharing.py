@@ -29,6 +29,7 @@ from ..patching.session import open_session, session_of
 from .adopting import CloneOptions, adopt, clone_options, give_back, is_adopted
 from .builders import must_load_whole
 from .deferring import Loading, has_module, read_for_host
+from .foreseeing import Foresight
 from .needs import Need, Needs
 
 log = logging.getLogger("memory_mode")
@@ -53,7 +54,9 @@ def _model_of(patcher: Any) -> ManagedModel | None:
 class Sharing:
     """Stands around the host's loading of models, for one prompt."""
 
-    def __init__(self, account: BudgetAccount, needs: Needs) -> None:
+    def __init__(self, account: BudgetAccount, needs: Needs, foresight: Foresight) -> None:
+        self._foresight: Foresight | None = foresight  # until it has checked the prompt
+        account.budget.foresee = foresight.demands
         self._account, self._budget, self._needs = account, account.budget, needs
         self.node_id: str | None = None
         self.loading: Loading | None = None
@@ -163,6 +166,9 @@ class Sharing:
             if model is not None:
                 self._pass_on_needs(patcher, model)
                 self._check_ram(patcher, model)
+                if model.device.has_streams and (foresight := self._foresight):
+                    self._foresight = None
+                    foresight.check(model.pool)
                 offered = self._share(patcher, offered)
             elif offered and _has_weights(patcher) and must_load_whole(patcher):
                 inference = comfy.model_management.minimum_inference_memory()

@@ -88,7 +88,12 @@ def recording_of(
         return None  # a text encoder makes its own tensors, and on the real device
     if method == STEP:
         return _recording(module, args[0], args[1], kwargs, device_type) if len(args) == 2 else None
+    return _traced(module, method, args, kwargs, device_type)
 
+
+def _traced(
+    module: Any, method: str, args: Any, kwargs: Mapping[str, Any], device_type: str
+) -> Recording | None:
     def trace() -> Recording:
         with torch.inference_mode(False):
             call = getattr(twin_of(module), method)
@@ -98,13 +103,34 @@ def recording_of(
     return _if_traceable(module, trace)
 
 
-def guess_from_weights(model: ManagedModel) -> int:
+def guess_from_weights(module: Any) -> int:
     """For an encoder, which works in fp32: a layer's weight, and a usual text at its width."""
-    layers = (unit for unit in model.inventory.units if not unit.is_table)
-    shapes = [part.layout.shape for u in layers for w in u.weights for part in w.source.parts]
+    layers = (layer for layer in module.modules() if not hasattr(layer, "num_embeddings"))
+    shapes = [weight.shape for layer in layers for weight in layer.parameters(recurse=False)]
     largest = max(map(math.prod, shapes), default=0)
     widest = max((size for shape in shapes if len(shape) > 1 for size in shape), default=0)
     return 4 * (largest + _WIDE_TENSORS * _USUAL_TOKENS * widest)
+
+
+def size_at(model: Any, shape: torch.Size, share: float) -> str:
+    """In pixels and frames, the latent that has that share of this one's cells."""
+    pixels = getattr(model.latent_format, "spacial_downscale_ratio", 8)
+    per_frame = getattr(model.latent_format, "temporal_downscale_ratio", 4)
+    if len(shape) < 4:
+        return f"{share:.0%} of this length"
+    width, height = shape[-1] * pixels, shape[-2] * pixels
+    if len(shape) > 4 and (frames := int(shape[2] * share)):
+        return f"{(frames - 1) * per_frame + 1} frames of {width} x {height}"
+    if items := int(shape[0] * share):
+        return f"a batch of {items}"
+    scale = math.sqrt(share)
+    return " x ".join(
+        str(int(size * scale) // (2 * pixels) * 2 * pixels) for size in (width, height)
+    )
+
+
+def recording_before_decoding(vae: Any, latent: torch.Tensor, device_type: str) -> Recording | None:
+    return _traced(vae.first_stage_model, "decode", (latent.to(vae.vae_dtype),), {}, device_type)
 
 
 def twin_as_patched(patcher: Any) -> Any:

@@ -27,6 +27,7 @@ from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
 HookPatches = Mapping[str, Sequence[Any]]  # the entries of the hooks that are on, by key
+Fit = Callable[[Patch, int], Patch]  # into the room for merges, given the least that it needs
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Loras:
     beside: dict[str, Adapters] = field(default_factory=dict)  # added to the layer's output
 
 
-def loras_of(patcher: Any, layers: Layers, at_runtime: bool) -> Loras:
+def loras_of(patcher: Any, layers: Layers, at_runtime: bool, fit: Fit) -> Loras:
     loras = Loras()
     if not patcher.patches:
         return loras
@@ -57,12 +58,15 @@ def loras_of(patcher: Any, layers: Layers, at_runtime: bool) -> Loras:
                     continue
             shape = tuple(comfy.lora.calculate_shape(entries, weight, key))
             is_resized = shape != tuple(weight.shape)
-            loras.merged[key] = Patch(
+            patch = Patch(
                 identity=tuple(map(_identity, entries)),
                 function=functools.partial(_merge, merger, weakref.ref(layer), key),
                 work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
                 shape=shape if is_resized else None,
             )
+            is_plain = all(plain_factors(entry[1]) for entry in entries)
+            least = 9 * math.prod(shape) // 2 + 4 * _factors(entries)
+            loras.merged[key] = fit(patch, least) if is_plain else patch
     return loras
 
 
@@ -189,10 +193,13 @@ def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device
         return aligned(1)  # a quantised GGUF weight only notes its patches, and applies them in use
     working = comfy.model_management.lora_compute_dtype(device).itemsize
     per_element = working + 8 + (working if working < 4 else 0)
-    adapters: list[Any] = [getattr(entry[1], "weights", ()) for entry in entries]
     if not all(plain_factors(entry[1]) for entry in entries):
         per_element += 8
     if weight.dtype.itemsize == 1 or hasattr(weight, "__tensor_flatten__"):
         per_element = max(per_element, working + 20)
-    factors = sum(t.numel() for weights in adapters for t in weights if torch.is_tensor(t))
-    return aligned(numel * per_element + 4 * factors) + 8 * aligned(1)
+    return aligned(numel * per_element + 4 * _factors(entries)) + 8 * aligned(1)
+
+
+def _factors(entries: Sequence[Any]) -> int:
+    adapters: list[Any] = [getattr(entry[1], "weights", ()) for entry in entries]
+    return sum(t.numel() for weights in adapters for t in weights if torch.is_tensor(t))

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_any_only, tree_leaves
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import UNLIMITED
 from ....backend.paging.mode import THREAD
+from ....backend.paging.swap import DoesNotFitError
 from ....backend.planning.policy import Mode, Policy
 from ....backend.runtime.call import Call
 from ....backend.runtime.dividing import make_room, most_room, pagers_part, room_now
@@ -30,7 +31,7 @@ from ....backend.runtime.shortage import explain_full_ram
 from ....backend.runtime.tracing import has_replaced_methods
 from ..monitoring.showing import refusing_for
 from .activations import STEP, has_fused_attention, hosts_estimate, recording_of
-from .refusals import fits_the_limit, refusing_beyond_budget, too_little_vram
+from .refusals import fits_the_limit, refusing_beyond_budget
 from .while_paging import pageable_host
 
 _ESTIMATES_ERROR = 4  # the host's estimate is trusted to within this factor
@@ -120,8 +121,9 @@ class RoomGuard:
         model, pool = self._model, self._model.pool
         if model.device.is_cpu:
             return
+        call.may_page = True
         if not model.held_bytes and not fits_the_limit(model):
-            raise too_little_vram(call, method, args, kwargs)
+            raise DoesNotFitError(f"The fewest weights of {model.label.name} do not fit.")
         model.ensure_loaded()
         kind = self._kind(method, args, kwargs)
         need, call.may_page = model.needs.of(kind), kind not in self._spilling

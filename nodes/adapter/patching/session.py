@@ -14,6 +14,7 @@ import functools
 import time
 import types
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -26,7 +27,7 @@ from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER
 from ....backend.manager.pools import Pool
-from ....backend.planning.plan import Plan
+from ....backend.planning.plan import Plan, UnitSize
 from ....backend.planning.policy import LoraMode, Mode
 from ....backend.runtime.interception import Interception
 from ....backend.runtime.inventory import Rules
@@ -37,6 +38,7 @@ from .. import private
 from .attachment import Attachment, Lineage
 from .describing import Describer, wants_file
 from .layer_state import LayerState
+from .merge_room import most_merge_bytes, within_room
 from .merging import HookPatches, Layers, loras_of, with_hooks
 from .refusals import fits_the_limit
 from .room import RoomGuard, entry_points, room_at_load
@@ -86,10 +88,16 @@ def rules_for(
     guess: bool,
     hooks: HookPatches = _NO_HOOKS,
 ) -> Rules:
-    loras = loras_of(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME)
+    def model() -> ManagedModel:
+        session: Session = vars(module)[_ATTRIBUTE]
+        return session.model
+
+    module, pool = weakref.proxy(patcher.model), MANAGER.pool(Device.of(patcher.load_device))
+    fit = functools.partial(within_room, model, most_merge_bytes(pool, attachment.policy))
+    loras = loras_of(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME, fit)
     return Rules(
         borrowed=True,
-        describe=Describer(attachment, Device.of(patcher.load_device), guess),
+        describe=Describer(attachment, pool.device, guess),
         patches=with_hooks(patcher, loras.merged, hooks),
         adapters=loras.beside,
         is_plain_linear=_is_plain_linear,
@@ -132,6 +140,7 @@ class Session:
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
         self._backup: dict[str, Any] = {}
         self._hooks: HookPatches = {}
+        self._merge_room: int | None = None
         self._layers = LayerState()
         self._guards: list[Interception] = []
         this = weakref.proxy(self)
@@ -153,6 +162,12 @@ class Session:
 
     def _guessed_rules(self, patcher: Any, attachment: Attachment) -> Rules:
         return rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
+
+    def sizes_for(self, patcher: Any) -> Sequence[UnitSize]:
+        if self.is_attached and self._configured and self._configured[0] == patcher.patches_uuid:
+            return self.model.inventory.sizes
+        attachment = patcher.attachment
+        return self.model.sizes_under(attachment.policy, self._guessed_rules(patcher, attachment))
 
     def device_bytes_for(self, patcher: Any, attachment: Attachment) -> int:
         rules = self._guessed_rules(patcher, attachment)
@@ -194,8 +209,9 @@ class Session:
         ):
             self.detach()  # the host's copy still has the model as it was loaded
             self.model.forget()
-        is_new = wanted != self._configured or bool(self._hooks)
-        self._configured, self._hooks = wanted, {}
+        merge_room = bool(patcher.patches) and most_merge_bytes(self.model.pool, attachment.policy)
+        is_new = wanted != self._configured or bool(self._hooks) or merge_room != self._merge_room
+        self._configured, self._hooks, self._merge_room = wanted, {}, merge_room
         self.is_attached, self._backup = True, patcher.backup
         self.model.label = attachment.label
         if is_new:

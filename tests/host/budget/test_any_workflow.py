@@ -6,7 +6,7 @@ import pytest
 
 from memory_mode.backend.planning.sizes import MB
 from support import side_prompts as side
-from support.budgets import account, compare, run, shown
+from support.budgets import account, compare, run
 from support.fixtures import thorough
 from support.server import Graph, encoder_models
 from support.workflows import budgeted, lora, sample, scenario, unet
@@ -48,9 +48,7 @@ def test_an_encoder_larger_than_both_budgets_stays_inside_them(request, sim, ser
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "build", [side.control_lora, side.t2i_adapter, side.difference_controlnet, side.training]
-)
+@pytest.mark.parametrize("build", [side.control_lora, side.difference_controlnet, side.training])
 def test_what_works_around_the_hosts_loading_still_runs(sim, build):
     compare(sim, build, "48 MB", "100 MB")
 
@@ -141,11 +139,6 @@ def test_the_hosts_memory_flags_change_neither_the_output_nor_the_bound(sim, fla
         assert account(sim)["beyond"] == []
     finally:
         set_flag(sim, "none")
-
-
-def test_the_node_says_if_the_output_may_differ(sim):
-    run(sim, with_lora, "2.5 MB", "2 MB")
-    assert "which can change the last bits" in shown(sim)["text"]
 
 
 @pytest.mark.parametrize("budget", [("6 MB", "2 MB"), ()], ids=["budget", "no budget"])

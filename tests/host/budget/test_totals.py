@@ -7,7 +7,8 @@ import pytest
 from memory_mode.backend.planning.sizes import MB
 from support.budgets import account, deep_flux, every_kind, run, shown
 from support.fixtures import thorough
-from support.server import Graph, PromptError, Server, output, tiny_models
+from support.server import Graph, PromptError, Server, output, side_models, tiny_models
+from support.side_prompts import pickled_upscaler
 from support.watching import settings
 from support.workflows import NONCES, budgeted, inputs, model_chain, sample, scenario, unet, vae
 
@@ -177,15 +178,11 @@ def test_a_misspelt_budget_stops_the_prompt_before_anything_runs(cpu):
     assert shown(cpu)["is_refusal"]
 
 
-def test_a_copy_that_a_loader_already_holds_is_named(sim):
-    run(sim, deep_flux)
-    run(sim, deep_flux, "20 MB", "10 MB")
+def test_a_copy_that_no_loader_can_avoid_is_named(sim):
+    sim.add_models(side_models(sim.host))
+    run(sim, pickled_upscaler, "20 MB", "1 MB")
     (beyond,) = account(sim)["beyond"]
-    assert beyond["memory"] == "ram" and "flux_deep" in beyond["name"]
-    assert beyond["bytes"] > 30 * MB and "Unload Models and Execution Cache" in shown(sim)["text"]
-    sim.unload()
-    run(sim, deep_flux, "20 MB", "10 MB")
-    assert account(sim)["beyond"] == [] and account(sim)["peak_ram_bytes"] <= 10 * MB
+    assert beyond["memory"] == "ram" and "The loader of" in beyond["name"] and beyond["bytes"] > MB
 
 
 def test_a_model_that_another_pack_keeps_finds_room_and_leaves(sim):

@@ -21,7 +21,7 @@ import nodes
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from . import leaky, loaders, narrow, on_stand_in, other_pack, scenarios
+from . import leaky, loaders, narrow, on_stand_in, other_pack, scenarios, step_cache
 
 gc.freeze()  # the host collects at every unload, and need not search its own code each time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
@@ -117,7 +117,7 @@ class ProbeFault(Probe):
                 raise RuntimeError("planted fault")
             elif fault == "always_run_out":
                 raise torch.OutOfMemoryError("planted")
-            elif len(calls) == (1 if fault in ("run_out_late", "fill_the_device") else 7):
+            elif len(calls) == (1 if fault == "fill_the_device" else 7):
                 getattr(scenarios, fault)(machine)
             return original(*args, **kwargs)
 
@@ -194,7 +194,7 @@ class ProbeScenario(Probe):
 
 OTHERS = leaky.ProbeLeak, leaky.ProbeOwnLoader, leaky.ProbeOwnUser, narrow.ProbeNarrowModel
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), *OTHERS)}
-NODE_CLASS_MAPPINGS |= loaders.NODES | other_pack.NODES
+NODE_CLASS_MAPPINGS |= loaders.NODES | other_pack.NODES | step_cache.NODES
 if DEVICE == "stand-in":
     importlib.import_module("support.stand_in.host").avoid_the_driver()
     NODE_CLASS_MAPPINGS |= on_stand_in.NODES

@@ -59,9 +59,6 @@ async def get_machine(request):
         management = comfy.model_management
         management.MAX_PINNED_MEMORY = settings.pop("pin_allowance", management.MAX_PINNED_MEMORY)
         machine.reset(**settings)
-        # A limit that was once set is kept in bytes of the old card. Setting one ends spilling.
-        if "capacity" in settings and torch.cuda.get_per_process_memory_fraction() <= 1:
-            torch.cuda.set_per_process_memory_fraction(1.0)
         marks.clear()
         mark()
     return web.json_response(figures)

@@ -93,8 +93,7 @@ fill_the_device = another_program_takes_memory  # as a fault, it strikes in the 
 
 def run_out_even_when_paged(machine, vae):
     def run_out(*_):
-        if torch._C._len_torch_dispatch_stack():
-            hook.remove()
+        hook.remove()
         raise torch.OutOfMemoryError("planted")
 
     hook = vae.first_stage_model.taesd_decoder.register_forward_pre_hook(run_out)
@@ -233,28 +232,12 @@ def nothing(machine):
     pass
 
 
-def run_out_late(machine):
-    """The next time that a UNet reaches its last layer, after it has used every control."""
-    (unet,) = {
-        loaded.model.model.diffusion_model
-        for loaded in comfy.model_management.current_loaded_models
-        if getattr(loaded.model.model, "current_patcher", None)
-    }
-
-    def run_out(*_):
-        hook.remove()
-        raise torch.OutOfMemoryError("planted")
-
-    hook = unet.out.register_forward_pre_hook(run_out)
-
-
-def run_out_once(machine):
-    kept["has_run_out"] = True
-    raise torch.OutOfMemoryError("planted")
-
-
-def has_run_out(machine):
-    return kept.pop("has_run_out", False)
+def toggle_narrow_qwen(machine):
+    if stack := kept.pop("narrow_qwen", None):
+        stack.close()
+    else:
+        narrow = importlib.import_module("support.narrow_qwen").narrow_qwen()
+        kept.setdefault("narrow_qwen", contextlib.ExitStack()).enter_context(narrow)
 
 
 def forget_tables(machine):
