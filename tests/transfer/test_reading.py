@@ -139,6 +139,7 @@ def test_fifty_steps_hold_no_more_than_five(tmp_path, device):
     assert readings[0] == readings[1]
     handle.offload("release")
     for thread in threading.enumerate():
-        if thread.name.startswith("memory_mode"):
+        # Python lists a thread for good if a Ctrl-C, as other tests plant, came before its start.
+        if thread.name.startswith("memory_mode") and thread.ident is not None:
             thread.join(10)
             assert not thread.is_alive()
