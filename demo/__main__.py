@@ -17,6 +17,8 @@ from ..backend.api.memory import resolve_device
 from ..backend.api.routes import add_routes
 from ..backend.errors import MemoryModeError
 from ..backend.hardware.device import Device
+from ..backend.manager.manager import MANAGER
+from ..backend.monitor.watcher import Watcher
 from ..backend.planning.policy import Mode
 from ..backend.planning.sizes import format_size
 from .measure import Measurement, denoise, measure, policy_for
@@ -70,7 +72,7 @@ def compare_modes(shape: Shape, path: Path, budget: str, device: Device) -> bool
 
 def serve(port: int) -> None:
     routes, application = web.RouteTableDef(), web.Application()
-    add_routes(routes)
+    add_routes(routes, Watcher(MANAGER))
     application.add_routes(routes)
     print(f"Serving http://127.0.0.1:{port}/memory_mode/stats until Ctrl+C.", flush=True)
     try:

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from comfy_api.latest import io, ui
 
 from ..backend.errors import UnsupportedError
-from ..backend.manager.manager import MANAGER
 from ..backend.monitor.freeing import DESTINATIONS
+from ..backend.monitor.watcher import Watcher
 from .adapter.monitoring.showing import refusing, show
-from .adapter.monitoring.watching import the_watcher
 from .adapter.monitoring.watching_frees import NODE_CLASS, CachedFrees
 from .policy_nodes import CATEGORY
 
-CACHED_FREES = CachedFrees()
 
-
-def _model_id(name: str, given: Any) -> str:
+def _module_of(name: str, given: Any) -> torch.nn.Module:
     module = getattr(getattr(given, "patcher", given), "model", None)
     if not isinstance(module, torch.nn.Module):
         raise UnsupportedError(
             f"The {name} input is empty, or is not a model that ComfyUI manages. "
             "Connect a standard loader, or disconnect every model input to free all models."
         )
-    return MANAGER.id_of(module)
+    return module
 
 
 class MemoryModeFree(io.ComfyNode):
     """Frees models at one point of a workflow, and passes its value on."""
+
+    frees: ClassVar[CachedFrees]  # set when the pack loads
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -67,13 +66,16 @@ class MemoryModeFree(io.ComfyNode):
     @classmethod
     def execute(cls, value: Any, to: str = "ram", **models: Any) -> io.NodeOutput:
         with refusing():
-            ids = frozenset(_model_id(name, given) for name, given in models.items())
-            text = CACHED_FREES.free(cls.hidden.unique_id, to, ids or None)
+            modules = (_module_of(name, given) for name, given in models.items())
+            ids = frozenset(map(cls.frees.watcher.manager.id_of, modules))
+            text = cls.frees.free(cls.hidden.unique_id, to, ids or None)
         return io.NodeOutput(value, ui=ui.PreviewText(text))
 
 
 class MemoryModeReport(io.ComfyNode):
     """Shows the account of the prompt so far."""
+
+    watcher: ClassVar[Watcher]  # set when the pack loads
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -95,9 +97,6 @@ class MemoryModeReport(io.ComfyNode):
 
     @classmethod
     def execute(cls, value: Any) -> io.NodeOutput:
-        text = the_watcher().report()
+        text = cls.watcher.report()
         show(text)
         return io.NodeOutput(text, ui=ui.PreviewText(text))
-
-
-PANEL_NODES = [MemoryModeFree, MemoryModeReport]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from comfy_api.latest import io
 from comfy_execution.graph_utils import is_link
@@ -11,10 +11,10 @@ from comfy_execution.graph_utils import is_link
 import nodes as stock
 
 from ..backend.api.casting import using_forge_operations
-from ..backend.api.memory import required_bytes, resolve_device
+from ..backend.api.memory import required_bytes
 from ..backend.api.scope import automatic_memory_management
 from ..backend.errors import PolicyError
-from ..backend.manager.manager import MANAGER
+from ..backend.manager.manager import MemoryManager
 from ..backend.monitor.accounts import Node
 from ..backend.monitor.wording import listed
 from ..backend.planning.sizes import format_size
@@ -29,7 +29,8 @@ DEFAULT_FREE_FIRST = "3 GB"
 class ScopeListener(Listener):
     """Enters and leaves around each node by id, so that nothing else ever runs inside."""
 
-    def __init__(self) -> None:
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager = manager
         self._graph: Any = None
         self._upstream: dict[str, set[str]] = {}
         self._settings: dict[str, tuple[int, bool]] = {}
@@ -49,7 +50,7 @@ class ScopeListener(Listener):
                     self.declare(node_id, *settings)
 
     def declare(self, scope_id: str, free_first: str, cast_ops: str) -> None:
-        nbytes = required_bytes(free_first, resolve_device(None), "free_first")
+        nbytes = required_bytes(free_first, self._manager.compute_device(), "free_first")
         self._settings[scope_id] = nbytes, cast_ops == "native"
         link = self._graph.get_node(scope_id)["inputs"].get("value")
         self._upstream[scope_id] = ancestors(self._graph, [link[0]] if is_link(link) else [])
@@ -71,7 +72,7 @@ class ScopeListener(Listener):
     def node_stopped(self, node_id: str, finished: bool) -> None:
         accounts = [taken for taken in self._taken_back.values() if node_id in taken]
         if accounts:
-            device = MANAGER.compute_device()
+            device = self._manager.compute_device()
             before = device.allocated_bytes() or 0
             self._open.close()
             for taken in accounts:
@@ -81,12 +82,13 @@ class ScopeListener(Listener):
         graph, taken_back = self._graph, self._taken_back
         self._graph, self._upstream, self._settings, self._taken_back = None, {}, {}, {}
         for scope, taken in taken_back.items():
-            show(_account({node_of(graph, key): n for key, n in taken.items()}), scope)
+            nodes = {node_of(graph, key): nbytes for key, nbytes in taken.items()}
+            show(_account(nodes, self._manager.compute_device().is_cpu), scope)
 
 
-def _account(taken: dict[Node, int]) -> str:
+def _account(taken: dict[Node, int], is_cpu: bool) -> str:
     ran = f"{len(taken)} nodes ran" if len(taken) > 1 else f"{next(iter(taken))} ran"
-    if MANAGER.compute_device().is_cpu:
+    if is_cpu:
         return f"{ran} in this scope. ComfyUI is not using a GPU, so there was nothing to free."
     parts = [f"{format_size(nbytes)} after {node}" for node, nbytes in taken.items() if nbytes]
     if not parts:
@@ -98,11 +100,10 @@ def _is_output(class_type: str) -> bool:
     return bool(getattr(stock.NODE_CLASS_MAPPINGS.get(class_type), "OUTPUT_NODE", False))
 
 
-SCOPES = ScopeListener()
-
-
 class MemoryModeScope(io.ComfyNode):
     """Asks for its input lazily, so that the scope is in place before upstream nodes run."""
+
+    scopes: ClassVar[ScopeListener]  # set when the pack loads
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -153,7 +154,7 @@ class MemoryModeScope(io.ComfyNode):
         free_first = inputs.get("free_first") or [DEFAULT_FREE_FIRST]
         cast_ops = inputs.get("cast_ops") or ["off"]
         with refusing():
-            SCOPES.declare(cls.hidden.unique_id, free_first[0], cast_ops[0])
+            cls.scopes.declare(cls.hidden.unique_id, free_first[0], cast_ops[0])
         return ["value"]  # the host ignores this once it has the value
 
     @classmethod

@@ -174,10 +174,10 @@ def check_manageable(module: nn.Module) -> None:
             "For a pipeline, manage each of its modules."
         )
     inside = set(module.modules())
-    for scoped in scoped_modules():  # a scope's hold is only a default, and yields to a policy
+    for scoped in scoped_modules(MANAGER):  # a scope's hold is a default, and yields to a policy
         if scoped.module is not None and not inside.isdisjoint(scoped.module.modules()):
             scoped.let_go()
-    if MANAGER.managed_modules() & inside:
+    if not MANAGER.managed_ids().isdisjoint(map(id, inside)):
         raise PolicyError(
             f"This {type(module).__name__}, or a part of it, is already managed. "
             "Call remove() on its handle first."

@@ -32,9 +32,10 @@ class _CastingRing:
     The layers that use it keep it alive. To the memory manager it is a model like any other.
     """
 
-    module, turns, releasable_bytes = None, set[object](), 0
+    module, turns, releasable_bytes, host_copy_bytes = None, set[object](), 0, 0
 
     def __init__(self, device: Device) -> None:
+        self.id, self.label = MANAGER.id_of(self), Label("Casting layers")
         self.device, self.last_used = device, time.perf_counter()
         self._meter, self._lock = Meter(device.topology), threading.RLock()
         self._transport = Transport(device, self._meter, MANAGER)
@@ -82,8 +83,12 @@ class _CastingRing:
         self._transport.stream.compute.follow()
 
     @property
-    def evictable_bytes(self) -> int:
+    def device_bytes(self) -> int:
         return self._meter.device_bytes
+
+    @property
+    def evictable_bytes(self) -> int:
+        return self.device_bytes
 
     def evict(self, nbytes: int) -> int:
         with self._lock:
@@ -99,10 +104,8 @@ class _CastingRing:
         self._transport.forget()
 
     def stats(self) -> dict[str, Any]:
-        label, policy = Label("Casting layers"), Policy(Mode.LAYER)
-        return model_stats(
-            MANAGER.id_of(self), label, self.device, policy, None, Tiers(), self._meter
-        )
+        policy = Policy(Mode.LAYER)
+        return model_stats(self.id, self.label, self.device, policy, None, Tiers(), self._meter)
 
 
 _rings: weakref.WeakValueDictionary[torch.device, _CastingRing] = weakref.WeakValueDictionary()

@@ -14,8 +14,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from ..errors import MemoryModeError
-from ..manager.manager import MANAGER
-from ..monitor.application import Application
+from ..manager.manager import MemoryManager
 from ..monitor.freeing import FreeRequest
 from ..monitor.results import RESULTS
 from ..monitor.settings import NAMES
@@ -32,7 +31,8 @@ _HEADERS = {"Cache-Control": "no-store"}
 class _DeviceFigures:
     """One device query at a time. While a slow one runs, the last figures stand."""
 
-    def __init__(self) -> None:
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager = manager
         self._query: asyncio.Future[list[dict[str, Any]]] | None = None
         self._deadline = 0.0
         self._last: list[dict[str, Any]] | None = None
@@ -43,10 +43,10 @@ class _DeviceFigures:
             self._query = loop.run_in_executor(None, self._measure)
             self._deadline = loop.time() + _DEVICE_PATIENCE_SECONDS
         await asyncio.wait([self._query], timeout=max(self._deadline - loop.time(), 0))
-        return self._last or [snapshot.unmeasured(MANAGER.compute_device())]
+        return self._last or [snapshot.unmeasured(self._manager.compute_device())]
 
     def _measure(self) -> list[dict[str, Any]]:
-        self._last = snapshot.device_entries()
+        self._last = snapshot.device_entries(self._manager)
         return self._last
 
 
@@ -87,7 +87,7 @@ async def _body_of(request: web.Request, known: Collection[str]) -> dict[str, An
     return body
 
 
-def _free_request(body: dict[str, Any]) -> FreeRequest:
+def _free_request(body: dict[str, Any], manager: MemoryManager) -> FreeRequest:
     model = body.get("model")
     if not isinstance(model, str | None):
         message = f"'model' is {model!r}. Give an id from the stats, such as 'm3', or leave it out."
@@ -97,15 +97,14 @@ def _free_request(body: dict[str, Any]) -> FreeRequest:
         request = FreeRequest(body.get("to", "ram"), ids)
     except MemoryModeError as error:
         raise _refusal(web.HTTPBadRequest, str(error)) from None
-    if model is not None and all(entry["id"] != model for entry in snapshot.model_entries()):
+    if model is not None and model not in manager.by_id():
         message = f"There is no model {model!r}. The stats list the ids of those that exist."
         raise _refusal(web.HTTPNotFound, message)
     return request
 
 
-def _meters(devices: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _meters(devices: list[dict[str, Any]], ram: dict[str, Any]) -> list[dict[str, Any]]:
     """What is in use of each memory, by anyone."""
-    ram = snapshot.ram_entry()
     memories = [(d["id"], d["total_bytes"], d["free_bytes"]) for d in devices if d["type"] != "cpu"]
     memories.append(("ram", ram["total_bytes"], ram["available_bytes"]))
     return [
@@ -119,8 +118,8 @@ class _Routes:
     """The handlers, and the state that they share."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._figures = _DeviceFigures()
+        self._watcher, self._manager = watcher, watcher.manager
+        self._figures = _DeviceFigures(watcher.manager)
         self._stats: asyncio.Future[str] | None = None
 
     async def stats(self, request: web.Request) -> web.Response:
@@ -132,7 +131,7 @@ class _Routes:
     async def _stats_text(self) -> str:
         # Read first: "not pending" must never come with figures from before the freeing.
         is_pending = self._watcher.pending_free
-        return json.dumps(snapshot.snapshot(await self._figures.get(), is_pending))
+        return json.dumps(snapshot.snapshot(self._manager, await self._figures.get(), is_pending))
 
     async def history(self, request: web.Request) -> web.Response:
         since = math.nan
@@ -148,7 +147,7 @@ class _Routes:
         return _answer(RESULTS.entries(request.query.get("workflow", "")))
 
     async def free(self, request: web.Request) -> web.Response:
-        wanted = _free_request(await _body_of(request, ("model", "to")))
+        wanted = _free_request(await _body_of(request, ("model", "to")), self._manager)
         try:
             freed = await asyncio.to_thread(self._watcher.request_free, wanted)
         except MemoryModeError as error:  # such as a checkpoint that has gone
@@ -161,7 +160,7 @@ class _Routes:
         saved = await asyncio.to_thread(self._watcher.read_settings)
         unknown = {name: None for problem in saved.problems for name in problem.names}
         read_only = {
-            "reserved_vram_bytes": MANAGER.reserved_device_bytes,
+            "reserved_vram_bytes": self._manager.reserved_device_bytes,
             "problems": [problem.text for problem in saved.problems],
         }
         return _answer(asdict(saved.settings) | unknown | read_only)
@@ -187,7 +186,7 @@ class _Routes:
         shown = None
         with contextlib.suppress(ConnectionError):
             while not socket.closed:
-                meters = _meters(await self._figures.get())
+                meters = _meters(await self._figures.get(), snapshot.ram_entry(self._manager))
                 steps = [(m["id"], 500 * m["used_bytes"] // m["total_bytes"]) for m in meters]
                 if steps != shown:
                     shown = steps
@@ -197,8 +196,8 @@ class _Routes:
         return socket
 
 
-def add_routes(routes: web.RouteTableDef, watcher: Watcher | None = None) -> None:
-    handlers = _Routes(watcher or Watcher(Application()))
+def add_routes(routes: web.RouteTableDef, watcher: Watcher) -> None:
+    handlers = _Routes(watcher)
     routes.get("/memory_mode/stats")(handlers.stats)
     routes.get("/memory_mode/history")(handlers.history)
     routes.get("/memory_mode/results")(handlers.results)

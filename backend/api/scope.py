@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..hardware.device import Device, DeviceLike
+from ..hardware.device import DeviceLike
 from ..manager.events import Why, because
-from ..manager.manager import UNLIMITED
+from ..manager.manager import MANAGER, UNLIMITED, MemoryManager
+from ..manager.pools import Pool
 from ..planning.plan import Topology
 from ..planning.sizes import GB, format_size
-from ..runtime.scoped import ScopedModule, roots_on, scoped_modules
+from ..runtime.scoped import ScopedModule, end_uses, roots_on, scoped_modules
 from ..weights.aliases import outermost
 from .manual_cast import cleanup_cache
 from .memory import free_memory, resolve_device
@@ -80,22 +81,23 @@ def automatic_memory_management(
 def _managing(
     memory_required: float | str, device: DeviceLike | None, node_id: str | None
 ) -> Iterator[Scope]:
-    target = resolve_device(device)
+    pool = MANAGER.pool(resolve_device(device))
     with because(Why.SCOPE_BEGAN):
-        free_memory(memory_required, target.target)
+        free_memory(memory_required, pool.device.target)
     entered = time.perf_counter()
     try:
-        with following_modules(target, node_id) as scope:
+        with following_modules(pool, node_id) as scope:
             yield scope
     finally:
         with because(Why.SCOPE_ENDED):
-            _clean_up(target, entered, node_id)
+            _clean_up(pool, entered, node_id)
 
 
-def _clean_up(device: Device, entered: float, node_id: str | None) -> None:
-    started = time.perf_counter()
+def _clean_up(pool: Pool, entered: float, node_id: str | None) -> None:
+    device, started = pool.device, time.perf_counter()
     moved: list[int] = []
-    for model in scoped_modules():
+    end_uses(pool.manager)
+    for model in scoped_modules(pool.manager):
         if model.device == device and model.last_used >= entered:
             model.is_only_followed = False
             moved += filter(None, [model.evict(UNLIMITED)])
@@ -112,27 +114,24 @@ def _clean_up(device: Device, entered: float, node_id: str | None) -> None:
 
 
 @contextmanager
-def following_modules(device: Device, node_id: str | None) -> Iterator[Scope]:
+def following_modules(pool: Pool, node_id: str | None) -> Iterator[Scope]:
     """Modules that are left on the device inside can be evicted later. None is changed now."""
     scope = Scope()
     try:
         with _PATCH.active(scope):
             yield scope
     finally:
-        if device.topology is Topology.DISCRETE:  # elsewhere, leaving for RAM would free nothing
-            for root in roots_on(device, outermost(scope.modules, scope.modules)):
-                _follow(root, device, node_id)
-        for model in scoped_modules():
-            model.end_use()
-            if not (model.evictable_bytes or model.ram_bytes):  # its owner has taken it away
-                model.let_go()
+        if pool.device.topology is Topology.DISCRETE:  # elsewhere, leaving for RAM frees nothing
+            for root in roots_on(pool, outermost(scope.modules, scope.modules)):
+                _follow(root, pool, node_id)
 
 
-def _follow(root: nn.Module, device: Device, node_id: str | None) -> None:
+def _follow(root: nn.Module, pool: Pool, node_id: str | None) -> None:
     """Other people's modules may fail in any way, which must not stop the rest from leaving."""
-    known = (model for model in scoped_modules() if model.root() is root and model.device == device)
+    device, models = pool.device, scoped_modules(pool.manager)
+    known = (model for model in models if model.root() is root and model.device == device)
     try:
-        (next(known, None) or ScopedModule(root, device, node_id)).survey()
+        (next(known, None) or ScopedModule(root, pool, node_id)).survey()
     except Exception as error:  # noqa: BLE001
         name = type(root).__name__
         log.warning(
@@ -140,9 +139,9 @@ def _follow(root: nn.Module, device: Device, node_id: str | None) -> None:
         )
 
 
-def stop_following() -> None:
+def stop_following(manager: MemoryManager) -> None:
     """Puts back the modules that were only followed. One that finds no room returns when used."""
-    for model in scoped_modules():
+    for model in scoped_modules(manager):
         if model.is_only_followed:
             with suppress(torch.OutOfMemoryError):
                 model.let_go()

@@ -11,8 +11,7 @@ import torch
 from ..hardware import ram
 from ..hardware.device import Device, default_device
 from ..hardware.pinning import pinned_bytes
-from ..manager.manager import MANAGER
-from ..monitor.application import paged_bytes
+from ..manager.manager import MANAGER, MemoryManager
 from ..monitor.budget import BudgetAccount
 from ..transfer.cleanup import finish_cleanup
 
@@ -32,9 +31,9 @@ def _if_known(query: Callable[[], T]) -> T | None:
         return None
 
 
-def all_devices() -> list[Device]:
+def all_devices(manager: MemoryManager) -> list[Device]:
     """The compute device first."""
-    devices = [MANAGER.compute_device(), *(model.device for model in MANAGER.ours())]
+    devices = [manager.compute_device(), *(model.device for model in manager.ours())]
     best = default_device()
     if best.type != "cpu":
         count = torch.accelerator.device_count()
@@ -46,7 +45,7 @@ def unmeasured(device: Device) -> dict[str, Any]:
     return {"id": str(device.target), "type": device.target.type, **dict.fromkeys(DEVICE_FIGURES)}
 
 
-def _device_entry(device: Device, in_use: bool) -> dict[str, Any]:
+def _device_entry(manager: MemoryManager, device: Device, in_use: bool) -> dict[str, Any]:
     entry = unmeasured(device)
     entry.update(
         name=_if_known(device.name),
@@ -56,46 +55,43 @@ def _device_entry(device: Device, in_use: bool) -> dict[str, Any]:
         peak_allocated_bytes=device.counter("max_memory_allocated"),
     )
     if entry["reserved_bytes"] is not None:
-        entry["process_bytes"] = entry["reserved_bytes"] + paged_bytes(device)
+        entry["process_bytes"] = entry["reserved_bytes"] + manager.host.dynamic_bytes(device)
     # Asking an unused GPU for its free memory would create a context on it, of some 400 MB.
     if in_use or entry["reserved_bytes"]:
         entry["free_bytes"] = _if_known(device.free_bytes)
     return entry
 
 
-def device_entries() -> list[dict[str, Any]]:
+def device_entries(manager: MemoryManager) -> list[dict[str, Any]]:
     """May be slow: a busy driver makes its callers wait."""
-    return [_device_entry(device, index == 0) for index, device in enumerate(all_devices())]
+    return [_device_entry(manager, d, index == 0) for index, d in enumerate(all_devices(manager))]
 
 
-def ram_entry() -> dict[str, Any]:
+def ram_entry(manager: MemoryManager) -> dict[str, Any]:
     return {
         "total_bytes": _if_known(ram.total_bytes),
         "available_bytes": _if_known(ram.available_bytes),
         "process_bytes": _if_known(lambda: psutil.Process().memory_info().rss),
-        "pinned_bytes": pinned_bytes() + (MANAGER.host.pinned_bytes() if MANAGER.host else 0),
+        "pinned_bytes": pinned_bytes() + manager.host.pinned_bytes(),
         "swap_used_bytes": _if_known(lambda: psutil.swap_memory().used),
     }
 
 
-def model_entries() -> list[dict[str, Any]]:
-    # The host's entries come last and win: it has taken over a module that is in both lists.
-    entries = {entry["id"]: entry for entry in (holder.stats() for holder in MANAGER.holders())}
+def snapshot(
+    manager: MemoryManager, devices: list[dict[str, Any]], pending_free: bool = False
+) -> dict[str, Any]:
     # In the order in which they were first seen, since the host reorders its list at each move.
-    return sorted(entries.values(), key=lambda entry: (len(entry["id"]), entry["id"]))
-
-
-def snapshot(devices: list[dict[str, Any]], pending_free: bool = False) -> dict[str, Any]:
+    holders = sorted(manager.by_id().values(), key=lambda holder: (len(holder.id), holder.id))
     return {
         "schema": SCHEMA,
         "pending_free": pending_free,
         "devices": devices,
-        "ram": ram_entry(),
-        "models": model_entries(),
+        "ram": ram_entry(manager),
+        "models": [holder.stats() for holder in holders],
         "budget": BudgetAccount.latest and BudgetAccount.latest.entry(),
     }
 
 
 def stats() -> dict[str, Any]:
     finish_cleanup()
-    return snapshot(device_entries())
+    return snapshot(MANAGER, device_entries(MANAGER))

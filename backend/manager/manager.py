@@ -11,10 +11,8 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
-import torch
-
 from ..hardware import ram
-from ..hardware.device import Device, default_device
+from ..hardware.device import Device
 from ..hardware.pinning import pinned_bytes
 from .budget import PromptBudget
 from .events import Why, because
@@ -30,7 +28,7 @@ class MemoryManager:
     """Knows every holder of memory, on every device, and keeps none of them alive."""
 
     def __init__(self) -> None:
-        self.host: Host | None = None
+        self.host = Host()
         self.reserved_device_bytes = 0  # the user's: what `auto` budgets leave for other programs
         self.budget: PromptBudget | None = None  # while a prompt runs under one
         self.ram = RamPool(self)
@@ -63,33 +61,30 @@ class MemoryManager:
         with self._lock:
             self._clients = [weakref.ref(other) for other in self.ours() if other is not client]
 
-    def announce(self, model: Holder) -> None:
-        if self.host is not None:
-            self.host.announce(model)
-
     def ours(self) -> list[Client]:
         return [client for reference in self._clients if (client := reference()) is not None]
 
     def holders(self) -> list[Holder]:
-        return [*self.ours(), *(self.host.holders() if self.host else ())]
+        return [*self.ours(), *self.host.holders()]
 
-    def is_the_hosts(self, module: torch.nn.Module) -> bool:
-        return self.host is not None and self.host.owns(module)
+    def by_id(self) -> dict[str, Holder]:
+        """One holder for each module. If the host lists one of ours, it has taken that over."""
+        return {holder.id: holder for holder in self.holders()}
 
-    def managed_modules(self) -> set[torch.nn.Module]:
-        roots = (holder.module for holder in self.holders())
-        return {inner for root in roots if root is not None for inner in root.modules()}
+    def managed_ids(self) -> set[int]:
+        """The `id` of each module inside a model. One that a scope follows has no manager."""
+        roots = (holder.module for holder in self.holders() if holder.label.owner != "scope")
+        return {id(inner) for root in roots if root is not None for inner in root.modules()}
 
     def compute_device(self) -> Device:
-        return Device.of(self.host.compute_device() if self.host else default_device())
+        return Device.of(self.host.compute_device())
 
     def pool(self, device: Device) -> Pool:
         return Pool(self, device)
 
     def check_cancel(self) -> None:
         """Raises the host's error if the user has cancelled."""
-        if self.host is not None:
-            self.host.check_cancel()
+        self.host.check_cancel()
 
     # Eviction
 
@@ -98,8 +93,8 @@ class MemoryManager:
         return nullcontext() if self.budget is None else self.budget.moving
 
     def urgency(self, holder: Holder) -> int:
-        budget, module = self.budget, holder.module
-        return 0 if budget is None or module is None else budget.urgency(holder, self.id_of(module))
+        budget = self.budget
+        return 0 if budget is None or holder.module is None else budget.urgency(holder, holder.id)
 
     def in_yielding_order(self, holders: Iterable[H]) -> list[H]:
         """Those that the prompt needs latest or not at all, and then the least recently used."""
@@ -115,16 +110,16 @@ class MemoryManager:
     # Pins
 
     def pin_room(self) -> int:
-        limit = self.host.pin_limit() if self.host else None
+        limit = self.host.pin_limit()
         if limit is None:
             # Windows counts pinned pages as shared GPU memory, of which it allows half of RAM.
             limit = int(ram.total_bytes() * (0.4 if sys.platform == "win32" else 0.75))
-        return limit - pinned_bytes() - (self.host.pinned_bytes() if self.host else 0)
+        return limit - pinned_bytes() - self.host.pinned_bytes()
 
     def grant_pins(self, nbytes: int) -> int:
         """Idle models yield their pins, ours and then the host's. Returns the room there is."""
         self.yield_pins(nbytes)
-        if self.host is not None and nbytes > self.pin_room():
+        if nbytes > self.pin_room():
             self.host.unpin_idle(nbytes - self.pin_room())
         return self.pin_room()
 
@@ -135,8 +130,7 @@ class MemoryManager:
                 client.unpin()
 
     def count_pins(self, change_bytes: int) -> None:
-        if self.host is not None:
-            self.host.count_pins(change_bytes)
+        self.host.count_pins(change_bytes)
 
 
 MANAGER = MemoryManager()

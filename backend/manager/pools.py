@@ -12,7 +12,7 @@ from ..planning.plan import Limit, Limits
 from ..planning.policy import AfterUse, Policy
 from ..planning.sizes import GB
 from ..transfer.cleanup import finish_cleanup
-from .holders import Client, Holder
+from .holders import Client, Holder, all_ram_bytes
 
 if TYPE_CHECKING:
     from .manager import MemoryManager
@@ -44,8 +44,7 @@ class Pool:
 
     def free_bytes(self) -> int:
         finish_cleanup()
-        host = self.manager.host
-        idle = host.idle_bytes(self.device.target) if host else 0
+        idle = self.manager.host.idle_bytes(self.device.target)
         return self.within_limit(self.device.free_bytes() + idle)
 
     def outside_bytes(self) -> int:
@@ -58,8 +57,7 @@ class Pool:
         if activation_bytes is None:
             total = min(self.device.total_bytes(), self.limit or self.device.total_bytes())
             return max(total // 10, min(GB, total // 4))
-        host = self.manager.host
-        return activation_bytes + (host.reserved_bytes() if host else 0)
+        return activation_bytes + self.manager.host.reserved_bytes()
 
     def with_margin(self, activation_bytes: int) -> int:
         """The room in which tensors of that many bytes surely fit."""
@@ -123,12 +121,6 @@ class Pool:
         return freed
 
 
-def ram_by_model(holders: Iterable[Holder]) -> dict[str, int]:
-    """What each holds in RAM, with the copy that its loader keeps."""
-    entries = (holder.stats() for holder in holders)
-    return {e["id"]: (e["held_ram_bytes"] or 0) + (e["host_copy_bytes"] or 0) for e in entries}
-
-
 class RamPool:
     """The RAM in which weights and pages wait. Only under a Memory Budget do models share it."""
 
@@ -141,7 +133,7 @@ class RamPool:
         return None if budget is None else budget.ram_limit
 
     def used_bytes(self) -> int:
-        return sum(ram_by_model(self._manager.holders()).values())
+        return sum(map(all_ram_bytes, self._manager.by_id().values()))
 
     def free_bytes(self) -> int:
         """Below zero if the models hold more than the limit."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
-from .gauge import Gauge, Usage, held_by_models
+from .gauge import Gauge, Usage
 
 NODE_RUNS_KEPT = 500
 
@@ -61,13 +61,13 @@ class OpenAccount:
         self.node, self.prompt, self._gauge = node, prompt, gauge
         self.start = time.time()
         self.before = self._peak = gauge.now()
-        self._records, self._weights = gauge.records(), held_by_models()
+        self._records, self._weights = gauge.records(), gauge.weights()
 
     def observe(self, usage: Usage) -> None:
         self._peak = self._peak.highest(usage)
 
     def close(self, finished: bool) -> NodeRun:
-        after, records, weights = self._gauge.now(), self._gauge.records(), held_by_models()
+        after, records, weights = self._gauge.now(), self._gauge.records(), self._gauge.weights()
         # A record that changed was set by this node, however briefly. Otherwise samples must do.
         set_here = Usage(
             records.device if records.device != self._records.device else None,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ..manager.events import Event
 from .accounts import NodeRun
@@ -18,18 +17,13 @@ _WAITING_MATTERS_FROM = 0.1
 _LOADING_MATTERS_FROM = 0.25
 
 
-@dataclass(frozen=True)
-class Advice:
-    """The two remarks that open a report."""
-
-    bottleneck: str
-    suggestion: str
-
-
-def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequence[Event]) -> Advice:
+def advise(
+    nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequence[Event]
+) -> tuple[str, str]:
+    """The bottleneck, and the suggestion."""
     seconds = sum(node.seconds for node in nodes)
     if not seconds:
-        return Advice(
+        return (
             "There was none, because every node before this one was cached.",
             "To measure a run, change an input such as the seed, and run the workflow again.",
         )
@@ -45,7 +39,7 @@ def advise(nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequenc
         suggestion = str(best)
     else:
         suggestion = next(leaner_loaders(models), None) or _nothing(models)
-    return Advice(next(_bottlenecks(nodes, models, paces, loads)), suggestion)
+    return next(_bottlenecks(nodes, models, paces, loads)), suggestion
 
 
 def _bottlenecks(

@@ -10,7 +10,6 @@ from ..hardware import ram
 from ..manager.budget import RAM, VRAM, PromptBudget, Total
 from ..manager.pools import Pool
 from ..planning.sizes import AUTO, Budget, format_size, parse_budget
-from .application import paged_bytes
 from .run import ModelUse
 from .settings import OFF, Settings, is_off
 from .wording import listed, on_pieces, share_of
@@ -79,7 +78,7 @@ class BudgetAccount:
         return any(total is not None and not total.is_auto for total in (self.vram, self.ram))
 
     def device_bytes(self) -> int:
-        return (self.device.allocated_bytes() or 0) + paged_bytes(self.device)
+        return (self.device.allocated_bytes() or 0) + self._manager.host.dynamic_bytes(self.device)
 
     def start_measuring(self) -> None:
         """Only torch's own record catches a brief peak, so a prompt with a budget resets it."""
@@ -90,7 +89,7 @@ class BudgetAccount:
     def _highest_device_bytes(self) -> int:
         counters = "max_memory_reserved", "max_memory_allocated"
         in_torch = max(self.device.reserved_bytes() or 0, *(self._count(n) for n in counters))
-        return max(in_torch + paged_bytes(self.device), self._peak_vram_bytes)
+        return max(in_torch + self._manager.host.dynamic_bytes(self.device), self._peak_vram_bytes)
 
     def _count(self, name: str) -> int:
         return self.device.counter(name) or 0
@@ -104,12 +103,10 @@ class BudgetAccount:
                 self._beyond[culprit, "vram"] = self._peak_vram_bytes - limit
         self.budget.note_ram(in_use := self._manager.ram.used_bytes())
         if self.budget.ram_limit is not None and in_use > self.budget.ram_limit:
-            for entry in (holder.stats() for holder in self._manager.holders()):
-                if entry["owner"] == "scope":
-                    self._name_ram(entry["title"], entry["held_ram_bytes"])
-                else:
-                    held = "held_ram_bytes" if entry["owner"] == "comfyui" else "host_copy_bytes"
-                    self._name_ram(f"{_LOADER}{entry['title']}", entry[held])
+            for holder in self._manager.holders():
+                owner, title = holder.label.owner, holder.label.title
+                held = holder.ram_bytes if owner in ("scope", "comfyui") else holder.host_copy_bytes
+                self._name_ram(title if owner == "scope" else f"{_LOADER}{title}", held)
         elif self.ram is not None and self.ram.is_auto:
             # It grows as other programs give RAM back. With none spare, a model still runs.
             self.ram = replace(self.ram, nbytes=max(self.ram.nbytes, ram.surplus_bytes() + in_use))

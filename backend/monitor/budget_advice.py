@@ -8,40 +8,39 @@ from dataclasses import replace
 from ..errors import BudgetError
 from ..hardware import ram
 from ..manager.budget import RAM, VRAM, Total
-from ..manager.manager import MANAGER
 from ..planning.plan import Limit, Plan
 from ..planning.policy import Mode
-from .changes import Change, at_least, named
 from .pace import Pace
 from .run import ModelUse
+from .wording import Suggestion, at_least, named
 
 _NEARLY_ALL = 0.98  # of the gain; the smallest budget that brings this much is offered
 _HALVINGS = 6
 
 
-def larger_budgets(pace: Pace) -> Iterator[Change]:
+def larger_budgets(pace: Pace) -> Iterator[Suggestion]:
     use, mode, limits = pace.use, pace.ran.policy.mode, pace.ran.plan.limits
     if mode is Mode.LAYER:
-        plan, memory = pace.plan(Mode.AUTO, limits), "RAM" if use.device.is_cpu else "VRAM"
+        plan, memory = pace.plan(Mode.AUTO, limits), "RAM" if use.pool.device.is_cpu else "VRAM"
         takes = f"which then takes {at_least(plan.device_bytes)} of {memory}"
-        yield Change(f"Set mode to auto for {named(use)}, {takes}.", pace.gain(plan))
-    elif not use.device.is_cpu:
+        yield Suggestion(f"Set mode to auto for {named(use)}, {takes}.", pace.gain(plan))
+    elif not use.pool.device.is_cpu:
         yield from _raised(pace, VRAM, limits.vram)
-    if pace.is_held_by_disk or use.device.is_cpu:
+    if pace.is_held_by_disk or use.pool.device.is_cpu:
         yield from _raised(pace, RAM, limits.ram)
 
 
-def _raised(pace: Pace, name: str, limit: Limit) -> Iterator[Change]:
+def _raised(pace: Pace, name: str, limit: Limit) -> Iterator[Suggestion]:
     """The model's own budget if it has one, and otherwise the Memory Budget."""
     use, is_disk = pace.use, name == RAM and pace.ran.policy.mode is Mode.DISK
     if limit.explicit or is_disk:
-        most = limit.free - MANAGER.pool(use.device).reserve() * (name == VRAM)
+        most = limit.free - use.pool.reserve() * (name == VRAM)
         for nbytes, gain in _enough(pace, name, most, lambda n: Limit(n, limit.free)):
-            yield Change(f"Set {name} to {at_least(nbytes)} for {named(use)}.", gain)
+            yield Suggestion(f"Set {name} to {at_least(nbytes)} for {named(use)}.", gain)
     elif total := _total(use, name):
         most = limit.free + _free_beyond_total(use, name)
         for nbytes, gain in _enough(pace, name, most, lambda n: Limit(None, n)):
-            yield Change(_set_total(name, total, total.nbytes + nbytes - limit.free), gain)
+            yield Suggestion(_set_total(name, total, total.nbytes + nbytes - limit.free), gain)
 
 
 def _enough(
@@ -71,29 +70,29 @@ def _enough(
         return
 
 
-def without_paging(use: ModelUse) -> Iterator[Change]:
+def without_paging(use: ModelUse) -> Iterator[Suggestion]:
     """Only a Memory Budget can have kept the activations from memory that the device has."""
-    total, device = _total(use, VRAM), use.device
+    total = _total(use, VRAM)
     if total is None or use.decision is None or not use.paged_bytes:
         return
-    needed = MANAGER.pool(device).headroom(use.decision.unpaged_bytes)
+    needed = use.pool.headroom(use.decision.unpaged_bytes)
     if total.nbytes < needed <= total.nbytes + _free_beyond_total(use, VRAM):
         deed = f"{_set_total(VRAM, total, needed)} The activations of {use.label.title} then fit."
-        yield Change(deed, use.paged_wait_seconds)
+        yield Suggestion(deed, use.paged_wait_seconds)
 
 
 def _total(use: ModelUse, name: str) -> Total | None:
     """The running prompt's Memory Budget for that memory, if it is a size."""
-    budget = MANAGER.budget
-    total = None if budget is None else budget.ram if name == RAM else budget.cards.get(use.device)
+    budget, device = use.pool.manager.budget, use.pool.device
+    total = None if budget is None else budget.ram if name == RAM else budget.cards.get(device)
     return None if total is None or total.is_auto else total
 
 
 def _free_beyond_total(use: ModelUse, name: str) -> int:
     if name == RAM:
-        return ram.spare_bytes() - MANAGER.ram.free_bytes()
-    beyond = MANAGER.pool(use.device).outside_bytes()
-    return max(beyond - MANAGER.reserved_device_bytes, 0)
+        return ram.spare_bytes() - use.pool.manager.ram.free_bytes()
+    beyond = use.pool.outside_bytes()
+    return max(beyond - use.pool.manager.reserved_device_bytes, 0)
 
 
 def _set_total(name: str, total: Total, nbytes: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -13,13 +13,11 @@ from ..errors import PolicyError
 from ..hardware import ram
 from ..hardware.device import Device
 from ..manager.events import Cause, Why
-from ..manager.holders import Holder
-from ..manager.manager import MANAGER, UNLIMITED
+from ..manager.holders import Holder, all_ram_bytes
+from ..manager.manager import UNLIMITED, MemoryManager
 from ..planning.sizes import format_size
 from ..runtime.serving import ManagedModel
 from ..transfer.cleanup import finish_cleanup
-from .application import Application, HostedModel, paged_bytes
-from .gauge import ram_of
 from .wording import listed
 
 DESTINATIONS = ("ram", "release")
@@ -59,7 +57,7 @@ class Freed:
         return " ".join([total, *self.moves, *self.notes])
 
 
-class _Holding(NamedTuple):
+class _Held(NamedTuple):
     """What one model holds, in bytes."""
 
     title: str
@@ -67,30 +65,29 @@ class _Holding(NamedTuple):
     ram: int
 
 
-def _device_bytes(devices: Collection[Device]) -> int:
+def _device_bytes(manager: MemoryManager, devices: Collection[Device]) -> int:
     """What torch has reserved is what other programs cannot have."""
     real = (device for device in devices if not device.is_cpu)
-    return sum((device.reserved_bytes() or 0) + paged_bytes(device) for device in real)
+    return sum((d.reserved_bytes() or 0) + manager.host.dynamic_bytes(d) for d in real)
 
 
-def _chosen(request: FreeRequest) -> list[tuple[Holder, dict[str, Any]]]:
-    entries = ((holder, holder.stats()) for holder in MANAGER.holders())
+def _chosen(request: FreeRequest, manager: MemoryManager) -> list[Holder]:
     ids = request.model_ids
-    return [(holder, entry) for holder, entry in entries if ids is None or entry["id"] in ids]
+    return [holder for holder in manager.holders() if ids is None or holder.id in ids]
 
 
 def _is_running(holder: Holder) -> bool:
     return isinstance(holder, ManagedModel) and holder.is_running
 
 
-def _move(request: FreeRequest) -> bool:
+def _move(chosen: list[Holder], to_ram: bool) -> bool:
     """Whether any model had something to give up."""
-    to_ram, has_moved = request.to == "ram", False
-    for holder, entry in _chosen(request):
+    has_moved = False
+    for holder in chosen:
         # Offloading a model that holds nothing would read it from its file into RAM.
-        holds = entry["held_device_bytes"] or (not to_ram and entry["held_ram_bytes"])
-        is_paged = isinstance(holder, HostedModel) and holder.is_paged  # it counts only some
-        if (holds or is_paged) and not _is_running(holder):
+        holds = holder.device_bytes or (not to_ram and holder.ram_bytes)
+        is_dynamic = getattr(holder, "is_dynamic", False)  # it counts only some
+        if (holds or is_dynamic) and not _is_running(holder):
             has_moved = True
             offload = getattr(holder, "offload", None)
             if offload is not None:
@@ -100,19 +97,16 @@ def _move(request: FreeRequest) -> bool:
     return has_moved
 
 
-def _notes(request: FreeRequest) -> tuple[str, ...]:
+def _notes(chosen: list[Holder], to_ram: bool) -> tuple[str, ...]:
     """Why memory that was asked for did not come back."""
-    chosen = _chosen(request)
-    notes = [f"{entry['title']} is running, so it stays." for h, entry in chosen if _is_running(h)]
-    if request.to == "ram":
-        if chosen and all(holder.device.is_cpu for holder, _ in chosen):
+    notes = [f"{h.label.title} is running, so it stays." for h in chosen if _is_running(h)]
+    if to_ram:
+        if chosen and all(holder.device.is_cpu for holder in chosen):
             notes.append("A CPU computes in RAM, so only 'release' frees memory.")
         return tuple(notes)
     copies = {
-        entry["title"]: entry[
-            "held_ram_bytes" if entry["owner"] == "comfyui" else "host_copy_bytes"
-        ]
-        for _, entry in chosen
+        h.label.title: h.ram_bytes if h.label.owner == "comfyui" else h.host_copy_bytes
+        for h in chosen
     }
     if held := [f"{format_size(nbytes)} of {name}" for name, nbytes in copies.items() if nbytes]:
         notes.append(f"Stock loaders still hold {listed(held)} in ComfyUI's node cache.")
@@ -121,16 +115,13 @@ def _notes(request: FreeRequest) -> tuple[str, ...]:
     return tuple(notes)
 
 
-def _holdings(request: FreeRequest) -> dict[str, _Holding]:
-    return {
-        entry["id"]: _Holding(entry["title"], entry["held_device_bytes"] or 0, ram_of(entry))
-        for _, entry in _chosen(request)
-    }
+def _holdings(chosen: list[Holder]) -> dict[str, _Held]:
+    return {h.id: _Held(h.label.title, h.device_bytes, all_ram_bytes(h)) for h in chosen}
 
 
-def _moves(before: dict[str, _Holding], after: dict[str, _Holding]) -> Iterator[str]:
+def _moves(before: dict[str, _Held], after: dict[str, _Held]) -> Iterator[str]:
     for key, old in before.items():
-        new = after.get(key, _Holding(old.title, 0, 0))
+        new = after.get(key, _Held(old.title, 0, 0))
         left = "left the GPU, and " if new.device < old.device else ""
         if new != old:
             yield f"{old.title} {left}now holds {format_size(new.ram)} of RAM."
@@ -138,25 +129,25 @@ def _moves(before: dict[str, _Holding], after: dict[str, _Holding]) -> Iterator[
             yield f"Nothing of {old.title} was moved."
 
 
-def free(request: FreeRequest, application: Application) -> Freed:
-    """The caller makes sure that no node is using the application's models."""
-    process = psutil.Process()
-    devices = {MANAGER.compute_device(), *(holder.device for holder in MANAGER.holders())}
-    on_device, in_ram = _device_bytes(devices), process.memory_info().rss
-    before = _holdings(request)
-    has_moved = _move(request)
+def free(request: FreeRequest, manager: MemoryManager) -> Freed:
+    """The caller makes sure that no node is using the host's models."""
+    process, to_ram = psutil.Process(), request.to == "ram"
+    devices = {manager.compute_device(), *(holder.device for holder in manager.holders())}
+    on_device, in_ram = _device_bytes(manager, devices), process.memory_info().rss
+    before = _holdings(_chosen(request, manager))
+    has_moved = _move(_chosen(request, manager), to_ram)
     if request.model_ids is None:
-        application.drop_buffers()
+        manager.host.drop_buffers()
     if has_moved:  # a collection takes a good part of a second in ComfyUI
         gc.collect()
     finish_cleanup()
     for device in devices:
         device.empty_cache()
     ram.trim_heap()
-    remaining = _device_bytes(devices)
+    remaining = _device_bytes(manager, devices)
     # The collection also returns what earlier nodes left, which these models did not give up.
-    after = _holdings(request)
+    after = _holdings(_chosen(request, manager))
     given_up = sum(held.ram for held in before.values()) - sum(held.ram for held in after.values())
     freed_ram = max(min(in_ram - process.memory_info().rss, given_up), 0)
-    moves = tuple(_moves(before, after))
-    return Freed(max(on_device - remaining, 0), freed_ram, remaining, _notes(request), moves)
+    notes, moves = _notes(_chosen(request, manager), to_ram), tuple(_moves(before, after))
+    return Freed(max(on_device - remaining, 0), freed_ram, remaining, notes, moves)

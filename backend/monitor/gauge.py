@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 
-from ..hardware.device import Device
-from ..manager.manager import MANAGER
-from .application import paged_bytes
+from ..manager.manager import MemoryManager
 
 if sys.platform != "win32":
     import resource
@@ -32,14 +28,15 @@ class Usage:
 class Gauge:
     """Reads the usage of the compute device and of RAM."""
 
-    def __init__(self) -> None:
-        self.device: Device = MANAGER.compute_device()
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager, self.device = manager, manager.compute_device()
         self._process = psutil.Process()
 
     def now(self) -> Usage:
         allocated = None if self.device.is_cpu else self.device.allocated_bytes()
-        on_device = None if allocated is None else allocated + paged_bytes(self.device)
-        return Usage(on_device, self._process.memory_info().rss)
+        if allocated is not None:
+            allocated += self._manager.host.dynamic_bytes(self.device)
+        return Usage(allocated, self._process.memory_info().rss)
 
     def records(self) -> Usage:
         """The highest use so far. Other packs read these counters, so only a budget resets one."""
@@ -50,16 +47,7 @@ class Gauge:
             in_ram = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         return Usage(self.device.counter("max_memory_allocated"), in_ram)
 
-
-def ram_of(entry: Mapping[str, Any]) -> int:
-    """All the RAM that a model in the stats takes, with the copy that its loader keeps."""
-    return int((entry["held_ram_bytes"] or 0) + (entry["host_copy_bytes"] or 0))
-
-
-def held_by_models() -> Usage:
-    """The weights' share of the use."""
-    entries = {entry["id"]: entry for entry in (holder.stats() for holder in MANAGER.holders())}
-    return Usage(
-        sum(entry["held_device_bytes"] or 0 for entry in entries.values()),
-        sum(entry["held_ram_bytes"] or 0 for entry in entries.values()),
-    )
+    def weights(self) -> Usage:
+        """The models' share of the use."""
+        holders = self._manager.by_id().values()
+        return Usage(sum(h.device_bytes for h in holders), sum(h.ram_bytes for h in holders))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..manager.events import EVENTS, Event
+from ..manager.manager import MemoryManager
 from ..planning.sizes import MB
 from .accounts import NODE_RUNS_KEPT, Node, NodeRun, OpenAccount
 from .gauge import Gauge, Usage
@@ -36,10 +37,11 @@ class Sample:
         return on_device < MB // 4 and abs(usage.ram - self.ram_bytes) < 4 * MB
 
 
-class History:
+class UsageHistory:
     """Written by the prompt's thread and the watcher's; read by any, without waiting."""
 
-    def __init__(self) -> None:
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager = manager
         self.samples: deque[Sample] = deque(maxlen=SAMPLES_KEPT)
         self.runs: deque[NodeRun] = deque(maxlen=NODE_RUNS_KEPT)
         self.running: OpenAccount | None = None
@@ -47,12 +49,12 @@ class History:
         self.late_frees: deque[tuple[float, str]] = deque(maxlen=_LATE_FREES_KEPT)
         self._gauge: Gauge | None = None
         self._highest: Usage | None = None
-        self._moves = HostMoves()
+        self._moves = HostMoves(manager)
         self._lock = threading.RLock()
 
     @property
     def gauge(self) -> Gauge:
-        self._gauge = self._gauge or Gauge()
+        self._gauge = self._gauge or Gauge(self._manager)
         return self._gauge
 
     def begin_prompt(self) -> None:

@@ -1,6 +1,6 @@
-"""Records the moves of the application's own models, by comparing their sizes from time to time.
+"""Records the moves of the host's own models, by comparing their sizes from time to time.
 
-The application announces none of them, so their causes are inferred from what was running.
+The host announces none of them, so their causes are inferred from what was running.
 """
 
 from __future__ import annotations
@@ -18,48 +18,43 @@ from ..manager.events import (
     note_arrival,
     note_departure,
 )
+from ..manager.holders import Hosted
 from ..manager.labels import Label
-from ..manager.manager import MANAGER
+from ..manager.manager import MemoryManager
 from .accounts import Node
-from .application import HostedModel, hosted_models
 from .wording import listed
 
 
 @dataclass(frozen=True)
 class _Seen:
-    """One of the application's models at the last look."""
+    """One of the host's models at the last look."""
 
     label: Label
     loaded_bytes: int  # where it computes
     ram_bytes: int
-    is_paged: bool
+    is_dynamic: bool
     witness: Callable[[], object]
 
-
-def _look() -> dict[str, _Seen]:
-    seen = {}
-    for model in hosted_models():
-        if isinstance(model, HostedModel):
-            entry = model.stats()
-            loaded = entry["ram_bytes" if model.device.is_cpu else "device_bytes"]
-            seen[entry["id"]] = _Seen(
-                model.label, loaded, entry["ram_bytes"], model.is_paged, model.witness()
-            )
-    return seen
+    @classmethod
+    def of(cls, model: Hosted) -> _Seen:
+        in_ram = min(model.ram_bytes, max(model.total_bytes - model.device_bytes, 0))
+        loaded = in_ram if model.device.is_cpu else min(model.device_bytes, model.total_bytes)
+        return cls(model.label, loaded, in_ram, model.is_dynamic, model.witness())
 
 
 class HostMoves:
     """Turns the differences between two looks into events."""
 
-    def __init__(self) -> None:
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager = manager
         self._seen: dict[str, _Seen] = {}
 
     def note(self, node: Node | None, settled: bool = True, seconds: float | None = None) -> None:
-        """Until a node has `settled`, paging would fill the journal, so paged models wait."""
-        before, now = self._seen, _look()
+        """Until a node has `settled`, dynamic models wait, as they would fill the journal."""
+        before, now = self._seen, {m.id: _Seen.of(m) for m in self._manager.host.holders()}
         if not settled:
-            now = {key: seen for key, seen in now.items() if not seen.is_paged}
-            now |= {key: seen for key, seen in before.items() if seen.is_paged}
+            now = {key: seen for key, seen in now.items() if not seen.is_dynamic}
+            now |= {key: seen for key, seen in before.items() if seen.is_dynamic}
         self._seen = now
         changes = {
             key: seen.loaded_bytes - (before[key].loaded_bytes if key in before else 0)
@@ -68,10 +63,11 @@ class HostMoves:
         arrivals = [key for key, change in changes.items() if change > 0]
         cause = current_cause(_eviction_cause(node, [now[key].label.title for key in arrivals]))
         for key, seen in before.items():
-            if key not in now:
-                _note_gone(key, seen, cause, seconds)
-            elif changes[key] < 0:
+            if changes.get(key, 0) < 0:
                 _depart("evict", key, seen, -changes[key], seconds, cause)
+            # A model that we have taken over records its own moves.
+            elif key not in now and all(model.id != key for model in self._manager.ours()):
+                _note_gone(key, seen, cause, seconds)
         for key in arrivals:
             why = note_arrival(key, now[key].label)
             kind = "reread" if key not in before and why.is_return else "load"
@@ -79,9 +75,7 @@ class HostMoves:
 
 
 def _note_gone(key: str, seen: _Seen, cause: Cause, seconds: float | None) -> None:
-    if any(model.stats()["id"] == key for model in MANAGER.ours()):
-        return  # a Memory Mode node took it over, and records its moves
-    if seen.is_paged and seen.witness() is not None:
+    if seen.is_dynamic and seen.witness() is not None:
         _depart("release", key, seen, seen.loaded_bytes + seen.ram_bytes, seconds, cause)
     else:
         _depart("release", key, seen, max(seen.loaded_bytes, seen.ram_bytes), None, DROPPED)

@@ -7,15 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from ..hardware import ram
 from ..manager.events import Cause, Event, Why
-from ..manager.manager import MANAGER
 from ..planning.policy import AfterUse, Mode
 from ..planning.sizes import MB, format_size
 from ..weights.formats.safetensors import is_safetensors
 from .accounts import NodeRun
-from .changes import Change, at_least, named
 from .freeing import BY_HAND
 from .run import ModelUse
-from .wording import listed
+from .wording import Suggestion, at_least, listed, named
 
 _WORTH_SAVING_BYTES = 32 * MB
 _LEAVING = (AfterUse.RAM, AfterUse.RELEASE)
@@ -24,7 +22,7 @@ _PUSHED_OUT = (Why.HOST_DROPPED, Why.HOST_MADE_ROOM, Why.ROOM_FOR_MODEL)
 
 def spared_loads(
     loads: Sequence[Event], models: Sequence[ModelUse], nodes: Sequence[NodeRun]
-) -> Iterator[Change]:
+) -> Iterator[Suggestion]:
     """Loads that would not have been needed, each at the time that it was measured to take."""
     uses = {use.entry["id"]: use for use in models}
     returns = [event for event in loads if event.cause.is_return and event.model_id in uses]
@@ -42,13 +40,13 @@ def _seconds_of(events: Sequence[Event]) -> float:
 
 def _by_after_use(
     use: ModelUse, own: Sequence[Event], nodes: Sequence[NodeRun]
-) -> Iterator[Change]:
+) -> Iterator[Suggestion]:
     if use.decision is None:
         return
     choice, entry = use.decision.policy.after_use, use.entry
     if choice in _LEAVING and _could_stay([use], nodes):
         gain = _seconds_of([event for event in own if event.cause.why is Why.AFTER_USE])
-        yield Change(
+        yield Suggestion(
             f"Set after_use to auto for {named(use)}, as there is room for it to stay loaded.",
             gain,
         )
@@ -62,9 +60,9 @@ def _by_after_use(
         rereads = [e for e in own if e.kind == "reread" and e.cause.why in _PUSHED_OUT]
         needed = sum(size.cached or size.kept for size in sizes)
         if rereads and needed <= use.decision.plan.limits.ram.usable:
-            link = MANAGER.pool(use.device).link_rate() or math.inf
+            link = use.pool.link_rate() or math.inf
             gain = _seconds_of(rereads) - sum(event.nbytes for event in rereads) / link
-            yield Change(
+            yield Suggestion(
                 f"Set after_use to keep for {entry['title']}, on a Memory Mode node after its "
                 f"loader. It then waits in {at_least(needed)} of RAM while other models run, and "
                 "is not read from its file again.",
@@ -74,11 +72,11 @@ def _by_after_use(
 
 def _without_freeing(
     cause: Cause, loads: Sequence[Event], uses: dict[str, ModelUse], nodes: Sequence[NodeRun]
-) -> Iterator[Change]:
+) -> Iterator[Suggestion]:
     freed = [uses[key] for key in dict.fromkeys(event.model_id for event in loads)]
     if _could_stay(freed, nodes):
         names, gain = listed(use.label.title for use in freed), _seconds_of(loads)
-        yield Change(
+        yield Suggestion(
             f"Bypass {cause.subject}, as there is room for {names} to stay loaded.",
             gain,
         )
@@ -86,11 +84,10 @@ def _without_freeing(
 
 def _could_stay(uses: Sequence[ModelUse], nodes: Sequence[NodeRun]) -> bool:
     """Whether every node of the run would have had room with these models loaded beside it."""
-    device = uses[0].device
-    if device.is_cpu:
+    pool = uses[0].pool
+    if pool.device.is_cpu:
         return sum(use.entry["held_ram_bytes"] for use in uses) <= ram.spare_bytes()
-    pool = MANAGER.pool(device)
-    room = pool.free_bytes() + (device.allocated_bytes() or 0) - pool.headroom()
+    room = pool.free_bytes() + (pool.device.allocated_bytes() or 0) - pool.headroom()
     return all(
         (node.peak_device_bytes or 0)
         + sum(use.entry["held_device_bytes"] for use in uses if node.node_id not in use.node_ids)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..manager.events import Event
-from ..manager.manager import MANAGER
 from ..planning.forecast import forecast, predicted_seconds
 from ..planning.plan import Limits, Plan, Profile
 from ..planning.planner import make_plan
@@ -36,7 +35,7 @@ class Pace:
         if not (read := pace.read_bytes(ran.plan)):
             return pace
         # Its weights may have arrived at the disk's rate, so the link is timed alone.
-        link = MANAGER.pool(use.device).link_rate() or math.inf
+        link = use.pool.link_rate() or math.inf
         pace = replace(pace, profile=replace(ran.profile, link_rate=link))
         # The caller also waits for the readers when it is ahead of a GPU, so the clock must agree.
         taken = (use.seconds - sum(event.seconds or 0 for event in own)) / use.calls

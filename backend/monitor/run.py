@@ -5,20 +5,19 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..hardware.device import Device
 from ..manager.holders import Holder
 from ..manager.labels import Label
-from ..manager.manager import MANAGER
+from ..manager.manager import MemoryManager
+from ..manager.pools import Pool
 from ..planning.plan import Plan, Profile, UnitSize
 from ..planning.policy import Policy
 from ..runtime.model import Model
 from ..runtime.profiling import profile_of
 from ..runtime.report import model_stats
 from .accounts import NODE_RUNS_KEPT, NodeRun
-from .application import HostedModel
 
 _METERED = ("wait_seconds", "transferred_bytes", "disk_read_bytes")
 _PAGED = ("paged_bytes", "paged_wait_seconds")
@@ -41,11 +40,11 @@ class ModelUse:
     """How a model ran under one policy, and what that cost. It does not keep the model alive."""
 
     label: Label
-    device: Device
+    pool: Pool
     entry: dict[str, Any]  # its stats as it ran, whatever became of it afterwards
     decision: Decision | None  # None if the host managed it
-    seconds: float  # the length of the nodes that used it
-    node_ids: frozenset[str] = frozenset()  # those nodes
+    seconds: float = 0  # the length of the nodes that used it
+    node_ids: set[str] = field(default_factory=set)  # those nodes, and any later in the run
     calls: int = 0
     wait_seconds: float = 0
     transferred_bytes: int = 0
@@ -54,8 +53,8 @@ class ModelUse:
     paged_wait_seconds: float = 0
 
 
-def _counters() -> dict[str, list[Any]]:
-    models = (model for model in MANAGER.ours() if isinstance(model, Model))
+def _counters(manager: MemoryManager) -> dict[str, list[Any]]:
+    models = (model for model in manager.ours() if isinstance(model, Model))
     return {
         m.id: [m.calls, *map(vars(m.meter).get, _METERED), *map(m.paging.figures().get, _PAGED)]
         for m in models
@@ -65,11 +64,11 @@ def _counters() -> dict[str, list[Any]]:
 class Run:
     """Collects a prompt's node runs and the models that they used."""
 
-    def __init__(self, number: int) -> None:
-        self.number, self.start = number, time.time()
+    def __init__(self, manager: MemoryManager, number: int) -> None:
+        self._manager, self.number, self.start = manager, number, time.time()
         self.nodes: deque[NodeRun] = deque(maxlen=NODE_RUNS_KEPT)
         self._uses: dict[tuple[str, Label], ModelUse] = {}
-        self._tick, self._counted = time.perf_counter(), _counters()
+        self._tick, self._counted = time.perf_counter(), _counters(manager)
 
     @property
     def uses(self) -> list[ModelUse]:
@@ -78,10 +77,10 @@ class Run:
     def add(self, node: NodeRun) -> list[ModelUse]:
         """Returns the account so far of each model that this node used."""
         self.nodes.append(node)
-        before, self._counted = self._counted, _counters()
-        holders = [holder for holder in MANAGER.holders() if holder.last_used >= self._tick]
+        before, self._counted = self._counted, _counters(self._manager)
+        holders = [holder for holder in self._manager.holders() if holder.last_used >= self._tick]
         self._tick, used = time.perf_counter(), []
-        for use in filter(None, (_use_of(holder, node.seconds) for holder in holders)):
+        for use in filter(None, (_use_of(holder, self._manager) for holder in holders)):
             key, nothing = use.entry["id"], [0] * len(_COUNTERS)
             counts = zip(self._counted.get(key, nothing), before.get(key, nothing), strict=True)
             gained = (max(now - then, 0) for now, then in counts)
@@ -93,15 +92,17 @@ class Run:
                     use.entry[name] = sorted(
                         {*(use.entry[name] or ()), *(earlier.entry[name] or ())}
                     )
-            node_ids = (earlier.node_ids if earlier else frozenset()) | {node.node_id}
+            node_ids = (earlier or use).node_ids
+            node_ids.add(node.node_id)
             used.append(replace(use, node_ids=node_ids, **gains))
             self._uses[key, use.label] = used[-1]
         return used
 
 
-def _use_of(holder: Holder, seconds: float) -> ModelUse | None:
-    if isinstance(holder, HostedModel):
-        return ModelUse(holder.label, holder.device, holder.stats(), None, seconds)
+def _use_of(holder: Holder, manager: MemoryManager) -> ModelUse | None:
+    pool = manager.pool(holder.device)
+    if holder not in manager.ours():
+        return ModelUse(holder.label, pool, holder.stats(), None)
     if not isinstance(holder, Model) or not (ran := holder.last_call or holder.placement()):
         return None
     label, device, policy, plan = holder.label, holder.device, holder.policy, ran.plan
@@ -120,5 +121,5 @@ def _use_of(holder: Holder, seconds: float) -> ModelUse | None:
     if len(plan.kept) < len(ran.sizes) == len(inventory.units):  # it streams, and is still here
         profile = profile_of(inventory.units, inventory.blocks, holder.schedule)
     return ModelUse(
-        label, device, entry, Decision(policy, plan, ran.sizes, profile, ran.unpaged_bytes), seconds
+        label, pool, entry, Decision(policy, plan, ran.sizes, profile, ran.unpaged_bytes)
     )

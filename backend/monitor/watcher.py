@@ -9,11 +9,10 @@ from pathlib import Path
 
 from ..errors import MemoryModeError, PolicyError
 from ..manager.events import Cause, Why, because
-from ..manager.manager import MANAGER
+from ..manager.manager import MemoryManager
 from .accounts import Node
-from .application import Application
 from .freeing import Freed, FreeRequest, free
-from .history import History
+from .history import UsageHistory
 from .report import report
 from .run import ModelUse, Run
 from .settings import Settings
@@ -29,10 +28,9 @@ _PAUSE_SECONDS = {"young node": 0.05, "prompt": 0.25, "idle": 1.0}
 class Watcher:
     """Owns the history, the settings and the free requests that wait for a prompt to end."""
 
-    def __init__(self, application: Application, settings_path: Path | None = None) -> None:
-        self.history = History()
+    def __init__(self, manager: MemoryManager, settings_path: Path | None = None) -> None:
+        self.manager, self.history = manager, UsageHistory(manager)
         self.run: Run | None = None  # the prompt that is running
-        self._application = application
         self._file = SettingsFile(settings_path) if settings_path else None
         # The device is not asked yet: a pack that loads later may still choose another.
         self.saved = self._file.read() if self._file else Saved()
@@ -89,10 +87,10 @@ class Watcher:
     def look(self) -> None:
         """One round of the thread's work."""
         self.history.observe(with_moves=not self._is_freeing)
-        MANAGER.yield_pins()  # the host cannot ask for them, so we look at what it has pinned
+        self.manager.yield_pins()  # the host cannot ask for them, so we look at its pins
         if self.run is None:
             if self._pending:
-                with self._application.between_prompts() as is_idle:
+                with self.manager.host.between_prompts() as is_idle:
                     if is_idle:
                         self._free_pending()
             self._release_if_idle()
@@ -101,7 +99,7 @@ class Watcher:
         with self._lock:
             settings = self.settings.changed(changes)
             if "reserved_vram" in changes:  # one saved for a larger device must not block the rest
-                settings.reserved_bytes(MANAGER.compute_device())
+                settings.reserved_bytes(self.manager.compute_device())
             if self._file is None:
                 self.saved = Saved(settings)
             elif changes:
@@ -115,10 +113,10 @@ class Watcher:
             saved = self._file.read() if self._file else self.saved
             if saved.settings.reserved_vram != self._applied_reserve:
                 try:
-                    reserved = saved.settings.reserved_bytes(MANAGER.compute_device())
+                    reserved = saved.settings.reserved_bytes(self.manager.compute_device())
                 except PolicyError as error:  # saved for a larger device
                     saved, reserved = saved.without("reserved_vram", error), 0
-                MANAGER.reserved_device_bytes = reserved
+                self.manager.reserved_device_bytes = reserved
                 self._applied_reserve = saved.settings.reserved_vram
             self.saved = saved
             self._log_problems()
@@ -137,7 +135,7 @@ class Watcher:
         self._free_pending()
         self._prompts += 1
         self.history.begin_prompt()
-        self.run = Run(self._prompts)
+        self.run = Run(self.manager, self._prompts)
         self.start()
         self._wake.set()
 
@@ -154,7 +152,7 @@ class Watcher:
         self._free_pending()
 
     def report(self) -> str:
-        run = self.run or Run(self._prompts)
+        run = self.run or Run(self.manager, self._prompts)
         return report(run, self.history.events_since(run.start))
 
     @property
@@ -163,7 +161,7 @@ class Watcher:
 
     def request_free(self, request: FreeRequest) -> Freed | None:
         """From any thread. None if a prompt is running: it is then done before the next."""
-        with self._application.between_prompts() as is_idle:
+        with self.manager.host.between_prompts() as is_idle:
             if is_idle:
                 return self.free_now(request)
             with self._lock:
@@ -179,7 +177,7 @@ class Watcher:
             started, self._is_freeing = time.perf_counter(), True
             try:
                 with because(request.cause.why, request.cause.subject):
-                    freed = free(request, self._application)
+                    freed = free(request, self.manager)
                     self.history.note_host_moves(time.perf_counter() - started)
             finally:
                 self._is_freeing = False
@@ -205,12 +203,12 @@ class Watcher:
 
     def _release_if_idle(self) -> None:
         minutes = self.settings.idle_release_minutes
-        if not minutes or MANAGER.compute_device().is_cpu:
+        if not minutes or self.manager.compute_device().is_cpu:
             return
-        last_busy = max([self._last_busy, *(model.last_used for model in MANAGER.ours())])
+        last_busy = max([self._last_busy, *(model.last_used for model in self.manager.ours())])
         if last_busy == self._released_after or time.perf_counter() - last_busy < minutes * 60:
             return
-        with self._application.between_prompts() as is_idle:
+        with self.manager.host.between_prompts() as is_idle:
             if is_idle:
                 self._released_after = last_busy
                 cause = Cause(Why.IDLE, f"{minutes:g}")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..manager.events import Cause, Event
 from ..planning.sizes import format_size
 from .accounts import Node
-from .gauge import ram_of
 from .run import ModelUse
 
 _DEEDS = {
@@ -18,6 +17,27 @@ _DEEDS = {
     "evict": "Moved {size} of {name} off the GPU",
     "release": "Released {size} of {name}",
 }
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """What a user could change after a run, and the seconds that it is predicted to save."""
+
+    deed: str
+    seconds: float
+
+    def __str__(self) -> str:
+        gain = format_seconds(self.seconds)
+        return f"{self.deed} That is predicted to save {gain} in a run like this one."
+
+
+def at_least(nbytes: int) -> str:
+    return format_size(nbytes, round_up=True)
+
+
+def named(use: ModelUse) -> str:
+    node_id = use.label.current_node_id
+    return use.label.title + (f" (node #{node_id})" if node_id else "")
 
 
 def format_seconds(seconds: float) -> str:
@@ -58,7 +78,7 @@ def listed(items: Iterable[str]) -> str:
 def outcome(use: ModelUse) -> str:
     """How a model ran, and all the memory that it took, its loader's copy included."""
     entry, copy = use.entry, use.entry["host_copy_bytes"] or 0
-    places = (entry["held_device_bytes"], "VRAM"), (ram_of(entry), "RAM")
+    places = (entry["held_device_bytes"], "VRAM"), (entry["held_ram_bytes"] + copy, "RAM")
     held = listed([f"{format_size(n)} of {place}" for n, place in places if n] or ["no memory"])
     if use.decision is None:
         text = f"{entry['reason']}. After it had run, it held {held}"

@@ -139,8 +139,16 @@ class Model:
         )
 
     @property
+    def device_bytes(self) -> int:
+        return self.meter.device_bytes
+
+    @property
     def ram_bytes(self) -> int:
         return self.meter.ram_bytes
+
+    @property
+    def host_copy_bytes(self) -> int:
+        return self._tiers.host_copy
 
     def stats(self) -> dict[str, Any]:
         limits, plan, decided = self._limits, self.plan, None
@@ -265,7 +273,7 @@ class Model:
                 self._settle()
                 return
             self._adopt(plan, progress)
-            self.manager.announce(self._client)
+            self.manager.host.announce(self._client)
             line = decision_line(self.stats(), self.label)
             log.log(logging.DEBUG if line == self._last_logged else logging.INFO, "%s", line)
             self._last_logged = line

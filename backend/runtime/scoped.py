@@ -19,11 +19,10 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..hardware import ram
-from ..hardware.device import Device
 from ..hardware.storages import as_bytes, empty_out, refill
 from ..manager.events import Recorder, Why, because
 from ..manager.labels import Label
-from ..manager.manager import MANAGER
+from ..manager.manager import MemoryManager
 from ..manager.pools import Pool
 from ..transfer.meter import Meter
 from ..weights.aliases import (
@@ -54,20 +53,29 @@ _COMPLAINT = (
 )
 
 
-def scoped_modules() -> list[ScopedModule]:
-    return [model for model in MANAGER.ours() if isinstance(model, ScopedModule)]
+def scoped_modules(manager: MemoryManager) -> list[ScopedModule]:
+    return [model for model in manager.ours() if isinstance(model, ScopedModule)]
+
+
+def end_uses(manager: MemoryManager) -> None:
+    """At the end of a scope or a node."""
+    for model in scoped_modules(manager):
+        model.is_in_use = False
+        model.used_by.clear()
+        if not (model.evictable_bytes or model.ram_bytes):  # its owner has taken it away
+            model.let_go()
 
 
 def make_room_for_module(nbytes: int, headroom: int, pool: Pool, ours_only: bool) -> None:
     """Modules that are used in turns do not evict each other for a mere guess at activations."""
-    in_use = [model for model in scoped_modules() if model.is_in_use]
+    in_use = [model for model in scoped_modules(pool.manager) if model.is_in_use]
     pool.make_room(nbytes + headroom, in_use, ours_only)
     pool.make_room(nbytes, ours_only=ours_only)
 
 
 def keep_for_steps(patches: object, model: ManagedModel) -> None:
     """Before a step divides its room, the modules that its patches hold return, and then stay."""
-    scoped = [other for other in scoped_modules() if other.device == model.device]
+    scoped = [other for other in scoped_modules(model.manager) if other.device == model.device]
     held = set(map(id, modules_held_by(patches))) if scoped else set()
     for other in scoped:
         if not held.isdisjoint(map(id, tree_of(other.root()))):
@@ -75,22 +83,21 @@ def keep_for_steps(patches: object, model: ManagedModel) -> None:
             other.used_by.add(model)
 
 
-def _managed_by_others() -> Callable[[nn.Module], bool]:
-    others = (h.module for h in MANAGER.holders() if not isinstance(h, ScopedModule))
-    managed = {id(module) for root in others if root is not None for module in root.modules()}
-    return lambda module: id(module) in managed or MANAGER.is_the_hosts(module)
+def _is_managed(manager: MemoryManager) -> Callable[[nn.Module], bool]:
+    managed = manager.managed_ids()
+    return lambda module: id(module) in managed or manager.host.owns(module)
 
 
-def roots_on(device: Device, modules: Iterable[nn.Module]) -> list[nn.Module]:
+def roots_on(pool: Pool, modules: Iterable[nn.Module]) -> list[nn.Module]:
     """The whole models behind those of these modules that have weights there, and no manager."""
 
     def has_weights(module: nn.Module, is_left_out: Callable[[nn.Module], bool]) -> bool:
-        return bool(storages_by_id(weights_of(tree_of(module, is_left_out)), device))
+        return bool(storages_by_id(weights_of(tree_of(module, is_left_out)), pool.device))
 
-    roots = [module for module in modules if has_weights(module, MANAGER.is_the_hosts)]
+    roots = [module for module in modules if has_weights(module, pool.manager.host.owns)]
     if not roots:
         return []
-    is_managed = _managed_by_others()
+    is_managed = _is_managed(pool.manager)
     roots = [root for root in roots if has_weights(root, is_managed)]
     if len(roots) > 1:  # code that swaps blocks moves each by itself
         roots = outermost(roots, (m for m in instances_of(nn.Module) if not is_managed(m)))
@@ -101,10 +108,11 @@ class ScopedModule:
     """The memory manager's client for one such module. It lives as long as the module does."""
 
     turns: frozenset[object] = frozenset()
-    releasable_bytes = 0  # its copy in RAM is the only one
+    releasable_bytes = host_copy_bytes = 0  # its copy in RAM is the only one
 
-    def __init__(self, root: nn.Module, device: Device, node_id: str | None) -> None:
-        self.id, self.device, self.root = MANAGER.id_of(root), device, weakref.ref(root)
+    def __init__(self, root: nn.Module, pool: Pool, node_id: str | None) -> None:
+        self._pool, self._manager, self.device = pool, pool.manager, pool.device
+        self.id, self.root = pool.manager.id_of(root), weakref.ref(root)
         self.label = Label(type(root).__name__, owner="scope", node_id=node_id)
         self.is_only_followed = True  # until a scope ends around it
         self.is_in_use = False  # it has come back since the last scope or node ended
@@ -115,11 +123,11 @@ class ScopedModule:
         self._storages: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
         self._tripwire, self._is_away = Tripwire(self.come_back), False
         self._is_making_room = False
-        self._meter = Meter(device.topology)
+        self._meter = Meter(pool.device.topology)
         self._recorder = Recorder(self.id, self._meter)
-        self._discard = weakref.finalize(root, MANAGER.discard, self)
+        self._discard = weakref.finalize(root, self._manager.discard, self)
         self._discard.atexit = False
-        MANAGER.add(self)
+        self._manager.add(self)
 
     @property
     def module(self) -> nn.Module | None:
@@ -134,14 +142,10 @@ class ScopedModule:
     def evictable_bytes(self) -> int:
         """A step that evicted it would only have to bring it back."""
         is_needed = any(model.is_running for model in list(self.used_by))
-        return 0 if self._is_away or is_needed else self._device_bytes
-
-    def end_use(self) -> None:
-        self.is_in_use = False
-        self.used_by.clear()
+        return 0 if self._is_away or is_needed else self.device_bytes
 
     @property
-    def _device_bytes(self) -> int:
+    def device_bytes(self) -> int:
         return sum(nbytes for storage, nbytes in self._held() if _COPY not in vars(storage))
 
     @property
@@ -149,10 +153,10 @@ class ScopedModule:
         return sum(nbytes for storage, nbytes in self._held() if _COPY in vars(storage))
 
     def _measure(self) -> None:
-        self._meter.hold("weights", device=self._device_bytes, ram=self.ram_bytes)
+        self._meter.hold("weights", device=self.device_bytes, ram=self.ram_bytes)
 
     def _own_modules(self) -> list[nn.Module]:
-        return tree_of(self.root(), _managed_by_others())
+        return tree_of(self.root(), _is_managed(self._manager))
 
     def survey(self) -> None:
         """Finds what its owner has on the device now. What is on the CPU is not our business."""
@@ -161,7 +165,7 @@ class ScopedModule:
                 self._take(weights_of(self._own_modules()))
                 self.last_used = time.perf_counter()
                 if self._storages:
-                    MANAGER.announce(self)
+                    self._manager.host.announce(self)
                 else:
                     self.let_go()
 
@@ -171,7 +175,7 @@ class ScopedModule:
         own = (storage for storage in found.values() if storage.nbytes() and storage.resizable())
         self._storages = [(weakref.ref(storage), storage.nbytes()) for storage in own]
         self._measure()
-        for other in scoped_modules():
+        for other in scoped_modules(self._manager):
             if other is not self and any(id(storage) in found for storage, _ in other._held()):
                 other._storages = [held for held in other._storages if id(held[0]()) not in found]
                 if not other._storages:
@@ -181,7 +185,7 @@ class ScopedModule:
         """It leaves whole, as it was never meant to run in parts."""
         if self._is_away or not self.lock.acquire(blocking=False):
             return 0
-        before = self._device_bytes
+        before = self.device_bytes
         try:
             with _disable_current_modes():
                 self._leave()
@@ -190,7 +194,7 @@ class ScopedModule:
             log.warning("Memory Mode: %s stays on %s. Moving it raised %r.", name, target, error)
         finally:
             self.lock.release()
-        return max(before - self._device_bytes, 0)
+        return max(before - self.device_bytes, 0)
 
     def _leave(self) -> None:
         modules = self._own_modules()
@@ -237,13 +241,13 @@ class ScopedModule:
                 self._measure()
             self._tripwire.remove()
             self._is_away, self.last_used = False, time.perf_counter()
-            MANAGER.announce(self)
+            self._manager.host.announce(self)
 
     def _make_room(self) -> None:
         """A model that makes way may hold this module too, and so ask for its return again."""
         if self._is_making_room:
             return
-        self._is_making_room, pool = True, MANAGER.pool(self.device)
+        self._is_making_room, pool = True, self._pool
         try:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
                 headroom = pool.headroom() + pool.reserve()
@@ -273,7 +277,7 @@ class ScopedModule:
         self.lock = threading.RLock()
 
     def stats(self) -> dict[str, Any]:
-        on_device, in_ram = self._device_bytes, self.ram_bytes
+        on_device, in_ram = self.device_bytes, self.ram_bytes
         return model_entry(
             self.label,
             id=self.id,

@@ -28,14 +28,14 @@ def explain_shortage(model: ManagedModel, may_page: bool) -> ActivationsError:
         )
     device, total = model.device, model.device.total_bytes()
     holders = model.pool.manager.holders()
-    others = [h.stats() for h in holders if h is not model and h.device == device]
+    others = [h for h in holders if h is not model and h.device == device]
     outside = total - device.free_bytes() - (device.allocated_bytes() or 0)
     merging = model.plan.work_bytes if model.plan else 0
     takers = [
         (outside, "other programs and the driver", "close other programs that use the GPU"),
         (merging, "merging its LoRAs at each step", "allow it more RAM, or set lora to 'runtime'"),
         *(
-            (other["held_device_bytes"], other["name"], f"give {other['name']} a lower budget")
+            (other.device_bytes, other.label.name, f"give {other.label.name} a lower budget")
             for other in others
         ),
     ]

@@ -9,7 +9,7 @@ from typing import Any
 
 import comfy.memory_management
 
-from ...backend.manager.manager import MANAGER
+from ...backend.manager.manager import MemoryManager
 from .following import Listener
 
 
@@ -32,16 +32,16 @@ def drop_recording() -> None:
 class Reserve(Listener):
     """Adds the VRAM for other programs to what Dynamic VRAM leaves free, for each prompt."""
 
-    def __init__(self) -> None:
-        self._undo = contextlib.ExitStack()
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager, self._undo = manager, contextlib.ExitStack()
 
     def prompt_started(self, graph: Any) -> None:
         read = _optional("comfy_aimdo.control", "get_simple_vram_headroom")
         write = _optional("comfy_aimdo.control", "set_simple_vram_headroom")
-        if read and write and MANAGER.reserved_device_bytes:
+        if read and write and self._manager.reserved_device_bytes:
             if comfy.memory_management.aimdo_enabled:
                 self._undo.callback(write, read())
-                write(read() + MANAGER.reserved_device_bytes)
+                write(read() + self._manager.reserved_device_bytes)
 
     def prompt_ended(self) -> None:
         self._undo.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import comfy.model_management
@@ -11,10 +12,13 @@ import comfy.model_patcher
 import torch
 from comfy.cli_args import args
 
-from ...backend.manager.holders import Holder
-from ...backend.manager.manager import MANAGER, UNLIMITED
+from ...backend.hardware.device import Device
+from ...backend.manager.holders import Evictable, Host
+from ...backend.manager.manager import UNLIMITED, MemoryManager
 from .dynamic_vram import recorded_bytes
-from .host_models import HostModel, UnloadedModel, loaded_models
+from .host_models import HostModel, drop_cast_buffers, loaded_models
+from .monitoring.pausing import worker_paused
+from .monitoring.prompts import prompt_queue
 from .patching.attachment import has_patcher
 from .patching.patcher import CPU, ManagedPatcher
 from .patching.session import session_of
@@ -23,7 +27,7 @@ from .patching.session import session_of
 class _Proxy(comfy.model_patcher.ModelPatcher):
     """Stands in the host's list for a model that a library call manages, so it can be evicted."""
 
-    def __init__(self, holder: Holder) -> None:
+    def __init__(self, holder: Evictable) -> None:
         super().__init__(torch.nn.Module(), holder.device.target, CPU)
         self.holder = weakref.ref(holder)
 
@@ -46,7 +50,7 @@ class _Proxy(comfy.model_patcher.ModelPatcher):
             self.partially_unload(device_to, UNLIMITED)
 
 
-def hold_until_unloaded(holder: Holder, models: list[Any]) -> None:
+def hold_until_unloaded(holder: Evictable, models: list[Any]) -> None:
     """For models that `holder` lets go while the host is unloading it.
 
     A model's death changes the host's list, which the host is walking by index: the error would
@@ -63,15 +67,15 @@ def _may_pin() -> bool:
     return not getattr(comfy.model_management, "DISABLE_PINNED_MEMORY", by_flag)
 
 
-class ComfyHost:
+class ComfyHost(Host):
     """ComfyUI, as the memory manager needs it."""
 
-    def __init__(self) -> None:
-        self._our_pins = 0
-        self._proxies: weakref.WeakKeyDictionary[Holder, _Proxy] = weakref.WeakKeyDictionary()
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager, self._our_pins = manager, 0
+        self._proxies: weakref.WeakKeyDictionary[Evictable, _Proxy] = weakref.WeakKeyDictionary()
         # The host keeps no times, but makes a new finaliser at each load.
         self._first_seen: dict[Any, float] = {}
-        self._once_loaded: dict[int, UnloadedModel] = {}
+        self._once_loaded: dict[str, HostModel] = {}
 
     def compute_device(self) -> torch.device:
         device: torch.device = comfy.model_management.get_torch_device()
@@ -82,6 +86,16 @@ class ComfyHost:
 
     def idle_bytes(self, device: torch.device) -> int:
         return recorded_bytes() if device == self.compute_device() else 0
+
+    def dynamic_bytes(self, device: Device) -> int:
+        return sum(model.dynamic_bytes for model in self.holders() if model.device == device)
+
+    def drop_buffers(self) -> None:
+        drop_cast_buffers()
+
+    def between_prompts(self) -> AbstractContextManager[bool]:
+        queue = prompt_queue()
+        return nullcontext(True) if queue is None else worker_paused(queue)
 
     def check_cancel(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
@@ -110,7 +124,7 @@ class ComfyHost:
     def owns(self, module: torch.nn.Module) -> bool:
         return has_patcher(module)
 
-    def holders(self) -> list[Holder]:
+    def holders(self) -> list[HostModel]:
         entries = [(loaded, loaded.model) for loaded in loaded_models()]
         entries = [(loaded, patcher) for loaded, patcher in entries if patcher is not None]
         sampling = any(getattr(patcher.model, "current_patcher", None) for _, patcher in entries)
@@ -122,30 +136,24 @@ class ComfyHost:
                 continue
             load = loaded.model_finalizer
             seen[load] = self._first_seen.get(load, now - age * 1e-6)
-            holders.append(
-                HostModel(loaded, patcher, seen[load], sampling and loaded.currently_used)
-            )
+            key, is_running = self._manager.id_of(patcher.model), sampling and loaded.currently_used
+            holders.append(HostModel(key, loaded, patcher, seen[load], is_running))
         self._first_seen = seen
         return [*holders, *self._unloaded(holders)]
 
-    def _unloaded(self, loaded: list[HostModel]) -> list[UnloadedModel]:
+    def _unloaded(self, loaded: list[HostModel]) -> list[HostModel]:
         """Any thread may ask, so the table is replaced and never changed."""
-        ours = {id(model.module) for model in MANAGER.ours()}
+        ours = {model.id for model in self._manager.ours() if model.module is not None}
         known = {
             key: model
             for key, model in self._once_loaded.items()
             if model.reference() is not None and key not in ours
         }
-        for model in loaded:
-            if id(model.module) in known:
-                known[id(model.module)].last_used = model.last_used
-            elif not model.is_paged:
-                known[id(model.module)] = UnloadedModel(model)
-        self._once_loaded = known
-        listed = {id(model.module) for model in loaded}
+        self._once_loaded = known | {m.id: m.unloaded() for m in loaded if not m.is_dynamic}
+        listed = {model.id for model in loaded}
         return [model for key, model in known.items() if key not in listed]
 
-    def announce(self, model: Holder) -> None:
+    def announce(self, model: Evictable) -> None:
         module = model.module
         if module is None or session_of(module) is not None:
             return

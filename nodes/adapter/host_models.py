@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,12 +14,12 @@ import torch
 
 from ...backend.hardware.device import Device
 from ...backend.manager.labels import Label
-from ...backend.manager.manager import MANAGER, UNLIMITED
-from ...backend.monitor.application import HostedModel
+from ...backend.manager.manager import UNLIMITED
 from ...backend.runtime.report import model_entry
 from .patching.attachment import attachment_of, name_of, source_paths
 
 HOST_REASON = "Dynamic VRAM manages it, until you give it a budget or another mode"
+_UNLOADED_REASON = "ComfyUI unloaded it, and its node cache holds it"
 
 
 def loaded_models() -> list[Any]:
@@ -40,51 +41,81 @@ def drop_cast_buffers() -> None:
         comfy.model_management.reset_cast_buffers()
 
 
-class HostModel(HostedModel):
-    """One entry of ComfyUI's list of loaded models, which the manager can count and evict."""
+class HostModel:
+    """A model that ComfyUI has loaded, which the manager can count and evict."""
 
-    def __init__(self, loaded: Any, patcher: Any, last_used: float, is_running: bool) -> None:
+    host_copy_bytes = 0  # all that it holds is the host's
+
+    def __init__(
+        self, model_id: str, loaded: Any, patcher: Any, last_used: float, is_running: bool
+    ) -> None:
         self._loaded, self._patcher, self._is_running = loaded, patcher, is_running
-        self.last_used = last_used
-        self.module: torch.nn.Module = patcher.model
+        self.id, self.last_used = model_id, last_used
+        self.module: torch.nn.Module | None = patcher.model
+        self.reference = weakref.ref(patcher.model)
         self.device = Device.of(patcher.load_device)
-        self.is_paged = bool(patcher.is_dynamic())
+        self.total_bytes = int(patcher.size)  # the host measured it to load it
+        self.is_dynamic = bool(patcher.is_dynamic())
+        self._has_policy = attachment_of(patcher) is not None
         if (attachment := attachment_of(patcher)) is not None:
             self.label = replace(attachment.label, owner="comfyui")
         else:
             paths = source_paths(patcher)
             self.label = Label(name_of(patcher, paths), self._kind(), "comfyui", files=paths)
 
-    def _device_bytes(self) -> int:
-        return 0 if self.device.is_cpu else int(self._patcher.loaded_size())
+    def unloaded(self) -> HostModel:
+        """The same model once it is off the host's list, while the node cache holds its RAM."""
+        twin = copy.copy(self)
+        twin._loaded = twin._patcher = twin.module = None
+        return twin
+
+    @property
+    def device_bytes(self) -> int:
+        if self.device.is_cpu:
+            return 0
+        if self._patcher is not None:
+            return int(self._patcher.loaded_size())
+        # The host also takes a model off its list for a moment each time that it loads it.
+        return min(self._torch_bytes, self.total_bytes)
+
+    @property
+    def _torch_bytes(self) -> int:
+        return int(getattr(self.reference(), "model_loaded_weight_memory", 0))
+
+    @property
+    def dynamic_bytes(self) -> int:
+        return max(self.device_bytes - self._torch_bytes, 0) if self.is_dynamic else 0
+
+    @property
+    def ram_bytes(self) -> int:
+        if self.is_dynamic:  # it maps the file, and holds in RAM only what it has pinned
+            patcher = self._patcher
+            return int(getattr(patcher, "loaded_ram_size", patcher.pinned_memory_size)())
+        return max(self.total_bytes - self.device_bytes, 0)
 
     @property
     def evictable_bytes(self) -> int:
-        return 0 if self._is_running else self._device_bytes()
+        return 0 if self._is_running or self._loaded is None else self.device_bytes
 
     def evict(self, nbytes: int) -> int:
-        before = self._device_bytes()
-        free_from(self._loaded, nbytes)
-        return before - self._device_bytes()
-
-    def paged_bytes(self) -> int:
-        in_torch = int(getattr(self.module, "model_loaded_weight_memory", 0))
-        return max(self._device_bytes() - in_torch, 0) if self.is_paged else 0
+        before = self.device_bytes
+        if self._loaded is not None:
+            free_from(self._loaded, nbytes)
+        return before - self.device_bytes
 
     def witness(self) -> Callable[[], object]:
         """The loader's own patcher, since the module may wait in a cycle for the collector."""
-        patcher = self._patcher
+        if (patcher := self._patcher) is None:
+            return self.reference
         while patcher.parent is not None:
             patcher = patcher.parent
         return weakref.ref(patcher)
 
-    def offload(self, to_ram: bool) -> int:
-        before = self._device_bytes()
-        if to_ram and self.is_paged:  # unloading it would drop its pinned RAM too
+    def offload(self, to_ram: bool) -> None:
+        if to_ram and self.is_dynamic:  # unloading it would drop its pinned RAM too
             self._patcher.partially_unload(self._patcher.offload_device, UNLIMITED)
         else:
             self.evict(UNLIMITED)
-        return before - self._device_bytes()
 
     def _kind(self) -> str:
         if self._patcher.is_clip:
@@ -94,58 +125,21 @@ class HostModel(HostedModel):
         return "vae" if hasattr(self.module, "decode") else "module"
 
     def stats(self) -> dict[str, Any]:
-        patcher = self._patcher
-        total = int(patcher.size)  # the host measured it to load it
-        on_device = min(self._device_bytes(), total)
-        entry = model_entry(
+        total, held_device, held_ram = self.total_bytes, self.device_bytes, self.ram_bytes
+        on_device = min(held_device, total)
+        in_ram = min(held_ram, total - on_device)
+        reason = HOST_REASON if self._has_policy else "ComfyUI manages it"
+        return model_entry(
             self.label,
-            id=MANAGER.id_of(self.module),
+            id=self.id,
             device=str(self.device.target),
+            mode="auto" if self._has_policy else None,
             effective_mode="host",
-            reason="ComfyUI manages it",
+            reason=_UNLOADED_REASON if self._loaded is None else reason,
             total_bytes=total,
             device_bytes=on_device,
-            ram_bytes=total - on_device,
-            disk_bytes=0,
-            held_device_bytes=self._device_bytes(),
-            held_ram_bytes=total - on_device,
+            ram_bytes=in_ram,
+            disk_bytes=total - on_device - in_ram,
+            held_device_bytes=held_device,
+            held_ram_bytes=held_ram,
         )
-        if patcher.is_dynamic():
-            # It maps the file, and holds in RAM only what it has pinned.
-            held = int(getattr(patcher, "loaded_ram_size", patcher.pinned_memory_size)())
-            in_ram = min(held, total - on_device)
-            entry.update(
-                ram_bytes=in_ram, disk_bytes=total - on_device - in_ram, held_ram_bytes=held
-            )
-        if attachment_of(patcher) is not None:
-            entry.update(mode="auto", reason=HOST_REASON)
-        return entry
-
-
-class UnloadedModel(HostedModel):
-    """One that the host has dropped from its list, while its node cache still holds the RAM."""
-
-    module = None  # nobody manages it now
-    evictable_bytes = 0
-
-    def __init__(self, model: HostModel) -> None:
-        self.device, self.label, self.last_used = model.device, model.label, model.last_used
-        self.reference = weakref.ref(model.module)
-        self._entry = model.stats()
-
-    def evict(self, nbytes: int) -> int:
-        return 0
-
-    def stats(self) -> dict[str, Any]:
-        # The host also takes a model off its list for a moment each time that it loads it.
-        loaded = getattr(self.reference(), "model_loaded_weight_memory", 0)
-        total = self._entry["total_bytes"]
-        on_device = 0 if self.device.is_cpu else min(int(loaded), total)
-        return self._entry | {
-            "title": self.label.title,
-            "reason": "ComfyUI unloaded it, and its node cache holds it",
-            "device_bytes": on_device,
-            "held_device_bytes": on_device,
-            "ram_bytes": total - on_device,
-            "held_ram_bytes": total - on_device,
-        }

@@ -8,36 +8,35 @@ from __future__ import annotations
 
 import weakref
 from contextlib import suppress
-from typing import Any
 
 import torch
 
 import nodes as stock
 
-from ...backend.runtime.scoped import ScopedModule, scoped_modules
+from ...backend.manager.manager import MemoryManager
+from ...backend.runtime.scoped import ScopedModule, end_uses, scoped_modules
 from .following import Listener
+from .monitoring.prompts import running_graph
 
 
 class OtherPacks(Listener):
     """Knows which pack's node left each module on the device."""
 
-    def __init__(self) -> None:
-        self._graph: Any = None
+    def __init__(self, manager: MemoryManager) -> None:
+        self._manager = manager
         self._packs: weakref.WeakKeyDictionary[ScopedModule, str] = weakref.WeakKeyDictionary()
 
     def _pack_of(self, node_id: str | None) -> str:
         """Empty for ComfyUI's own nodes."""
-        node = self._graph.get_node(node_id) if self._graph.has_node(node_id) else {}
+        graph = running_graph()
+        node = graph.get_node(node_id) if graph.has_node(node_id) else {}
         node_class = stock.NODE_CLASS_MAPPINGS.get(node.get("class_type"))
         pack: str = getattr(node_class, "RELATIVE_PYTHON_MODULE", "")
         return pack if pack.startswith("custom_nodes.") else ""
 
     def _note_new_modules(self) -> None:
-        for model in scoped_modules():
+        for model in scoped_modules(self._manager):
             self._packs.setdefault(model, self._pack_of(model.label.node_id))
-
-    def prompt_started(self, graph: Any) -> None:
-        self._graph = graph
 
     def node_started(self, node_id: str) -> None:
         self._note_new_modules()
@@ -48,9 +47,7 @@ class OtherPacks(Listener):
                     model.come_back()
 
     def node_stopped(self, node_id: str, finished: bool) -> None:
-        for model in scoped_modules():
-            model.end_use()
+        end_uses(self._manager)
 
     def prompt_ended(self) -> None:
         self._note_new_modules()
-        self._graph = None

@@ -9,13 +9,12 @@ from aiohttp.test_utils import TestClient, TestServer
 from memory_mode.backend.api.routes import add_routes
 from memory_mode.backend.hardware.device import Device
 from memory_mode.backend.manager.manager import MANAGER
-from memory_mode.backend.monitor.application import Application
 from memory_mode.backend.monitor.watcher import Watcher
 from support.fuzzing import mutations
 
 
 def served(visit, settings_path=None):
-    watcher = Watcher(Application(), settings_path)
+    watcher = Watcher(MANAGER, settings_path)
 
     async def run():
         routes, application = web.RouteTableDef(), web.Application()

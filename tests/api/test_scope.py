@@ -101,7 +101,7 @@ def test_it_holds_modules_weakly_and_survives_odd_ones(gpu):
 
 
 def test_the_hosts_own_model_is_left_alone_even_inside_another(gpu, monkeypatch):
-    monkeypatch.setattr(MANAGER, "is_the_hosts", lambda module: isinstance(module, Stack))
+    monkeypatch.setattr(MANAGER.host, "owns", lambda module: isinstance(module, Stack))
     with automatic_memory_management(0):
         wrapper = nn.Sequential(Stack(1), nn.Linear(128, 128)).to(gpu.device)
     assert gpu.used() == pytest.approx(LAYER_BYTES, abs=1024)

@@ -6,7 +6,6 @@ import pytest
 
 from memory_mode.backend.errors import PolicyError
 from memory_mode.backend.manager.manager import MANAGER
-from memory_mode.backend.monitor.application import Application
 from memory_mode.backend.monitor.settings import Settings
 from memory_mode.backend.monitor.watcher import Watcher
 from memory_mode.backend.planning.sizes import MB
@@ -27,7 +26,7 @@ def opened(path):
 
     def start(data=None, **values):
         path.write_bytes(json.dumps({"version": 1, **values}).encode() if data is None else data)
-        watchers.append(Watcher(Application(), path))
+        watchers.append(Watcher(MANAGER, path))
         return watchers[-1]
 
     yield start
@@ -94,7 +93,7 @@ def test_a_second_mistake_does_not_overwrite_the_copy_of_the_first(opened, path)
 
 def test_a_file_that_cannot_be_read_is_named_and_not_replaced(path):
     path.mkdir()
-    watcher = Watcher(Application(), path)
+    watcher = Watcher(MANAGER, path)
     with pytest.raises(PolicyError, match="not possible to read"):
         watcher.saved.with_known_budgets()
     with pytest.raises((IsADirectoryError, PermissionError)):
@@ -132,7 +131,7 @@ def test_an_edit_made_while_running_applies_to_the_next_prompt_and_outlives_a_sa
 )
 def test_a_budget_is_kept_as_it_was_meant(opened, path, typed, kept):
     opened(**BUDGETS).change_settings({"vram_budget": typed, "ram_budget": typed})
-    reopened = Watcher(Application(), path).settings
+    reopened = Watcher(MANAGER, path).settings
     assert reopened.vram_budget == reopened.ram_budget == kept
 
 

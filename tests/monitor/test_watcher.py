@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import memory_mode
+from memory_mode.backend.manager.manager import MANAGER
 from memory_mode.backend.monitor import history
 from memory_mode.backend.monitor.accounts import Node
-from memory_mode.backend.monitor.application import Application
 from memory_mode.backend.monitor.freeing import FreeRequest
 from memory_mode.backend.monitor.watcher import Watcher
 from memory_mode.backend.planning.sizes import MB
@@ -14,7 +14,7 @@ NODE = Node("1", "Sampler", "Sampler")
 
 @pytest.fixture
 def watcher():
-    watcher = Watcher(Application())
+    watcher = Watcher(MANAGER)
     yield watcher
     watcher.stop()
 

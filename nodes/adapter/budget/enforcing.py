@@ -23,14 +23,12 @@ from ....backend.errors import MemoryModeError
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.manager.pools import Pool
-from ....backend.monitor.application import hosted_models
 from ....backend.monitor.budget import BudgetAccount, with_the_panels
 from ....backend.monitor.watcher import Watcher
 from .. import private
 from ..following import Listener
 from ..monitoring.prompts import node_of
 from ..monitoring.showing import show
-from ..monitoring.watching import ComfyApplication
 from ..patching.demands import RESERVE_SHARE
 from ..patching.patcher import ManagedPatcher
 from .adopting import cloning, give_all_back
@@ -74,7 +72,7 @@ class Enforcer(Listener):
         if not wishes:
             with because(Why.BUDGET_CHANGED):
                 give_all_back()
-                stop_following()
+                stop_following(MANAGER)
             if has_deferred_modules():
                 enter(wrapped(management.LoadedModel, "__init__", _reading_first))
             self._is_due = False
@@ -124,7 +122,7 @@ class Enforcer(Listener):
         if account.vram is not None:
             self._node.callback(account.device.empty_cache)
             self._node.callback(cleanup_cache)
-            self._node.enter_context(following_modules(account.device, node_id))
+            self._node.enter_context(following_modules(account.pool, node_id))
         if account.pool.limit is not None and account.device.has_streams:
             self._node.enter_context(self._bounding.around_node(account, self._graph, node_id))
         if is_loader(self._graph, node_id):
@@ -157,10 +155,10 @@ def _come_down_to(account: BudgetAccount) -> None:
     """Frees what earlier prompts hold beyond this budget."""
     pool, device = account.pool, account.device
     if (limit := pool.limit) is not None:
-        for holder in hosted_models():
+        for holder in pool.manager.host.holders():
             if holder.device == device and holder.evictable_bytes:
                 holder.evict(UNLIMITED)
-        ComfyApplication().drop_buffers()
+        pool.manager.host.drop_buffers()
         for holder in pool.idle():
             if (excess := account.device_bytes() - limit) > 0:
                 holder.evict(excess)

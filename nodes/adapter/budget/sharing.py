@@ -263,7 +263,7 @@ class Sharing:
         named = (value for value in (*args, kwargs.get("device")) if value is not None)
         target = next((v for v in named if isinstance(v, str | torch.device | int)), None)
         is_arriving = original.__name__ == "cuda" or str(target).startswith(device.target.type)
-        if is_arriving and not (self.is_host_moving or MANAGER.is_the_hosts(module)):
+        if is_arriving and not (self.is_host_moving or MANAGER.host.owns(module)):
             tensors = (*module.parameters(), *module.buffers())
             if nbytes := sum(t.nbytes for t in tensors if t.device != device.target):
                 inference = int(comfy.model_management.minimum_inference_memory())

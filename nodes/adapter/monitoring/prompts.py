@@ -7,11 +7,23 @@ import json
 from typing import Any
 
 from comfy_execution.graph_utils import is_link
+from comfy_execution.progress import get_progress_state
+from server import PromptServer
 
 from ....backend.monitor.accounts import Node
 
 _LONGEST_TITLE = 200
 _MODEL_FILES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pt2", ".pth", ".bin", ".pkl")
+
+
+def prompt_queue() -> Any:
+    """None if the pack was loaded without a server."""
+    return getattr(getattr(PromptServer, "instance", None), "prompt_queue", None)
+
+
+def running_graph() -> Any:
+    """Of the prompt that is running, or else of the last one."""
+    return get_progress_state().dynprompt
 
 
 def node_of(graph: Any, node_id: str) -> Node:

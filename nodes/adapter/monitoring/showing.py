@@ -15,7 +15,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from comfy_execution.graph_utils import is_link
-from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
@@ -26,7 +25,7 @@ from ....backend.monitor.results import RESULTS, Result
 from ....backend.monitor.run import ModelUse
 from ....backend.monitor.wording import outcome
 from ..patching.attachment import attachment_of
-from .prompts import node_of, signature
+from .prompts import node_of, prompt_queue, running_graph, signature
 
 _OUR_NODES = "MemoryMode"  # how their class names begin
 _TEXTS_KEPT = 1024
@@ -37,7 +36,7 @@ _last_texts: OrderedDict[str, str] = OrderedDict()  # by signature, for nodes th
 
 def _workflow_id() -> str:
     """A prompt that no page has sent has none."""
-    queue = getattr(getattr(PromptServer, "instance", None), "prompt_queue", None)
+    queue = prompt_queue()
     running = list(queue.currently_running.values()) if queue else []
     found = running[0][3] if running else None
     for key in ("extra_pnginfo", "workflow", "id"):
@@ -139,8 +138,7 @@ _showing_of = functools.lru_cache(maxsize=1)(Showing)
 
 
 def showing() -> Showing:
-    """Of the prompt that is running, or else of the last one."""
-    return _showing_of(get_progress_state().dynprompt)
+    return _showing_of(running_graph())
 
 
 def _running_node() -> str | None:
