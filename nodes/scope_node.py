@@ -53,7 +53,7 @@ class ScopeListener(Listener):
         nbytes = required_bytes(free_first, self._manager.compute_device(), "free_first")
         self._settings[scope_id] = nbytes, cast_ops == "native"
         link = self._graph.get_node(scope_id)["inputs"].get("value")
-        self._upstream[scope_id] = ancestors(self._graph, [link[0]] if is_link(link) else [])
+        self._upstream[scope_id] = set(ancestors(self._graph, [link[0]] if is_link(link) else []))
 
     def node_started(self, node_id: str) -> None:
         # A node that another expanded into stands where that one stood.

@@ -35,9 +35,9 @@ from .adopting import cloning, give_all_back
 from .bounding import Bounding
 from .deferring import has_deferred_modules, has_module, is_loader, read_for_host
 from .foreseeing import Foresight
-from .needs import Needs
 from .reloading import reload_changed_files, reload_copies
 from .sharing import Sharing
+from .upcoming import Upcoming
 from .wishes import budget_nodes, wish_of
 from .wrapping import wrapped
 
@@ -82,7 +82,7 @@ class Enforcer(Listener):
         account = BudgetAccount.latest = BudgetAccount(
             wishes, MANAGER.pool(MANAGER.compute_device())
         )
-        needs = Needs(graph, builds_models_first=account.has_figures or account.ram is not None)
+        needs = Upcoming(graph, builds_models_first=account.has_figures or account.ram is not None)
         sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
         MANAGER.budget = account.budget
         self._prompt.callback(setattr, MANAGER, "budget", None)

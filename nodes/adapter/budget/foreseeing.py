@@ -26,7 +26,7 @@ from ..patching.patcher import ManagedPatcher
 from ..patching.refusals import refuse
 from ..patching.session import open_session
 from .deferring import input_type
-from .needs import Needs
+from .upcoming import Upcoming
 
 _SURE_SHARE = 3 / 4  # of a trace, since a step's text may be shorter than the one that is traced
 _TILE, _TILE_FRAMES = 32, 2  # of a latent, the least that the host falls back to decoding
@@ -55,7 +55,7 @@ def _first(latent: torch.Tensor, frames: int) -> torch.Tensor:
 class Foresight:
     """Knows what each model will ask of the budget in the nodes that have yet to run."""
 
-    def __init__(self, graph: Any, needs: Needs) -> None:
+    def __init__(self, graph: Any, needs: Upcoming) -> None:
         self._graph, self._needs = graph, needs
 
     def check(self, pool: Pool) -> None:

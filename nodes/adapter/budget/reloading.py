@@ -18,7 +18,7 @@ from ..patching.describing import mapped_files
 from .adopting import adopted_patchers
 from .builders import is_another_packs
 from .deferring import has_module
-from .needs import needs_in
+from .upcoming import models_in
 
 log = logging.getLogger("memory_mode")
 
@@ -53,7 +53,7 @@ def reload_copies() -> None:
 
 def _drop(is_outdated: Callable[[Any], bool], reason: str) -> None:
     def holds_one(entry: Any) -> bool:
-        patchers = (patcher for patcher, _ in needs_in(getattr(entry, "outputs", None)))
+        patchers = (patcher for patcher, _ in models_in(getattr(entry, "outputs", None)))
         return any(is_outdated(patcher) for patcher in patchers if has_module(patcher))
 
     for cache in instances_of(BasicCache):

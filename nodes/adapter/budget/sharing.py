@@ -30,7 +30,7 @@ from .adopting import CloneOptions, adopt, clone_options, give_back, is_adopted
 from .builders import must_load_whole
 from .deferring import Loading, has_module, read_for_host
 from .foreseeing import Foresight
-from .needs import Need, Needs
+from .upcoming import ModelInput, Upcoming
 
 log = logging.getLogger("memory_mode")
 
@@ -54,7 +54,7 @@ def _model_of(patcher: Any) -> ManagedModel | None:
 class Sharing:
     """Stands around the host's loading of models, for one prompt."""
 
-    def __init__(self, account: BudgetAccount, needs: Needs, foresight: Foresight) -> None:
+    def __init__(self, account: BudgetAccount, needs: Upcoming, foresight: Foresight) -> None:
         self._foresight: Foresight | None = foresight  # until it has checked the prompt
         account.budget.foresee = foresight.demands
         self._account, self._budget, self._needs = account, account.budget, needs
@@ -62,7 +62,7 @@ class Sharing:
         self.loading: Loading | None = None
         self.is_host_moving = False
         self._waiting: list[Any] = []  # asked for in one call of the host's, and not yet loaded
-        self._upcoming: list[Need] = []
+        self._upcoming: list[ModelInput] = []
         self._experts: weakref.WeakValueDictionary[tuple[type, int], ManagedModel]
         self._experts = weakref.WeakValueDictionary()
         self._reading: ReadAhead | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Container, Iterable
 from typing import Any
 
 from comfy_execution.graph_utils import is_link
@@ -36,32 +37,45 @@ def node_of(graph: Any, node_id: str) -> Node:
     return Node(node_id, node["class_type"], title, reads_weights)
 
 
-def ancestors(graph: Any, node_ids: list[str]) -> set[str]:
-    """These nodes and all that feed them."""
-    found: set[str] = set()
-    pending = list(node_ids)
+def links_of(graph: Any, node_id: str) -> list[Any]:
+    """Each is the id of a node that feeds this one, and the number of its output."""
+    return list(filter(is_link, graph.get_node(node_id)["inputs"].values()))
+
+
+def ancestors(graph: Any, node_ids: Iterable[str], known: Container[str] = ()) -> list[str]:
+    """These nodes and all that feed them, each after its feeders. It stops at `known` ones."""
+    found: list[str] = []
+    entered: set[str] = set()
+    pending = [(node_id, False) for node_id in node_ids]
     while pending:
-        node_id = pending.pop()
-        if node_id not in found and graph.has_node(node_id):
-            found.add(node_id)
-            pending += [v[0] for v in graph.get_node(node_id)["inputs"].values() if is_link(v)]
+        node_id, is_fed = pending.pop()
+        if is_fed:
+            found.append(node_id)
+        elif node_id not in entered and node_id not in known and graph.has_node(node_id):
+            entered.add(node_id)
+            pending += [(node_id, True), *((key, False) for key, _ in links_of(graph, node_id))]
     return found
 
 
-def signature(graph: Any, node_id: str, without: str | None = None) -> str:
-    """Of the node and all that feeds it, however they are numbered, as the host's cache goes."""
-    positions, described = {node_id: 0}, []
-    order = [node_id]
-    for current in order:
-        node = graph.get_node(current) if graph.has_node(current) else {"inputs": {}}
-        inputs = dict(sorted(node["inputs"].items()))
-        if current == node_id:
-            inputs.pop(without, None)
-        for name, given in inputs.items():
-            if is_link(given):
-                if given[0] not in positions:
-                    positions[given[0]] = len(order)
-                    order.append(given[0])
-                inputs[name] = [positions[given[0]], given[1]]
-        described.append([node.get("class_type"), inputs])
-    return hashlib.sha256(json.dumps(described, default=repr).encode()).hexdigest()
+class Signatures:
+    """Tells nodes by what they compute, however they are numbered, as the host's cache does."""
+
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+        self._known: dict[str, str] = {}
+
+    def of(self, node_id: str, without: str | None = None) -> str:
+        """Of the node and all that feeds it, as if it lacked the input `without`."""
+        for key in ancestors(self._graph, [node_id], self._known):
+            self._known[key] = self._digest(key)
+        return self._known[node_id] if without is None else self._digest(node_id, without)
+
+    def _digest(self, node_id: str, without: str | None = None) -> str:
+        node = self._graph.get_node(node_id)
+        inputs = {
+            name: [self._known.get(given[0]), given[1]] if is_link(given) else given
+            for name, given in sorted(node["inputs"].items())
+            if name != without
+        }
+        described = json.dumps([node.get("class_type"), inputs], default=repr)
+        return hashlib.sha256(described.encode()).hexdigest()

@@ -25,7 +25,7 @@ from ....backend.monitor.results import RESULTS, Result
 from ....backend.monitor.run import ModelUse
 from ....backend.monitor.wording import outcome
 from ..patching.attachment import attachment_of
-from .prompts import node_of, prompt_queue, running_graph, signature
+from .prompts import Signatures, node_of, prompt_queue, running_graph
 
 _OUR_NODES = "MemoryMode"  # how their class names begin
 _TEXTS_KEPT = 1024
@@ -52,8 +52,9 @@ class Showing:
         self._shown: set[str] = set()
         self._lines: dict[str, dict[str, str]] = {}  # by node, then by model
         self._refusal: Result | None = None
-        self._signatures = {
-            node_id: signature(graph, node_id)
+        self.signatures = Signatures(graph)
+        self._ours = {  # their signatures
+            node_id: self.signatures.of(node_id)
             for node_id in sorted(graph.all_node_ids())
             if str(graph.get_node(node_id).get("class_type")).startswith(_OUR_NODES)
         }
@@ -62,7 +63,7 @@ class Showing:
 
     def _ids_of(self, maker: Maker) -> Iterator[str]:
         """Equal nodes share one cached output, so all of them stand for the maker."""
-        return (key for key, found in self._signatures.items() if found == maker.signature)
+        return (key for key, found in self._ours.items() if found == maker.signature)
 
     def _result(self, node_id: str, text: str) -> Result:
         node = self.graph.get_node(node_id)
@@ -76,7 +77,7 @@ class Showing:
 
     def show(self, node_id: str, text: str) -> None:
         self._put(self._result(node_id, text))
-        if (key := self._signatures.get(node_id)) is not None:
+        if (key := self._ours.get(node_id)) is not None:
             _last_texts[key] = text
             _last_texts.move_to_end(key)
             if len(_last_texts) > _TEXTS_KEPT:
@@ -91,7 +92,7 @@ class Showing:
         patcher = getattr(value, "patcher", value)
         attachment = attachment_of(patcher) if hasattr(patcher, "attachments") else None
         if attachment is not None:
-            key = self._signatures.setdefault(node_id, signature(self.graph, node_id))
+            key = self._ours.setdefault(node_id, self.signatures.of(node_id))
             maker = _makers.setdefault(key, Maker(key, node_id, sets_policy))
             maker.node_id, earlier = node_id, attachment.label.makers if sets_policy else ()
             attachment.label = replace(attachment.label, makers=(*earlier, maker))
@@ -116,12 +117,12 @@ class Showing:
         """A refusal does not count if the node got round it, as VAE Decode does with tiles."""
         refusal, self._refusal = self._refusal, None
         if refusal is not None and not finished:
-            _last_texts.pop(self._signatures.get(refusal.node_id, ""), None)
+            _last_texts.pop(self._ours.get(refusal.node_id, ""), None)
             self._put(refusal)
 
     def prompt_ended(self) -> None:
         self.node_stopped(finished=False)
-        for node_id, key in self._signatures.items():
+        for node_id, key in self._ours.items():
             if node_id not in self._shown and key in _last_texts:
                 self._put(self._result(node_id, f"From an earlier run:\n{_last_texts[key]}"))
         if RESULTS.keep_only(self._workflow, self._shown):

@@ -11,8 +11,8 @@ from ....backend.manager.events import Cause, Why
 from ....backend.monitor.freeing import FreeRequest
 from ....backend.monitor.watcher import Watcher
 from ..following import Listener
-from .prompts import node_of, running_graph, signature
-from .showing import show
+from .prompts import node_of, running_graph
+from .showing import show, showing
 
 NODE_CLASS = "MemoryModeFree"
 _NODES_KEPT = 1024
@@ -27,9 +27,9 @@ class CachedFrees(Listener):
 
     def free(self, node_id: str, to: str, model_ids: frozenset[str] | None) -> str:
         """Frees now, remembers what for the runs that skip the node, and says how much."""
-        graph = running_graph()
-        request = FreeRequest(to, model_ids, Cause(Why.ASKED, str(node_of(graph, node_id))))
-        key = signature(graph, node_id, without="value")
+        cause = Cause(Why.ASKED, str(node_of(running_graph(), node_id)))
+        request = FreeRequest(to, model_ids, cause)
+        key = showing().signatures.of(node_id, without="value")
         self._wishes[key] = to, model_ids
         self._wishes.move_to_end(key)
         if len(self._wishes) > _NODES_KEPT:
@@ -39,8 +39,7 @@ class CachedFrees(Listener):
         return text
 
     def node_skipped(self, node_id: str) -> None:
-        graph = running_graph()
-        if graph.get_node(node_id)["class_type"] == NODE_CLASS:
-            wish = self._wishes.get(signature(graph, node_id, without="value"))
+        if running_graph().get_node(node_id)["class_type"] == NODE_CLASS:
+            wish = self._wishes.get(showing().signatures.of(node_id, without="value"))
             if wish is not None:
                 self.free(node_id, *wish)
