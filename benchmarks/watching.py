@@ -12,8 +12,8 @@ import psutil
 import torch
 
 import memory_mode
+from memory_mode.backend.manager.manager import MANAGER
 from memory_mode.backend.monitor.accounts import Node
-from memory_mode.backend.monitor.application import Application
 from memory_mode.backend.monitor.watcher import Watcher
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -76,7 +76,7 @@ def seconds_for_each_node(models=3, nodes=200):
     ]
     for module in modules:
         memory_mode.manage(module, device="cpu").load()
-    watcher = Watcher(Application())
+    watcher = Watcher(MANAGER)
     watcher.prompt_started()
     started = time.thread_time()
     for _ in range(nodes):

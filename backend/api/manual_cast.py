@@ -104,8 +104,7 @@ class _CastingRing:
         self._transport.forget()
 
     def stats(self) -> dict[str, Any]:
-        policy = Policy(Mode.LAYER)
-        return model_stats(self.id, self.label, self.device, policy, None, Tiers(), self._meter)
+        return model_stats(self, Policy(Mode.LAYER), None, Tiers(), self._meter)
 
 
 _rings: weakref.WeakValueDictionary[torch.device, _CastingRing] = weakref.WeakValueDictionary()

@@ -86,6 +86,9 @@ class Hosted(Holder, Protocol):
     def witness(self) -> Callable[[], object]:
         """A weak reference, which dies when the host lets go of the model for good."""
 
+    def leave_after_use(self) -> None:
+        """Plain `auto` leaves a dynamic model with the host, which is then asked to move it."""
+
 
 class Host:
     """An application that runs prompts, and manages models of its own. This one does neither."""

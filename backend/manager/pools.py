@@ -164,7 +164,8 @@ class RamPool:
     def leave_available(self, nbytes: int, givers: Iterable[Client]) -> None:
         """These give up as little as leaves that much available, or nothing if all would not do."""
         idle = self._manager.in_yielding_order(giver for giver in givers if giver.releasable_bytes)
-        if idle and nbytes <= ram.available_bytes() + sum(giver.releasable_bytes for giver in idle):
-            for giver in idle:
-                if (missing := nbytes - ram.available_bytes()) > 0:
-                    giver.release(missing)
+        missing = nbytes - ram.available_bytes() if idle else 0
+        if missing <= sum(giver.releasable_bytes for giver in idle):
+            while idle and missing > 0:
+                idle.pop(0).release(missing)
+                missing = nbytes - ram.available_bytes()

@@ -14,9 +14,9 @@ from ..manager.manager import MemoryManager
 from ..manager.pools import Pool
 from ..planning.plan import Plan, Profile, UnitSize
 from ..planning.policy import Policy
-from ..runtime.model import Model
 from ..runtime.profiling import profile_of
 from ..runtime.report import model_stats
+from ..runtime.serving import ManagedModel
 from .accounts import NODE_RUNS_KEPT, NodeRun
 
 _METERED = ("wait_seconds", "transferred_bytes", "disk_read_bytes")
@@ -54,7 +54,7 @@ class ModelUse:
 
 
 def _counters(manager: MemoryManager) -> dict[str, list[Any]]:
-    models = (model for model in manager.ours() if isinstance(model, Model))
+    models = (model for model in manager.ours() if isinstance(model, ManagedModel))
     return {
         m.id: [m.calls, *map(vars(m.meter).get, _METERED), *map(m.paging.figures().get, _PAGED)]
         for m in models
@@ -103,23 +103,13 @@ def _use_of(holder: Holder, manager: MemoryManager) -> ModelUse | None:
     pool = manager.pool(holder.device)
     if holder not in manager.ours():
         return ModelUse(holder.label, pool, holder.stats(), None)
-    if not isinstance(holder, Model) or not (ran := holder.last_call or holder.placement()):
+    if not isinstance(holder, ManagedModel) or not (ran := holder.last_call or holder.placement()):
         return None
-    label, device, policy, plan = holder.label, holder.device, holder.policy, ran.plan
-    entry = model_stats(
-        holder.id,
-        label,
-        device,
-        policy,
-        (plan.limits, plan),
-        ran.tiers,
-        holder.meter,
-        holder.paging,
-    )
+    policy, plan = holder.policy, ran.plan
+    entry = model_stats(holder, policy, (plan.limits, plan), ran.tiers, holder.meter, holder.paging)
     entry.update(held_device_bytes=ran.held_device_bytes, held_ram_bytes=ran.held_ram_bytes)
     inventory, profile = holder.inventory, Profile()
     if len(plan.kept) < len(ran.sizes) == len(inventory.units):  # it streams, and is still here
         profile = profile_of(inventory.units, inventory.blocks, holder.schedule)
-    return ModelUse(
-        label, pool, entry, Decision(policy, plan, ran.sizes, profile, ran.unpaged_bytes)
-    )
+    decision = Decision(policy, plan, ran.sizes, profile, ran.unpaged_bytes)
+    return ModelUse(holder.label, pool, entry, decision)

@@ -154,16 +154,7 @@ class Model:
         limits, plan, decided = self._limits, self.plan, None
         if limits and plan:  # a shrunk plan has a lower peak than the load that the meter saw
             decided = limits, replace(plan, peak_bytes=max(plan.peak_bytes, self._load_peak))
-        return model_stats(
-            self.id,
-            self.label,
-            self.device,
-            self.policy,
-            decided,
-            self._tiers,
-            self.meter,
-            self.paging,
-        )
+        return model_stats(self._client, self.policy, decided, self._tiers, self.meter, self.paging)
 
     def placement(self) -> Placement | None:
         meter, plan, sizes = self.meter, self.plan, self.inventory.sizes

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..hardware import ram
-from ..hardware.device import Device
+from ..manager.holders import Holder
 from ..manager.labels import Label as Label
 from ..planning.plan import Limits, Plan, UnitSize
 from ..planning.policy import Policy
@@ -100,16 +100,17 @@ def _coarsened(blocks: list[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
     )
 
 
-def model_entry(label: Label, **figures: Any) -> dict[str, Any]:
+def model_entry(holder: Holder, **figures: Any) -> dict[str, Any]:
     """Every field of the schema; one that is not given is unknown."""
-    names = {"name": label.name, "title": label.title, "kind": label.kind, "owner": label.owner}
-    return dict.fromkeys(MODEL_FIELDS) | names | {"node_id": label.current_node_id} | figures
+    label, entry = holder.label, dict.fromkeys(MODEL_FIELDS)
+    entry.update(id=holder.id, name=label.name, title=label.title, kind=label.kind)
+    entry.update(owner=label.owner, node_id=label.current_node_id, device=str(holder.device.target))
+    entry.update(held_device_bytes=holder.device_bytes, held_ram_bytes=holder.ram_bytes)
+    return entry | figures
 
 
 def model_stats(
-    model_id: str,
-    label: Label,
-    device: Device,
+    holder: Holder,
     policy: Policy,
     decided: tuple[Limits, Plan] | None,
     tiers: Tiers,
@@ -117,9 +118,7 @@ def model_stats(
     paging: PagedCalls | None = None,
 ) -> dict[str, Any]:
     entry = model_entry(
-        label,
-        id=model_id,
-        device=str(device.target),
+        holder,
         mode=policy.mode.value,
         vram_budget_bytes=policy.vram_budget.nbytes,
         ram_budget_bytes=policy.ram_budget.resolve(ram.total_bytes()),
@@ -127,8 +126,6 @@ def model_stats(
         device_bytes=tiers.device,
         ram_bytes=tiers.ram,
         disk_bytes=tiers.disk,
-        held_device_bytes=meter.device_bytes,
-        held_ram_bytes=meter.ram_bytes,
         host_copy_bytes=tiers.host_copy,
         peak_device_bytes=meter.peak_device_bytes,
         peak_ram_bytes=meter.peak_ram_bytes,
@@ -144,7 +141,7 @@ def model_stats(
         entry.update(effective_mode=plan.mode.value, reason="; ".join([plan.reason, *notes]))
         in_ram = meter.peak_ram_bytes if entry["paged_ram_bytes"] else plan.ram_bytes
         entry["ram_budget_bytes"] = limits.ram.came_to(in_ram)
-        if not device.is_cpu:
+        if not holder.device.is_cpu:
             entry["vram_budget_bytes"] = limits.vram.came_to(plan.peak_bytes)
     return entry
 

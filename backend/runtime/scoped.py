@@ -279,16 +279,12 @@ class ScopedModule:
     def stats(self) -> dict[str, Any]:
         on_device, in_ram = self.device_bytes, self.ram_bytes
         return model_entry(
-            self.label,
-            id=self.id,
-            device=str(self.device.target),
+            self,
             reason=_IS_AWAY if in_ram else _IS_THERE,
             total_bytes=on_device + in_ram,
             device_bytes=on_device,
             ram_bytes=in_ram,
             disk_bytes=0,
-            held_device_bytes=on_device,
-            held_ram_bytes=in_ram,
             host_copy_bytes=0,
             transferred_bytes=self._meter.transferred_bytes,
             disk_read_bytes=0,

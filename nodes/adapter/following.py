@@ -11,6 +11,8 @@ from comfy_api.latest import Caching
 from comfy_execution.cache_provider import register_cache_provider, unregister_cache_provider
 from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
 
+from .monitoring.pausing import wait_for_the_move
+
 log = logging.getLogger("memory_mode")
 
 
@@ -84,6 +86,7 @@ class Follower(Caching.CacheProvider):
         self._nodes = _Nodes(self._listeners)
 
     def on_prompt_start(self, prompt_id: str) -> None:
+        wait_for_the_move()
         # The host replaces its progress registry next, and yields before it runs any node.
         asyncio.get_running_loop().call_soon(self._join)
         task = asyncio.current_task()

@@ -15,6 +15,7 @@ import torch
 from ...backend.hardware.device import Device
 from ...backend.manager.labels import Label
 from ...backend.manager.manager import UNLIMITED
+from ...backend.planning.policy import AfterUse
 from ...backend.runtime.report import model_entry
 from .patching.attachment import attachment_of, name_of, source_paths
 
@@ -56,8 +57,9 @@ class HostModel:
         self.device = Device.of(patcher.load_device)
         self.total_bytes = int(patcher.size)  # the host measured it to load it
         self.is_dynamic = bool(patcher.is_dynamic())
-        self._has_policy = attachment_of(patcher) is not None
-        if (attachment := attachment_of(patcher)) is not None:
+        attachment = attachment_of(patcher)
+        self._policy = attachment.policy if attachment else None
+        if attachment is not None:
             self.label = replace(attachment.label, owner="comfyui")
         else:
             paths = source_paths(patcher)
@@ -117,6 +119,11 @@ class HostModel:
         else:
             self.evict(UNLIMITED)
 
+    def leave_after_use(self) -> None:
+        choice = self._policy.after_use if self._policy else None
+        if self.is_dynamic and choice in (AfterUse.RAM, AfterUse.RELEASE):
+            self.offload(to_ram=choice is AfterUse.RAM)
+
     def _kind(self) -> str:
         if self._patcher.is_clip:
             return "clip"
@@ -125,21 +132,16 @@ class HostModel:
         return "vae" if hasattr(self.module, "decode") else "module"
 
     def stats(self) -> dict[str, Any]:
-        total, held_device, held_ram = self.total_bytes, self.device_bytes, self.ram_bytes
-        on_device = min(held_device, total)
-        in_ram = min(held_ram, total - on_device)
-        reason = HOST_REASON if self._has_policy else "ComfyUI manages it"
+        total, on_device = self.total_bytes, min(self.device_bytes, self.total_bytes)
+        in_ram = min(self.ram_bytes, total - on_device)
+        reason = HOST_REASON if self._policy else "ComfyUI manages it"
         return model_entry(
-            self.label,
-            id=self.id,
-            device=str(self.device.target),
-            mode="auto" if self._has_policy else None,
+            self,
+            mode="auto" if self._policy else None,
             effective_mode="host",
             reason=_UNLOADED_REASON if self._loaded is None else reason,
             total_bytes=total,
             device_bytes=on_device,
             ram_bytes=in_ram,
             disk_bytes=total - on_device - in_ram,
-            held_device_bytes=held_device,
-            held_ram_bytes=held_ram,
         )

@@ -155,9 +155,9 @@ def _come_down_to(account: BudgetAccount) -> None:
     """Frees what earlier prompts hold beyond this budget."""
     pool, device = account.pool, account.device
     if (limit := pool.limit) is not None:
-        for holder in pool.manager.host.holders():
-            if holder.device == device and holder.evictable_bytes:
-                holder.evict(UNLIMITED)
+        for hosted in pool.manager.host.holders():
+            if hosted.device == device and hosted.evictable_bytes:
+                hosted.evict(UNLIMITED)
         pool.manager.host.drop_buffers()
         for holder in pool.idle():
             if (excess := account.device_bytes() - limit) > 0:

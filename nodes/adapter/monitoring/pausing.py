@@ -1,7 +1,8 @@
 """Keeps ComfyUI's worker away from the models between prompts, while the server goes on answering.
 
 The server's routes take the queue's lock, so it is held only for a moment. A worker that wakes
-does one of two things, and each has a stop: it starts a prompt, or it reads the queue's flags.
+does one of two things, and each has a stop: it starts a prompt, which the `Follower` hears of
+before any cache or model is touched, or it reads the queue's flags.
 """
 
 from __future__ import annotations
@@ -12,37 +13,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from comfy_api.latest import Caching
-from comfy_execution.cache_provider import register_cache_provider, unregister_cache_provider
-
 _TIDYING_PATIENCE_SECONDS = 30.0
 
 _moving = threading.RLock()  # taken before the queue's lock, never after it
 
 
-def _wait_for_the_move() -> None:
+def wait_for_the_move() -> None:
     with _moving:
         pass
-
-
-class _PromptStop(Caching.CacheProvider):
-    """Stops a prompt: the host tells providers of it before it touches a cache or a model."""
-
-    def on_prompt_start(self, prompt_id: str) -> None:
-        _wait_for_the_move()
-
-    async def on_lookup(self, context: Any) -> None:
-        return None
-
-    async def on_store(self, context: Any, value: Any) -> None:
-        return None
 
 
 class _FlagsStop(dict[str, Any]):
     """Stops the unloading: the worker takes its flags, and reads them outside the queue's lock."""
 
     def get(self, *arguments: Any) -> Any:
-        _wait_for_the_move()
+        wait_for_the_move()
         return super().get(*arguments)
 
 
@@ -55,15 +40,12 @@ def _worker_is_waiting(queue: Any) -> bool:
 
 
 @contextmanager
-def _stops(queue: Any) -> Iterator[None]:
-    """Enter it with the queue's lock, so that the worker cannot wake before both are in place."""
-    provider = _PromptStop()
-    register_cache_provider(provider)
+def _flags_stopped(queue: Any) -> Iterator[None]:
+    """Enter it with the queue's lock, so that the worker cannot wake before it is in place."""
     queue.flags = _FlagsStop(queue.flags)
     try:
         yield
     finally:
-        unregister_cache_provider(provider)
         with queue.mutex:
             queue.flags = dict(queue.flags)
 
@@ -79,7 +61,7 @@ def worker_paused(queue: Any) -> Iterator[bool]:
                     yield False
                     return
                 if is_waiting := _worker_is_waiting(queue):
-                    stops.enter_context(_stops(queue))
+                    stops.enter_context(_flags_stopped(queue))
             if is_waiting:
                 yield True
                 return

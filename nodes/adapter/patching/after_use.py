@@ -16,11 +16,9 @@ from ....backend.planning.sizes import MB
 from ....backend.runtime.serving import ManagedModel
 from ..following import Listener
 from ..host import hold_until_unloaded
-from ..host_models import free_from, loaded_models
-from .attachment import LoaderOutput, attachment_of
+from .attachment import LoaderOutput
 from .session import session_of
 
-_LEAVING = (AfterUse.RAM, AfterUse.RELEASE)
 _RAM_MARGIN = 256 * MB  # more than reading ahead can take before the host looks
 
 
@@ -90,7 +88,8 @@ class AfterUses(Listener):
     def node_stopped(self, node_id: str, finished: bool) -> None:
         for model in self._models():
             model.leave_after_use()
-        _unload_dynamic_models()
+        for hosted in self._manager.host.holders():
+            hosted.leave_after_use()
         # If too little RAM is left after a node, the host empties its cache, models and all.
         if headroom := comfy.memory_management.RAM_CACHE_HEADROOM:
             with because(Why.HOST_NEEDED_ROOM, "its node cache"):
@@ -101,16 +100,3 @@ class AfterUses(Listener):
         KEEPER.built_in_this_prompt.clear()
         if KEEPER.kept or any(m.policy.after_use is AfterUse.KEEP for m in self._models()):
             self._manager.host.announce(self)
-
-
-def _unload_dynamic_models() -> None:
-    """Plain `auto` leaves these with the host, so the host is asked to move them."""
-    for loaded in loaded_models():
-        patcher = loaded.model
-        attachment = attachment_of(patcher) if patcher and patcher.is_dynamic() else None
-        if attachment is None or attachment.policy.after_use not in _LEAVING:
-            continue
-        if attachment.policy.after_use is AfterUse.RAM:
-            patcher.partially_unload(patcher.offload_device, UNLIMITED)
-        else:
-            free_from(loaded, UNLIMITED)

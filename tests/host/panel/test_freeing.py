@@ -124,7 +124,7 @@ def test_while_weights_move_the_server_answers_and_its_worker_waits(sim, cause, 
                 queued = sim.queue(graph)
             else:
                 sim.request("/free", {"unload_models": True, "free_memory": True})
-            until(lambda: sim.call("worker")[-1] == "_wait_for_the_move")
+            until(lambda: sim.call("worker")[-1] == "wait_for_the_move")
             assert sim.call("gate")["reached"]
         finally:
             sim.call("gate", open=True)
