@@ -10,7 +10,7 @@ from comfy_api.latest import io, ui
 from ..backend.planning.policy import AfterUse, LoraMode, Mode, Policy, Storage
 from .adapter.monitoring.showing import claim, refusing, show
 from .adapter.patching.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
-from .adapter.patching.place import Place
+from .adapter.patching.place import NodePlace
 
 CATEGORY = "memory"
 
@@ -87,7 +87,7 @@ class _PolicyNode(io.ComfyNode):
     subject: ClassVar[str]
     socket: ClassVar[Any]
     socket_name: ClassVar[str]
-    apply: ClassVar[staticmethod[[Any, Policy, Place], Applied]]
+    apply: ClassVar[staticmethod[[Any, Policy, NodePlace], Applied]]
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -109,7 +109,7 @@ class _PolicyNode(io.ComfyNode):
     def execute(cls, **inputs: Any) -> io.NodeOutput:
         subject = inputs.pop(cls.socket_name)
         with refusing():
-            place = Place(cls.hidden.unique_id, cls.hidden.prompt)
+            place = NodePlace(cls.hidden.unique_id, cls.hidden.prompt)
             applied = cls.apply(subject, Policy.parse(**inputs), place)
         claim(applied.value, sets_policy=True)
         show(applied.note)

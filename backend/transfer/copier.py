@@ -28,7 +28,7 @@ _Fields = tuple[list[torch.Tensor], list[torch.Tensor], Sequence[Place], int]
 
 
 @dataclass(eq=False)
-class Piece:
+class RoutePiece:
     """The range of a buffer that one copy fills: from `pinned`, or from `places` by staging."""
 
     start: int
@@ -41,7 +41,7 @@ class Piece:
 class Route:
     """How some sources travel into a buffer. It holds for as long as the pins do."""
 
-    pieces: list[Piece]
+    pieces: list[RoutePiece]
     is_reused: bool = False  # with the same few buffers, so their slices are worth keeping
     _copies: dict[int, list[_Fields]] = field(default_factory=dict)
 
@@ -92,7 +92,7 @@ class RamCopier:
         return self._reader.wants_more
 
     def route(self, places: Sequence[Place]) -> Route:
-        return Route([Piece(0, 0, places=list(places))])
+        return Route([RoutePiece(0, 0, places=list(places))])
 
     def order(self, route: Route, again: bool = False) -> Delivery:
         return Delivery(route, again, self._reader.request(route.pieces[0].places, again))
@@ -153,7 +153,7 @@ class DeviceCopier(RamCopier):
         self._copying: deque[tuple[Slot, Mark]] = deque()
 
     def route(self, places: Sequence[Place]) -> Route:
-        pieces: list[Piece] = []
+        pieces: list[RoutePiece] = []
         for source, offset, dtype in places:
             is_as_is = isinstance(source, TensorSource) and source.layout.dtype == dtype
             if is_as_is and source.layout.numel and self._pins.can_copy_from(source.read()):
@@ -162,13 +162,13 @@ class DeviceCopier(RamCopier):
                 self._add_staged(pieces, (source, offset, dtype))
         return Route(pieces)
 
-    def _add_staged(self, pieces: list[Piece], place: Place) -> None:
+    def _add_staged(self, pieces: list[RoutePiece], place: Place) -> None:
         (source, offset, dtype), done = place, 0
         while done < source.layout.numel:
             start = offset + done * dtype.itemsize
             is_full = not pieces or start >= pieces[-1].start + self._piece_bytes
             if is_full or pieces[-1].pinned is not None:
-                pieces.append(Piece(start, start))
+                pieces.append(RoutePiece(start, start))
             piece = pieces[-1]
             room = (piece.start + self._piece_bytes - start) // dtype.itemsize
             count = min(source.layout.numel - done, room)
@@ -289,7 +289,7 @@ class DeviceCopier(RamCopier):
         self._staging_pins.keep_only()
 
 
-def _add_pinned(pieces: list[Piece], data: torch.Tensor, offset: int) -> None:
+def _add_pinned(pieces: list[RoutePiece], data: torch.Tensor, offset: int) -> None:
     """Weights that lie in one slab as they will in the buffer make one piece."""
     last = pieces[-1].pinned if pieces else None
     if last is not None and last.untyped_storage() is data.untyped_storage():
@@ -299,4 +299,4 @@ def _add_pinned(pieces: list[Piece], data: torch.Tensor, offset: int) -> None:
                 last.as_strided((offset - start + data.nbytes,), (1,)),
                 pieces.pop().start,
             )
-    pieces.append(Piece(offset, offset + data.nbytes, data))
+    pieces.append(RoutePiece(offset, offset + data.nbytes, data))

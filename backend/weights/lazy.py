@@ -62,7 +62,7 @@ class Origin(ABC):
 
 
 @dataclass(frozen=True)
-class Step:
+class LazyStep:
     """One operation that was put off: applied to the data when that is needed."""
 
     func: Any
@@ -75,7 +75,7 @@ class Step:
         return result if self.output is None else result[self.output]
 
 
-def replay(steps: tuple[Step, ...], tensor: torch.Tensor) -> torch.Tensor:
+def replay(steps: tuple[LazyStep, ...], tensor: torch.Tensor) -> torch.Tensor:
     for step in steps:
         tensor = step(tensor)
     return tensor
@@ -93,7 +93,7 @@ class LazyTensor(torch.Tensor):
     """The data of an origin after some views of it, fetched anew for each operation."""
 
     origin: Origin
-    steps: tuple[Step, ...]
+    steps: tuple[LazyStep, ...]
     _addressed: torch.Tensor
 
     # Code that checks for overrides, as attention's fast path does, must find none.
@@ -108,7 +108,7 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def of(
-        cls: Any, origin: Origin, steps: tuple[Step, ...] = (), like: torch.Tensor | None = None
+        cls: Any, origin: Origin, steps: tuple[LazyStep, ...] = (), like: torch.Tensor | None = None
     ) -> LazyTensor:
         """`like` is a meta tensor with the geometry that `steps` lead to."""
         like = origin.layout.meta() if like is None else like
@@ -137,14 +137,14 @@ class LazyTensor(torch.Tensor):
         with torch.no_grad():
             return self.read().clone()
 
-    def after(self, step: Step) -> Any:
+    def after(self, step: LazyStep) -> Any:
         """The lazy result of `step`."""
         result = step(replay(self.steps, self.origin.layout.meta()))
         if isinstance(result, torch.Tensor):
             return LazyTensor.of(self.origin, (*self.steps, step), result)
         return [
             LazyTensor.of(
-                self.origin, (*self.steps, Step(step.func, step.args, step.kwargs, i)), like
+                self.origin, (*self.steps, LazyStep(step.func, step.args, step.kwargs, i)), like
             )
             for i, like in enumerate(result)
         ]
@@ -175,7 +175,7 @@ class LazyTensor(torch.Tensor):
             # `reshape` or `to` may copy; their decompositions say whether this call does.
             answer = func.decompose(*args, **kwargs)
             if answer is NotImplemented:
-                answer = self.after(Step(func, args[1:], kwargs))
+                answer = self.after(LazyStep(func, args[1:], kwargs))
             return answer
         if func is aten.embedding.default and not self.steps:
             rows = self.origin.look_up(args[1])

@@ -48,7 +48,7 @@ def open_gguf(path: PathLike) -> Checkpoint:
 def _reader_class() -> Any:
     gguf = importlib.import_module("gguf")
 
-    class Reader(gguf.GGUFReader):  # type: ignore[misc,name-defined]
+    class HeaderReader(gguf.GGUFReader):  # type: ignore[misc,name-defined]
         """Steps over arrays, since parsing UMT5's vocabulary takes 18 s and 660 MB."""
 
         def _get_field_parts(self, offset: int, kind: int) -> Any:
@@ -65,4 +65,4 @@ def _reader_class() -> Any:
                 end += count * super()._get_field_parts(end, item)[0]
             return end - offset, [], [], [gguf.GGUFValueType.ARRAY]
 
-    return Reader
+    return HeaderReader

@@ -35,7 +35,7 @@ from .attachment import (
 )
 from .gguf_files import with_gguf_paths
 from .patcher import CPU, ManagedPatcher, make_managed
-from .place import Place
+from .place import NodePlace
 from .session import open_session
 
 log = logging.getLogger("memory_mode")
@@ -66,18 +66,18 @@ def _vae_subject(vae: Any) -> _Subject:
     return _Subject("vae", "VAELoader", vae.vae_dtype)
 
 
-def apply_to_model(model: Any, policy: Policy, place: Place) -> Applied:
+def apply_to_model(model: Any, policy: Policy, place: NodePlace) -> Applied:
     return _apply(_checked(model, "model"), _MODEL, policy, place)
 
 
-def apply_to_clip(clip: Any, policy: Policy, place: Place) -> Applied:
+def apply_to_clip(clip: Any, policy: Policy, place: NodePlace) -> Applied:
     applied = _apply(_checked(getattr(clip, "patcher", None), "clip"), _CLIP, policy, place)
     twin = clip.clone()
     twin.patcher = applied.value
     return Applied(twin, applied.note)
 
 
-def apply_to_vae(vae: Any, policy: Policy, place: Place) -> Applied:
+def apply_to_vae(vae: Any, policy: Policy, place: NodePlace) -> Applied:
     patcher = _checked(getattr(vae, "patcher", None), "vae")
     applied = _apply(patcher, _vae_subject(vae), policy, place)
     twin = copy.copy(vae)
@@ -158,7 +158,7 @@ def _new_attachment(
     )
 
 
-def _apply(patcher: Any, subject: _Subject, policy: Policy, place: Place) -> Applied:
+def _apply(patcher: Any, subject: _Subject, policy: Policy, place: NodePlace) -> Applied:
     earlier = attachment_of(patcher)
     node_id = place.node_id
     paths = source_paths(patcher) or place.upstream_paths(subject.kind)

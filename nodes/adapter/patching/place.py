@@ -13,7 +13,7 @@ _FOLDERS |= {f"clip_name{number}": "text_encoders" for number in ("", 1, 2, 3, 4
 
 
 @dataclass(frozen=True)
-class Place:
+class NodePlace:
     """Finds the files that the loaders upstream of a node have read."""
 
     node_id: str | None
