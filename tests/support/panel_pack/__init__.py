@@ -15,6 +15,8 @@ from comfy.patcher_extension import CallbacksMP
 from comfy_execution import cache_provider
 from server import PromptServer
 
+from . import costs
+
 PREADV = getattr(os, "preadv", None)
 USUAL = {}
 kept = []
@@ -54,7 +56,7 @@ class PanelGate:
         return (value,)
 
 
-NODE_CLASS_MAPPINGS = {"PanelHog": PanelHog, "PanelGate": PanelGate}
+NODE_CLASS_MAPPINGS = {"PanelHog": PanelHog, "PanelGate": PanelGate} | costs.NODES
 
 
 @PromptServer.instance.routes.post("/probe/gate")
