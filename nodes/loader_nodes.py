@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any, ClassVar
 
@@ -12,7 +13,6 @@ from comfy_execution.utils import get_executing_context
 import nodes as stock
 
 from ..backend.hardware.files import version_of
-from ..backend.weights.formats.safetensors import Checkpoint
 from .adapter.loading import loaders
 from .adapter.monitoring.showing import claim, refusing
 from .adapter.patching.after_use import KEEPER
@@ -35,6 +35,7 @@ class _Loader(io.ComfyNode):
     node_id: ClassVar[str]
     stock_id: ClassVar[str]
     folder: ClassVar[str]
+    kind: ClassVar[str]  # of file, as an error names it
 
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -98,10 +99,12 @@ class _Loader(io.ComfyNode):
         paths = [path for path in found if path]
         on_cpu = inputs.get("device") == "cpu"
         files = loaders.open_for_deferring(paths, on_cpu) if len(paths) == len(found) else None
+        twin = getattr(stock, cls.stock_id)()
+        loader = functools.partial(getattr(twin, twin.FUNCTION), **inputs)
         if files:
-            values = cls.load(files, inputs)
+            values = loaders.load_on_demand(loader, files, cls.kind)
         else:
-            values = loaders.load_with_stock(cls.stock_id, paths, inputs)
+            values = loaders.load_whole(loader, paths)
         # Not a hidden input, which would enter the cache key and reload for each new workflow.
         node_id = getattr(get_executing_context(), "node_id", None)
         return [
@@ -109,43 +112,26 @@ class _Loader(io.ComfyNode):
             for old, new, origin in zip(kept, values, origins, strict=True)
         ]
 
-    @classmethod
-    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        raise NotImplementedError
-
 
 class MemoryModeCheckpointLoader(_Loader):
     """Load Checkpoint, on demand."""
 
-    node_id, stock_id, folder = (
-        "MemoryModeCheckpointLoader",
-        "CheckpointLoaderSimple",
-        "checkpoints",
-    )
-
-    @classmethod
-    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return loaders.load_checkpoint(files[0])
+    node_id, stock_id = "MemoryModeCheckpointLoader", "CheckpointLoaderSimple"
+    folder, kind = "checkpoints", "a checkpoint"
 
 
 class MemoryModeUNETLoader(_Loader):
     """Load Diffusion Model, on demand."""
 
-    node_id, stock_id, folder = "MemoryModeUNETLoader", "UNETLoader", "diffusion_models"
-
-    @classmethod
-    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loaders.load_diffusion_model(files[0], inputs["weight_dtype"]),)
+    node_id, stock_id = "MemoryModeUNETLoader", "UNETLoader"
+    folder, kind = "diffusion_models", "a diffusion model"
 
 
 class MemoryModeCLIPLoader(_Loader):
     """Load CLIP, on demand."""
 
-    node_id, stock_id, folder = "MemoryModeCLIPLoader", "CLIPLoader", "text_encoders"
-
-    @classmethod
-    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loaders.load_clip(files, inputs["type"], inputs.get("device") == "cpu"),)
+    node_id, stock_id = "MemoryModeCLIPLoader", "CLIPLoader"
+    folder, kind = "text_encoders", "a text encoder"
 
 
 class MemoryModeDualCLIPLoader(MemoryModeCLIPLoader):
@@ -157,17 +143,14 @@ class MemoryModeDualCLIPLoader(MemoryModeCLIPLoader):
 class MemoryModeVAELoader(_Loader):
     """Load VAE, on demand."""
 
-    node_id, stock_id, folder = "MemoryModeVAELoader", "VAELoader", "vae"
+    node_id, stock_id = "MemoryModeVAELoader", "VAELoader"
+    folder, kind = "vae", "a VAE"
 
     @classmethod
     def path_of(cls, name: str) -> str | None:
         is_preview = os.path.splitext(name)[0] in getattr(stock.VAELoader, "video_taes", ())
         path: str | None = folder_paths.get_full_path("vae_approx" if is_preview else "vae", name)
         return path
-
-    @classmethod
-    def load(cls, files: list[Checkpoint], inputs: dict[str, Any]) -> tuple[Any, ...]:
-        return (loaders.load_vae(files[0]),)
 
 
 LOADER_NODES = [

@@ -37,23 +37,21 @@ _USUAL_SHARE = 0.1  # of a file: a loader needs its tokenizer, scales and marker
 class Deferral:
     """One loader's run: what it has deferred, and what it has read, by the function that did.
 
-    With `mapped`, it is not one of our own loaders. It gets the devices that it asks for, and no
-    lazy tensor until `has_begun` is set. Copying one of those mapped tensors is deferred too.
+    It makes no lazy tensor until `has_begun` is set, and none for any device but the CPU. Copying
+    one of the `mapped` tensors is deferred too.
     """
 
-    def __init__(self, mapped: MappedTensors | None = None) -> None:
-        self.keeps_devices, self.has_begun = mapped is not None, mapped is None
+    def __init__(self, mapped: MappedTensors, has_begun: bool) -> None:
+        self.mapped, self.has_begun = mapped, has_begun
         self.origins: weakref.WeakSet[Origin] = weakref.WeakSet()
-        self._mapped = mapped or MappedTensors()
         self._by_file: dict[ReadOnlyFile, Counter[str]] = {}
 
     def lazy_twin(self, tensor: Any) -> Any:
-        source = self._mapped.source_of(tensor)
+        source = self.mapped.source_of(tensor)
         return tensor if source is None else lazy_tensor(source)
 
     def defers(self, device: Any) -> bool:
-        kind = torch.device(device or "cpu").type
-        return self.has_begun and (kind == "cpu" if self.keeps_devices else kind != "meta")
+        return self.has_begun and torch.device(device or "cpu").type == "cpu"
 
     def note(self, source: FileSource) -> None:
         self._by_file.setdefault(source.file, Counter())[_caller()] += source.layout.nbytes
@@ -133,7 +131,6 @@ class Deferred(Origin):
                 return tensor
         is_copy = func in (aten._to_copy.default, aten.clone.default)
         if is_copy and self.data is None and deferral.defers(kwargs.get("device")):
-            # The device is ignored: nothing may reach it before there is a plan.
             options = {name: kwargs.get(name) for name in ("dtype", "memory_format")}
             layout = Layout.of(aten._to_copy.default(Layout.of(tensor).meta(), **options))
             source = _source_for_cast(tensor, layout.dtype)
@@ -203,10 +200,9 @@ class _Deferring(TorchFunctionMode):
 
 
 @contextmanager
-def deferring(deferral: Deferral | None = None) -> Iterator[None]:
+def deferring(deferral: Deferral) -> Iterator[None]:
     """Affects this thread only. Call `settle` on the modules that were built."""
-    before, deferral = _current(), deferral or Deferral()
-    _thread.deferral = deferral
+    before, _thread.deferral = _current(), deferral
     try:
         with _Deferring():
             yield

@@ -16,6 +16,15 @@ TESTED_VERSIONS = "0.20.1 to 0.33.0"
 # Dynamic VRAM's handles on a layer; while they are visible, the host pages that layer itself.
 DYNAMIC_LAYER_STATE = ("_v", "_v_block")
 
+# Where the host builds a model, and where it lets one rest.
+PLACES_OF_NEW_MODELS = (
+    "text_encoder_initial_device",
+    "text_encoder_offload_device",
+    "unet_inital_load_device",
+    "unet_offload_device",
+    "vae_offload_device",
+)
+
 # Without one of these the pack cannot be imported, so ComfyUI starts without it.
 NEEDED_TO_START = {
     "comfy.cli_args": ("args",),
@@ -77,33 +86,22 @@ NEEDED_FOR_MODELS = {
         "xformers_enabled",
     ),
     "comfy.memory_management": ("RAM_CACHE_HEADROOM", "aimdo_enabled"),
-    "comfy.ops": ("pick_operations",),
     "comfy.lora": ("calculate_shape",),
     "comfy.hooks": ("EnumHookMode.MinVram",),
-    "comfy.utils": ("ProgressBar", "convert_old_quants", "get_attr"),
-    "comfy.sd": (
-        "CLIP",
-        "CLIPType",
-        "VAE",
-        "load_diffusion_model_state_dict",
-        "load_state_dict_guess_config",
-        "load_text_encoder_state_dicts",
-    ),
+    "comfy.utils": ("ProgressBar", "get_attr"),
+    "comfy.sd": ("CLIP", "VAE"),
+}
+
+# Without one of these, an on-demand loader is refused, and so is any loader under a Memory Budget.
+NEEDED_FOR_LOADERS = {
+    "comfy.model_management": PLACES_OF_NEW_MODELS,
+    "comfy.utils": ("load_torch_file",),
 }
 
 # Without one of these, a prompt with a Memory Budget is refused. The budget wraps each of them.
 NEEDED_FOR_BUDGET = {
-    "comfy.model_management": (
-        "LoadedModel.model_load",
-        "get_total_memory",
-        "text_encoder_initial_device",
-        "text_encoder_offload_device",
-        "unet_inital_load_device",
-        "unet_offload_device",
-        "vae_offload_device",
-    ),
+    "comfy.model_management": ("LoadedModel.model_load", "get_total_memory"),
     "comfy.controlnet": ("T2IAdapter.get_control",),
-    "comfy.utils": ("load_torch_file",),
     "latent_preview": ("TAEHVPreviewerImpl", "TAESDPreviewerImpl"),
     "comfy_execution.graph": ("ExecutionList.ux_friendly_pick_node",),
 }
@@ -165,6 +163,11 @@ def dynamic_patchers(module: torch.nn.Module) -> set[int]:
     """The ids of a module's dynamic patchers. The last to die frees its pinned RAM."""
     ids: set[int] = getattr(module, "dynamic_patchers", set())
     return ids
+
+
+def says_model_is_unknown(error: RuntimeError) -> bool:
+    """The host has no class for this error. If its words change, users get those words."""
+    return str(error).startswith(("ERROR: Could not detect model type", "ERROR: VAE is invalid"))
 
 
 def is_gguf_patcher(patcher: Any) -> bool:

@@ -49,7 +49,7 @@ def test_a_name_that_is_reached_through_an_alias_is_seen():
 
 
 def test_every_name_that_we_take_from_the_host_is_checked_first():
-    tables = (private.NEEDED_TO_START, private.NEEDED_FOR_MODELS, private.NEEDED_FOR_BUDGET)
+    tables = [table for name, table in vars(private).items() if name.startswith("NEEDED_")]
     checked = [f"{module}.{name}." for t in tables for module in t for name in t[module]]
     used = {name for path in (CHECKOUT / "nodes").rglob("*.py") for name in host_names_in(path)}
     used = {f"{name}." for name in used if name.partition(".")[0] in HOST_PACKAGES}

@@ -9,7 +9,7 @@ from torch import nn
 
 from memory_mode import UnsupportedError
 from memory_mode.backend.hardware.files import ReadOnlyFile
-from memory_mode.backend.weights.deferred import deferring, file_part, lazy_tensor, settle
+from memory_mode.backend.weights.deferred import Deferral, deferring, file_part, lazy_tensor, settle
 from memory_mode.backend.weights.formats.safetensors import open_checkpoint
 from memory_mode.backend.weights.locate import Locator
 from memory_mode.backend.weights.mapped import MappedTensors
@@ -29,6 +29,10 @@ CONVERSIONS = {
 }
 
 
+def begun():
+    return deferring(Deferral(MappedTensors(), has_begun=True))
+
+
 @pytest.fixture
 def source(tmp_path):
     save_file({"w": STORED}, tmp_path / "f")
@@ -42,7 +46,7 @@ def test_a_loader_gets_true_values_and_reads_only_if_it_must(source, monkeypatch
     want = convert(STORED.clone()).half()
     reads, read_into = [], ReadOnlyFile.read_into
     monkeypatch.setattr(ReadOnlyFile, "read_into", lambda *a: reads.append(read_into(*a)))
-    with context(), deferring():
+    with context(), begun():
         layer = nn.Linear(*reversed(want.shape), bias=False).half()
         layer.load_state_dict({"weight": convert(lazy_tensor(source))})
     settle(layer)
@@ -51,7 +55,7 @@ def test_a_loader_gets_true_values_and_reads_only_if_it_must(source, monkeypatch
 
 
 def test_what_the_file_does_not_fill_becomes_an_ordinary_tensor(source):
-    with deferring():
+    with begun():
         layer = nn.LayerNorm(8)
         layer.table = torch.empty(3).fill_(2)
     settle(layer)
@@ -104,7 +108,7 @@ def test_a_loader_that_reads_much_of_the_file_is_named_in_the_log(tmp_path, capl
         for source in sources[:count]:
             lazy_tensor(source).sum()
 
-    with deferring():
+    with begun():
         curious_loader()
     line = "big read 12 MB of its 12 MB, mostly for curious_loader in test_deferred.py"
     assert [line in message for message in caplog.messages] == [True] * (count == 12)
@@ -115,7 +119,7 @@ def test_a_loader_that_reads_much_of_the_file_is_named_in_the_log(tmp_path, capl
 def test_a_loader_may_assign_a_files_tensor_to_data(source, context, is_held):
     layer = nn.Linear(8, 12)
     holder = weakref.ref(layer.weight) if is_held else None
-    with context(), deferring():
+    with context(), begun():
         layer.weight.data = lazy_tensor(source)
     settle(layer)
     assert torch.equal(layer.weight, STORED) and isinstance(layer.weight, nn.Parameter)

@@ -19,11 +19,11 @@ import torch
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from .. import private
 from ..host_models import free_from, loaded_models
+from ..loading.builders import is_another_packs
 from ..patching.apply import attachment_by_object, clone_as, take
 from ..patching.attachment import KEY, Adoption, Attachment, Lineage, attachment_of
 from ..patching.patcher import CPU, ManagedPatcher, make_managed
 from ..patching.session import session_of
-from .builders import is_another_packs
 
 log = logging.getLogger("memory_mode")
 

@@ -27,13 +27,13 @@ from ....backend.monitor.budget import BudgetAccount, with_the_panels
 from ....backend.monitor.watcher import Watcher
 from .. import private
 from ..following import Listener
+from ..loading.deferring import has_deferred_modules, has_module, is_loader, read_for_host
 from ..monitoring.prompts import node_of
 from ..monitoring.showing import show
 from ..patching.demands import RESERVE_SHARE
 from ..patching.patcher import ManagedPatcher
 from .adopting import cloning, give_all_back
 from .bounding import Bounding
-from .deferring import has_deferred_modules, has_module, is_loader, read_for_host
 from .foreseeing import Foresight
 from .reloading import reload_changed_files, reload_copies
 from .sharing import Sharing

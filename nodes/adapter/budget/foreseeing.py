@@ -12,6 +12,7 @@ from comfy_execution.graph_utils import is_link
 from ....backend.manager.pools import Pool
 from ....backend.paging.forecast import Recording
 from ....backend.planning.planner import smallest_device_bytes, smallest_ram_bytes
+from ..loading.deferring import input_type
 from ..patching.activations import (
     STEP,
     guess_from_weights,
@@ -25,7 +26,6 @@ from ..patching.demands import Demand, Memory, allowed_memory, refusal
 from ..patching.patcher import ManagedPatcher
 from ..patching.refusals import refuse
 from ..patching.session import open_session
-from .deferring import input_type
 from .upcoming import Upcoming
 
 _SURE_SHARE = 3 / 4  # of a trace, since a step's text may be shorter than the one that is traced

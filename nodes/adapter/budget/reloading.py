@@ -13,11 +13,11 @@ from ....backend.errors import CheckpointError
 from ....backend.hardware.files import ReadOnlyFile
 from ....backend.weights.formats.safetensors import is_safetensors
 from ....backend.weights.heap import instances_of
+from ..loading.builders import is_another_packs
+from ..loading.deferring import has_module
 from ..patching.attachment import OPENED, source_paths
 from ..patching.describing import mapped_files
 from .adopting import adopted_patchers
-from .builders import is_another_packs
-from .deferring import has_module
 from .upcoming import models_in
 
 log = logging.getLogger("memory_mode")

@@ -22,13 +22,13 @@ from ....backend.runtime.scoped import make_room_for_module
 from ....backend.runtime.serving import ManagedModel
 from ....backend.weights.realising import is_in_files
 from ..host_models import loaded_models
+from ..loading.builders import must_load_whole
+from ..loading.deferring import Loading, has_module, read_for_host
 from ..monitoring.showing import refusing
 from ..patching.attachment import attachment_of, name_of, source_paths
 from ..patching.patcher import ManagedPatcher
 from ..patching.session import open_session, session_of
 from .adopting import CloneOptions, adopt, clone_options, give_back, is_adopted
-from .builders import must_load_whole
-from .deferring import Loading, has_module, read_for_host
 from .foreseeing import Foresight
 from .upcoming import ModelInput, Upcoming
 

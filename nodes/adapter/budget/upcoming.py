@@ -11,8 +11,8 @@ import comfy.model_patcher
 import torch
 from comfy_execution.graph_utils import is_link
 
+from ..loading.deferring import has_module, input_type
 from ..monitoring.prompts import ancestors, links_of
-from .deferring import has_module, input_type
 
 _DEEPEST = 6  # a ControlNet lies four containers deep in a conditioning
 

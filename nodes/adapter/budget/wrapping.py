@@ -19,9 +19,11 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> AbstractContex
 
         @functools.wraps(original)
         def function(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if patch.states else original(*args, **kwargs)
+            states = patch.states
+            return states[0](original, *args, **kwargs) if states else original(*args, **kwargs)
 
         return function
 
-    patch: ThreadPatch[bool] = ThreadPatch(lambda: [(owner, name, replace)])
-    return patch.active(True)
+    # The host may keep the replacement, which must then not keep `around` and all that it holds.
+    patch: ThreadPatch[Callable[..., Any]] = ThreadPatch(lambda: [(owner, name, replace)])
+    return patch.active(around)

@@ -1,1 +1,1 @@
-"""Builds ComfyUI models without reading their weights."""
+"""Builds ComfyUI models without reading their weights, for a budget or an on-demand loader."""
