@@ -19,6 +19,7 @@ def extension() -> Any:
             "Update torch; DirectML, which needs an older one, is not supported."
         )
     private.check_host(private.NEEDED_TO_START)
+    private.log_what_is_missing()
     from .pack import MemoryModeExtension
 
     return MemoryModeExtension()

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..errors import PolicyError
 from ..hardware.device import DeviceLike
+from ..internals import CASTING
 from .layers import LAYER_NAMES, CastingLayer, ForgeOperations
 from .patching import Replacement, ThreadPatch
 
@@ -83,6 +84,7 @@ def using_forge_operations(
 
     A layer that is given no device or dtype takes these, or else an outer context's.
     """
+    CASTING.require()
     operations = operations or ForgeOperations
     offered = [getattr(operations, name) for name in LAYER_NAMES if hasattr(operations, name)]
     if not offered or not all(isinstance(c, type) and issubclass(c, nn.Module) for c in offered):

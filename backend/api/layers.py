@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..errors import CheckpointError
+from ..internals import CONVOLVE, OUTPUT_PADDING, PARAMETERS
 from .manual_cast import weights_manual_cast
 
 log = logging.getLogger("memory_mode")
@@ -32,7 +33,7 @@ class CastingLayer(nn.Module):
     has_default_values = False  # whether torch's initial values are fixed rather than random
 
     def _markable(self) -> dict[str, torch.Tensor]:
-        found = {name: self._parameters.get(name) for name in ("weight", "bias")}
+        found = {name: getattr(self, PARAMETERS).get(name) for name in ("weight", "bias")}
         return {
             n: t for n, t in found.items() if t is not None and t.numel() and t.is_floating_point()
         }
@@ -80,7 +81,7 @@ class _Convolution(CastingLayer):
     """What the convolutions of all dimensions share."""
 
     def compute(self: Any, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-        output: torch.Tensor = self._conv_forward(x, weight, bias)
+        output: torch.Tensor = getattr(self, CONVOLVE)(x, weight, bias)
         return output
 
 
@@ -91,7 +92,7 @@ class _TransposedConvolution(CastingLayer):
         self: Any, x: torch.Tensor, weight: Any, bias: Any, output_size: list[int] | None = None
     ) -> torch.Tensor:
         dimensions = len(self.kernel_size)
-        padding = self._output_padding(
+        padding = getattr(self, OUTPUT_PADDING)(
             x, output_size, self.stride, self.padding, self.kernel_size, dimensions, self.dilation
         )
         convolve = getattr(functional, f"conv_transpose{dimensions}d")

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError, PolicyError, UnsupportedError
+from ..internals import parameters_of
 from ..weights.adapters import Adapters, LowRank, Merger
 from ..weights.formats.safetensors import PathLike, open_sources
 from ..weights.sources import aligned, is_castable
@@ -149,13 +150,14 @@ def _changes(
     changes = {}
     for kind, parameter in (("diff", "weight"), ("diff_b", "bias")):
         if kind in tensors:
-            if tensors[kind].shape != getattr(layer._parameters.get(parameter), "shape", None):
+            if tensors[kind].shape != getattr(parameters_of(layer).get(parameter), "shape", None):
                 raise _misfit(
                     f"{name}.{kind}", f"does not have the shape of the layer's {parameter}"
                 )
             changes[f"{name}.{parameter}"] = Change(strength, difference=tensors[kind])
     if tensors.keys() & {"down", "up", "alpha", "dora_scale", "magnitude"}:
-        down, up, weight = tensors.get("down"), tensors.get("up"), layer._parameters.get("weight")
+        down, up = tensors.get("down"), tensors.get("up")
+        weight = parameters_of(layer).get("weight")
         if weight is None:
             raise _misfit(name, "is for a layer with no weight of its own")
         if down is None or up is None or "diff" in tensors:

@@ -12,6 +12,7 @@ from torch import nn
 from ..errors import BudgetError, CheckpointError, MemoryModeError, PolicyError
 from ..hardware import ram
 from ..hardware.device import Device, DeviceLike
+from ..internals import STREAMING
 from ..manager.events import Why, because
 from ..manager.manager import MANAGER
 from ..planning.policy import LoraMode, Mode, Policy
@@ -168,6 +169,7 @@ def manage(
 
 
 def check_manageable(module: nn.Module) -> None:
+    STREAMING.require()
     if not isinstance(module, nn.Module):
         raise PolicyError(
             f"manage() takes a torch.nn.Module, not a {type(module).__name__}. "

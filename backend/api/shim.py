@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..errors import CheckpointError, PolicyError
 from ..hardware.device import Device, DeviceLike
+from ..internals import tree_leaves, tree_map, tree_map_only
 from ..weights.forms import PLAIN, take_apart
 from ..weights.sources import Layout, is_dense
 from ..weights.weight import WeightSource

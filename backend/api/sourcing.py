@@ -17,7 +17,7 @@ from ..weights.forms import PLAIN
 from ..weights.lazy import as_parameter
 from ..weights.locate import Locator, are_equal, holds_same
 from ..weights.sources import FileSource, Layout, Part, is_dense
-from ..weights.units import plain_name
+from ..weights.units import places_of
 from ..weights.weight import Binding, WeightSource
 
 log = logging.getLogger("memory_mode")
@@ -31,15 +31,6 @@ _USE_KEYS = "map the module's keys to the source's with keys="
 def _listed(names: Collection[str]) -> str:
     shown = ", ".join(list(names)[:_NAMED])
     return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED} more"
-
-
-def _places(root: nn.Module) -> Iterator[tuple[Binding, torch.Tensor]]:
-    """Every key of the `state_dict`, a shared layer's several names too, and unsaved buffers."""
-    for prefix, module in root.named_modules(remove_duplicate=False):
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                key = plain_name(f"{prefix}.{name}") if prefix else name
-                yield Binding(module, name, key), tensor
 
 
 def _own_contents(tensor: torch.Tensor, key: str) -> WeightSource:
@@ -95,7 +86,7 @@ class Sourcing:
         self._warnings: list[str] = []
         self.missing_keys: list[str] = []
         by_tensor: dict[int, list[Binding]] = {}
-        for binding, tensor in _places(root) if tensors else ():
+        for binding, tensor in places_of(root, by_every_name=True) if tensors else ():
             if id(tensor) not in by_tensor:
                 self._weights.append((tensor, by_tensor.setdefault(id(tensor), [])))
             by_tensor[id(tensor)].append(binding)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import torch
 
-# Only CUDA builds have these. They turn a read that nothing announced into an error.
-_forbid_access = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", lambda *_: None)
-_allow_access = getattr(torch._C, "_clear_storage_data_ptr_access_error_msg", lambda _: None)
+from ..internals import allow_access, forbid_access, storage_key
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -14,14 +12,14 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def empty_out(storage: torch.UntypedStorage, complaint: str) -> None:
-    """`complaint` is the error that a kernel gets if it asks for the storage's address."""
+    """`complaint` is the error that a kernel gets, in a CUDA build, if it asks for its address."""
     storage.resize_(0)
-    _forbid_access(storage._cdata, complaint)
+    forbid_access(storage_key(storage), complaint)
 
 
 def refill(storage: torch.UntypedStorage, nbytes: int, complaint: str) -> None:
     """Its bytes are not yet set. If there is no room for them, it stays empty."""
-    _allow_access(storage._cdata)
+    allow_access(storage_key(storage))
     try:
         storage.resize_(nbytes)
     except BaseException:

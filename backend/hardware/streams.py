@@ -20,6 +20,7 @@ import functools
 import torch
 
 from ..errors import UnsupportedError
+from ..internals import InferenceMode
 from .device import Device
 
 # None stands for work that has already finished, as all work has on a device without streams.
@@ -68,11 +69,7 @@ class CopyStream:
         non_blocking = self._stream is not None
         # The guard that `torch.inference_mode` wraps. An earlier call may have chosen the targets
         # in that mode, and this is the one step that every streamed block pays for.
-        with (
-            self._on_device(),
-            self._stream or contextlib.nullcontext(),
-            torch._C._InferenceMode(True),
-        ):
+        with self._on_device(), self._stream or contextlib.nullcontext(), InferenceMode(True):
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source, non_blocking)
 

@@ -7,7 +7,6 @@ weight. One that is taken between calls points at a copy.
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -15,18 +14,16 @@ from types import FrameType
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
+from ..internals import MODULE_CALL, get_frame
 from ..transfer.meter import Meter
-
-_MODULE_CALL = nn.Module._call_impl.__code__
 
 
 def _modules_being_called() -> Iterator[int]:
     """Their ids, innermost first. Hooks could tell too, but would slow every call for a few."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = get_frame()
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is MODULE_CALL:
             yield id(frame.f_locals["self"])
         frame = frame.f_back
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_any_only
 
+from ..internals import storage_key, storage_users, tensor_users, tree_any_only, writes_to
 from ..transfer.manifest import Views
 from ..weights.compiling import is_compiled
 from ..weights.forms import PLAIN, WatchedParameter
@@ -20,10 +20,7 @@ from ..weights.weight import DeviceWeight, Weight
 from .interception import Interception
 from .placeholders import Loan, Supplier, placeholder_for, placeholder_of
 
-_version, _requires_grad = operator.attrgetter("_version"), operator.attrgetter("requires_grad")
-
-
-_use_count = torch.Tensor._use_count  # type: ignore[attr-defined]
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def _without_autocast_cache(
@@ -126,12 +123,12 @@ class _BlockLoan(Loan):
     def stamp(self) -> list[int]:
         """Changes if the model writes to a lent tensor, or keeps it or a view: Note [Leases]."""
         return [
-            *(torch._C._storage_Use_Count(storage._cdata) for storage in self._storages),
+            *map(storage_users, map(storage_key, self._storages)),
             *map(sys.getrefcount, self._objects),
-            sum(map(_use_count, self._tensors)) - len(self._tensors)
+            sum(map(tensor_users, self._tensors)) - len(self._tensors)
             if torch.is_grad_enabled()
             else 0,
-            *map(_version, self._tensors),
+            *map(writes_to, self._tensors),
             *map(torch.Tensor.data_ptr, self._plain),
         ]
 

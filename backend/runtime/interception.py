@@ -18,12 +18,12 @@ import torch
 from torch import nn
 
 from ..errors import UnsupportedError
+from ..internals import MODULE_FILE, get_frame, reconstruct
 from ..weights.compiling import CompiledCall, never_compiled, set_compiler
 from ..weights.heap import instances_of
 
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-_MODULE_FILE = nn.Module._call_impl.__code__.co_filename
 _REDUCE = "__reduce_ex__"
 _ONE_HOLDER = 2  # `sys.getrefcount` counts its own argument too
 _NO_PICKLING = (
@@ -42,7 +42,7 @@ def _called_module(frame: FrameType | None) -> Any:
     """The module that torch is calling, if `frame` is torch's, but for frames of our own."""
     while frame is not None and frame.f_code.co_name == "__call__":
         frame = frame.f_back
-    is_torchs = frame is not None and frame.f_code.co_filename == _MODULE_FILE
+    is_torchs = frame is not None and frame.f_code.co_filename == MODULE_FILE
     return frame.f_locals.get("self") if frame and is_torchs else None
 
 
@@ -93,7 +93,7 @@ class Interception:
         """Under `torch.compile` the graph breaks here, and the method is compiled on its own."""
         compiler = set_compiler(None)
         try:
-            called = _called_module(sys._getframe(1))
+            called = _called_module(get_frame(1))
             is_copy = called is not self.module() and self is getattr(called, self._name, None)
             if called is not self.module() and not is_copy:
                 self._refuse_if_shared()
@@ -209,7 +209,7 @@ class _Copying:
         self.harmless_counts = [(_ONE_HOLDER, _ONE_HOLDER)] * 2
 
     def __call__(self, protocol: int) -> Any:
-        caller = sys._getframe(1)
+        caller = get_frame(1)
         is_shallow = caller.f_code is copy.copy.__code__
         if not is_shallow and caller.f_code is not copy.deepcopy.__code__:
             return self._reduce_unchanged(protocol)
@@ -221,7 +221,7 @@ class _Copying:
         reduced = make, args, without_interceptions(rest[0]), *rest[1:]
         if not is_shallow:
             return reduced
-        twin = copy._reconstruct(module, None, *reduced)  # type: ignore[attr-defined]
+        twin = reconstruct(module, None, *reduced)
         for interception in _interceptions_of(module):
             interception.repeat_on(twin)
         return lambda: twin, ()

@@ -9,11 +9,12 @@ from typing import Any, Protocol, cast
 import torch
 
 from ..hardware.device import Device
+from ..internals import TO_COPY, writes_to
 from ..planning.schedule import Schedule
 from ..transfer.manifest import Views
 from ..weights.adapters import unmergeable
 from ..weights.forms import PLAIN, WatchedParameter, take_apart
-from ..weights.lazy import LazyTensor, Origin, as_parameter, aten, recast, replay
+from ..weights.lazy import LazyTensor, Origin, as_parameter, recast, replay
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight, Weight
 from .addresses import Addresses
@@ -96,7 +97,7 @@ class WeightOrigin(Origin):
             self.supplier.changed(self.weight, loaded)
 
     def intercept(self, tensor: LazyTensor, func: Any, args: Any, kwargs: Any) -> Any:
-        if func is not aten._to_copy.default:
+        if func is not TO_COPY:
             return NotImplemented
         target = kwargs.get("device") or self.device
         if target.type == "cpu" and self.device.type != "cpu" and not self._shows_adapters:
@@ -158,7 +159,7 @@ class Installed:
         self._stamp = self._read_stamp()
 
     def _read_stamp(self) -> Hashable:
-        version = 0 if self.tensor.is_inference() else self.tensor._version
+        version = 0 if self.tensor.is_inference() else writes_to(self.tensor)
         return version, self._is_plain and (self.tensor.data_ptr(), self.tensor.stride())
 
     @property

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError
+from ..internals import STREAMING
 from ..weights.forms import PLAIN
 from ..weights.lazy import as_parameter, attributes_of, become
 from ..weights.units import Block, Unit
@@ -64,6 +65,7 @@ class Wiring:
     """
 
     def __init__(self, inventory: Inventory, store: WeightStore) -> None:
+        STREAMING.require()
         self._inventory, self._store = inventory, store
         self._hooks: dict[Block | Unit, weakref.WeakSet[Interception]] = {}
         self.open_loans: dict[Loan, None] = {}

@@ -14,6 +14,8 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from ..internals import reset_after_fork
+
 _jobs: deque[Callable[[], None]] = deque()
 _lock = threading.RLock()
 
@@ -39,5 +41,5 @@ def prepare_cleanup() -> None:
     atexit.register(_lock.acquire, timeout=2)
     if hasattr(os, "register_at_fork"):
         release = _lock.release
-        reset = _lock._at_fork_reinit  # type: ignore[attr-defined]
+        reset = functools.partial(reset_after_fork, _lock)
         os.register_at_fork(before=_lock.acquire, after_in_parent=release, after_in_child=reset)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..hardware.device import Device
+from ..internals import copy_each
 from ..planning.plan import Topology
 from ..weights.forms import PLAIN
 from ..weights.sources import Layout, Part, aligned
@@ -72,7 +73,7 @@ class Views:
 
     def cast(self) -> None:
         if self.casts[0]:
-            torch._foreach_copy_(*self.casts)
+            copy_each(*self.casts)
 
 
 class Manifest:

@@ -19,6 +19,8 @@ from collections.abc import Callable
 
 import torch
 
+from ..internals import TORCH_LIBRARY
+
 _PATIENCE_SECONDS = 2.0
 
 _pools: weakref.WeakSet[ReaderPool] = weakref.WeakSet()
@@ -31,7 +33,7 @@ def _use_one_core() -> None:
     `torch.set_num_threads` would change the default for the whole process.
     """
     torch.get_num_threads()  # torch sets the count at a thread's first use; get that over with
-    library = "libiomp5md" if sys.platform == "win32" else torch._C.__file__
+    library = "libiomp5md" if sys.platform == "win32" else TORCH_LIBRARY
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(library).omp_set_num_threads(1)
 

@@ -11,6 +11,15 @@ import torch
 from torch import nn
 
 from ..hardware.device import Device
+from ..internals import (
+    BUFFERS,
+    CHILDREN,
+    PARAMETERS,
+    TRACED_MODULE,
+    NoTorchFunction,
+    base_of,
+    tensor_users,
+)
 from .tripwire import is_wired
 
 
@@ -22,17 +31,17 @@ def tree_of(
     while pending:
         # A traced module only forwards to another. One whose constructor failed has no children.
         module = pending.pop()
-        module = getattr(module, "__dict__", {}).get("_actual_script_module", module)
-        if module is not None and id(module) not in found and "_modules" in vars(module):
+        module = getattr(module, "__dict__", {}).get(TRACED_MODULE, module)
+        if module is not None and id(module) not in found and CHILDREN in vars(module):
             if not is_left_out(module):
                 found[id(module)] = module
-                pending += vars(module)["_modules"].values()
+                pending += vars(module)[CHILDREN].values()
     return list(found.values())
 
 
 def outermost(modules: Iterable[nn.Module], parents: Iterable[nn.Module]) -> list[nn.Module]:
     """For each module, the topmost of `parents` that it is a part of, or else itself."""
-    parent_of = {id(c): p for p in parents for c in vars(p).get("_modules", {}).values()}
+    parent_of = {id(c): p for p in parents for c in vars(p).get(CHILDREN, {}).values()}
     tops = {}
     for module in modules:
         passed = set()
@@ -44,7 +53,7 @@ def outermost(modules: Iterable[nn.Module], parents: Iterable[nn.Module]) -> lis
 
 
 def _tables_of(modules: Iterable[nn.Module]) -> Iterator[dict[str, torch.Tensor | None]]:
-    return (vars(module)[name] for module in modules for name in ("_parameters", "_buffers"))
+    return (vars(module)[name] for module in modules for name in (PARAMETERS, BUFFERS))
 
 
 def weights_of(modules: Iterable[nn.Module]) -> list[torch.Tensor]:
@@ -61,7 +70,7 @@ def are_held_elsewhere(modules: Iterable[nn.Module]) -> bool:
 
 def _storages_of(tensor: Any, device: Device) -> list[torch.UntypedStorage]:
     """None for a kind of tensor that has none to show, such as a sparse one."""
-    with suppress(AttributeError, RuntimeError), torch._C.DisableTorchFunction():
+    with suppress(AttributeError, RuntimeError), NoTorchFunction():
         if is_wired(tensor):
             return []
         if hasattr(type(tensor), "__tensor_flatten__"):
@@ -104,6 +113,6 @@ def scripts_that_share(
 
 def is_held_outside_python(aliases: Collection[Any]) -> bool:
     """Autograd or DLPack would use the storage that these share without asking any of them."""
-    with torch._C.DisableTorchFunction():
-        bases = [id(tensor._base) for tensor in aliases]
-        return any(tensor._use_count() > 1 + bases.count(id(tensor)) for tensor in aliases)
+    with NoTorchFunction():
+        bases = [id(base_of(tensor)) for tensor in aliases]
+        return any(tensor_users(tensor) > 1 + bases.count(id(tensor)) for tensor in aliases)

@@ -11,22 +11,34 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
-from torch._C._dynamo import eval_frame
+
+from .. import internals
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+def _refusing_compiler(compiler: Any) -> None:
+    """Without the switches the compiler would record one call's moves, and repeat them blindly."""
+    if torch.compiler.is_compiling():
+        torch.compiler.disable(internals.COMPILING.require)()  # it would swallow a traced error
+
+
 # Sets the compiler that sees each new Python frame on this thread, and returns the last one.
-set_compiler: Callable[[Any], Any] = eval_frame.set_eval_frame
+set_compiler: Callable[[Any], Any] = (
+    internals.set_eval_frame if internals.COMPILING.is_available else _refusing_compiler
+)
 
 
 def never_compiled(function: F, *, nor_callees: bool = True, nor_inlined: bool = True) -> F:
-    skip, as_usual = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
-    strategy = eval_frame._FrameExecStrategy(skip, skip if nor_callees else as_usual)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    if internals.COMPILING.is_available:
+        for_callees = internals.SKIP_FRAME if nor_callees else internals.COMPILE_FRAME
+        strategy = internals.FrameStrategy(internals.SKIP_FRAME, for_callees)
+        internals.set_frame_strategy(function.__code__, strategy)
     if nor_inlined:
         why = "Memory Mode moves weights here. Turn fullgraph off."
-        vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=why)
+        vars(function).update({internals.NOT_INLINED: True, internals.WHY_NOT_INLINED: why})
     return function
 
 
@@ -46,16 +58,16 @@ class CompiledCall:
 
 
 def is_compiled(call: Callable[..., Any]) -> bool:
-    return isinstance(call, CompiledCall) or hasattr(call, "_torchdynamo_orig_callable")
+    return isinstance(call, CompiledCall) or hasattr(call, internals.COMPILED_FUNCTION)
 
 
 def starts_compiler(frame: FrameType) -> bool:
     """Each call of a compiled function asks this one of torch's which compiler to use."""
-    is_asking = frame.f_code.co_name == "_callback_from_stance"
+    is_asking = frame.f_code.co_name == internals.ASKS_FOR_COMPILER
     return is_asking and bool(frame.f_locals.get("callback"))
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module itself, if this is the wrapper that `torch.compile` made of it."""
-    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
-    return module if inner is None else inner
+    inner: nn.Module = dict(module.named_children()).get(internals.COMPILED_MODULE, module)
+    return inner

@@ -9,18 +9,18 @@ questions, lets every other operation pass, and concerns no tensor that lacks it
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 
 from ..errors import UnsupportedError
+from ..internals import UNUSED_KEY, UNUSED_KEY_NAME, DispatchKeySet, has_fallback, keys_of
 
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _libraries: list[torch.library.Library] = []  # a registration ends with its library
 
 
 def _may_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-    if not torch._C._dispatch_keys(tensor).has(_KEY):
+    if not keys_of(tensor).has(UNUSED_KEY):
         raise UnsupportedError(
             "A weight that Memory Mode streams has no memory that another tensor could share. "
             "Assign weight.clone() to its .data."
@@ -29,11 +29,11 @@ def _may_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
 
 
 @functools.cache
-def guarded_keys() -> torch._C.DispatchKeySet:
-    if not torch._C._dispatch_has_backend_fallback(_KEY):  # the pack may be imported twice
+def guarded_keys() -> Any:
+    if not has_fallback(UNUSED_KEY):  # the pack may be imported twice
         every, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))  # type: ignore[no-untyped-call]
-        every.fallback(torch.library.fallthrough_kernel, _KEY_NAME)  # type: ignore[no-untyped-call]
-        aten.impl("_has_compatible_shallow_copy_type", _may_take_data, _KEY_NAME)  # type: ignore[no-untyped-call]
-        aten.impl("_local_scalar_dense", lambda lazy: lazy.read().item(), _KEY_NAME)  # type: ignore[no-untyped-call]
+        every.fallback(torch.library.fallthrough_kernel, UNUSED_KEY_NAME)  # type: ignore[no-untyped-call]
+        aten.impl("_has_compatible_shallow_copy_type", _may_take_data, UNUSED_KEY_NAME)  # type: ignore[no-untyped-call]
+        aten.impl("_local_scalar_dense", lambda lazy: lazy.read().item(), UNUSED_KEY_NAME)  # type: ignore[no-untyped-call]
         _libraries.extend((every, aten))
-    return torch._C.DispatchKeySet(_KEY)
+    return DispatchKeySet(UNUSED_KEY)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import threading
 import weakref
 from collections import Counter
@@ -22,6 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..hardware.files import ReadOnlyFile
+from ..internals import TO_COPY, buffers_of, get_frame, parameters_of
 from ..planning.sizes import MB, format_size
 from .lazy import LazyTensor, Origin, aten, become, replay
 from .mapped import MappedTensors
@@ -72,7 +72,7 @@ class Deferral:
 def _caller() -> str:
     """The innermost function that is neither torch's nor this package's."""
     skipped = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
-    frame: FrameType = sys._getframe()
+    frame: FrameType = get_frame()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(skipped):
         frame = frame.f_back
     return f"{frame.f_code.co_name} in {os.path.basename(frame.f_code.co_filename)}"
@@ -129,10 +129,10 @@ class Deferred(Origin):
             if source is not None and source.layout.shape == self.layout.shape:
                 self.source, self.data = source, None
                 return tensor
-        is_copy = func in (aten._to_copy.default, aten.clone.default)
+        is_copy = func in (TO_COPY, aten.clone.default)
         if is_copy and self.data is None and deferral.defers(kwargs.get("device")):
             options = {name: kwargs.get(name) for name in ("dtype", "memory_format")}
-            layout = Layout.of(aten._to_copy.default(Layout.of(tensor).meta(), **options))
+            layout = Layout.of(TO_COPY(Layout.of(tensor).meta(), **options))
             source = _source_for_cast(tensor, layout.dtype)
             if source is not None or self.source is None:
                 return LazyTensor.of(Deferred(layout, source))
@@ -214,7 +214,7 @@ def deferring(deferral: Deferral) -> Iterator[None]:
 def settle(root: torch.nn.Module) -> None:
     """Makes real every lazy tensor in `root` but the weights that are still in a file."""
     for module in root.modules():
-        weights = [*module._parameters.values(), *module._buffers.values()]
+        weights = [*parameters_of(module).values(), *buffers_of(module).values()]
         for tensor in filter(lambda tensor: isinstance(tensor, LazyTensor), weights):
             cast(LazyTensor, tensor).drop_addressed_copy()
         unfiled = [tensor for tensor in weights if tensor is not None and not file_part(tensor)]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ..errors import UnsupportedError
+from ..internals import NoSubclassFunction, get_frame, make_subclass, writes_to
 from .lazy import LazyTensor, Origin, attributes_of
 
 _NEW_PARAMETER = torch.nn.Parameter.__new__.__code__
@@ -31,7 +31,7 @@ class WatchedParameter(torch.nn.Parameter):
     def detach(self) -> torch.Tensor:
         """A plain tensor, but for `nn.Parameter(self)`, which insists on getting this class."""
         plain = torch.Tensor.detach(self)
-        if torch.compiler.is_compiling() or sys._getframe(1).f_code is not _NEW_PARAMETER:
+        if torch.compiler.is_compiling() or get_frame(1).f_code is not _NEW_PARAMETER:
             return plain
         return WatchedParameter(plain)
 
@@ -40,7 +40,7 @@ class WatchedParameter(torch.nn.Parameter):
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = False) -> WatchedParameter:
         with torch.inference_mode(data.is_inference()):
-            return torch.Tensor._make_subclass(cls, data, requires_grad)
+            return cast(WatchedParameter, make_subclass(cls, data, requires_grad))
 
 
 class Form:
@@ -95,7 +95,7 @@ class _Tagged(Form):
 
     def assemble(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         with torch.inference_mode(tensors[0].is_inference()):
-            tensor = torch.Tensor._make_subclass(self.cls, tensors[0])
+            tensor: torch.Tensor = make_subclass(self.cls, tensors[0])
         tensor.__dict__.update(self.attributes)
         return tensor
 
@@ -124,7 +124,7 @@ def take_apart(tensor: torch.Tensor, key: str) -> tuple[Form, list[torch.Tensor]
     hides_data = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if hides_data or any(hasattr(value, "to") for value in vars(tensor).values()):
         raise _refusal(key, f"a {cls.__name__}, whose data cannot be moved piece by piece")
-    with torch._C.DisableTorchFunctionSubclass():
+    with NoSubclassFunction():
         plain = _detached(tensor)
     return _Tagged(cls, dict(vars(tensor)), tensor.shape), [plain]
 
@@ -133,7 +133,7 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     """`Module.to` outside inference mode breaks a weight made inside it: it allows no views."""
     plain = torch.Tensor.detach(tensor)
     try:
-        _ = plain.is_inference() or plain._version
+        _ = plain.is_inference() or writes_to(plain)
     except RuntimeError:
         return plain.data
     return plain

@@ -14,9 +14,16 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import UnsupportedError
+from ..internals import (
+    IS_PARAMETER,
+    make_wrapper_subclass,
+    no_torch_function,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+)
 from .compiling import never_compiled
 from .data_guard import guarded_keys
 from .lazy_array import ReadOnlyArray
@@ -81,7 +88,7 @@ def replay(steps: tuple[LazyStep, ...], tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-_OWN_ATTRIBUTES = {"origin", "steps", "_addressed", "_is_param"}
+_OWN_ATTRIBUTES = {"origin", "steps", "_addressed", IS_PARAMETER}
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
@@ -97,7 +104,7 @@ class LazyTensor(torch.Tensor):
     _addressed: torch.Tensor
 
     # Code that checks for overrides, as attention's fast path does, must find none.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @staticmethod
     def __new__(
@@ -113,7 +120,7 @@ class LazyTensor(torch.Tensor):
         """`like` is a meta tensor with the geometry that `steps` lead to."""
         like = origin.layout.meta() if like is None else like
         with torch.inference_mode(False):  # a view must be as normal a tensor as its base
-            tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
+            tensor: LazyTensor = make_wrapper_subclass(
                 cls,
                 like.size(),
                 strides=like.stride(),
@@ -341,7 +348,7 @@ def as_parameter(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     if type(tensor) is torch.Tensor:
         return torch.nn.Parameter(tensor, requires_grad)
     if not isinstance(tensor, torch.nn.Parameter):
-        tensor._is_param = True  # type: ignore[attr-defined]
+        setattr(tensor, IS_PARAMETER, True)
     if requires_grad:
         tensor.requires_grad = True
     return tensor
@@ -365,7 +372,7 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
 def _written_arguments(func: Any) -> list[tuple[int, str]]:
     return [
         (position, argument.name)
-        for position, argument in enumerate(func._schema.arguments)
+        for position, argument in enumerate(schema_of(func).arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..internals import FP8, scaled_mm
 from .forms import Form
 from .sources import Layout, aligned
 
@@ -116,7 +117,8 @@ def can_decode(device: torch.device, codes_dtype: torch.dtype) -> bool:
 def _scaled_in_the_kernel(
     a: torch.Tensor, b: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
-    return torch._scaled_mm(a, b, rows, columns, out_dtype=dtype)
+    product: torch.Tensor = scaled_mm(a, b, rows, columns, out_dtype=dtype)
+    return product
 
 
 def _scaled_afterwards(
@@ -125,7 +127,7 @@ def _scaled_afterwards(
     """For builds with no kernel for row scales, as on Windows. Halves would overflow unscaled."""
     one = rows.new_ones(())
     wide = torch.bfloat16 if dtype == torch.float16 else dtype
-    return torch._scaled_mm(a, b, one, one, out_dtype=wide).mul_(rows).mul_(columns)
+    return _scaled_in_the_kernel(a, b, one, one, wide).mul_(rows).mul_(columns)
 
 
 @functools.cache
@@ -152,7 +154,7 @@ def _product(
 
 def multipliable_dtype(device: torch.device) -> torch.dtype | None:
     """The fp8 that this device multiplies. AMD's MI300 has its own kind."""
-    kinds = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+    kinds = (torch.float8_e4m3fn, torch.float8_e4m3fnuz) if FP8.is_available else ()
     return next((kind for kind in kinds if _product(device, kind, torch.bfloat16)), None)
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ..internals import COMPILED_MODULE, buffers_of, parameters_of
 from ..planning.sizes import MB
 from .forms import PLAIN
 from .weight import Binding, Weight
@@ -52,7 +53,18 @@ class Block:
 
 def plain_name(name: str) -> str:
     """As it was before `torch.compile` wrapped any module on its path."""
-    return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
+    return name.replace(f"{COMPILED_MODULE}.", "").removesuffix(f".{COMPILED_MODULE}")
+
+
+def places_of(
+    root: nn.Module, within: str = "", by_every_name: bool = False
+) -> Iterator[tuple[Binding, torch.Tensor]]:
+    """Each parameter and buffer. A layer that is shared has several names."""
+    for prefix, module in root.named_modules(prefix=within, remove_duplicate=not by_every_name):
+        for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
+            if tensor is not None:
+                key = plain_name(f"{prefix}.{name}") if prefix else name
+                yield Binding(module, name, key), tensor
 
 
 def find_bindings(
@@ -60,12 +72,9 @@ def find_bindings(
 ) -> list[list[Binding]]:
     """The bindings of each distinct tensor. A key in `apart` is not tied to any other."""
     tied: dict[tuple[int, str], list[Binding]] = {}
-    for prefix, module in root.named_modules(prefix=within):
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                key = plain_name(f"{prefix}.{name}") if prefix else name
-                identity = id(tensor), key if key in apart else ""
-                tied.setdefault(identity, []).append(Binding(module, name, key))
+    for binding, tensor in places_of(root, within):
+        identity = id(tensor), binding.key if binding.key in apart else ""
+        tied.setdefault(identity, []).append(binding)
     return list(tied.values())
 
 
@@ -127,14 +136,12 @@ def find_blocks(root: nn.Module, units: Sequence[Unit]) -> list[Block]:
         kinds = [type(child) for child in module.children() if child in inner and is_list]
         has_stack = len(set(kinds)) < len(kinds) or any(stack for _, stack in found)
         # Models walk through lists without calling them, and the compiler's wrapper only passes on.
-        is_called = not hasattr(module, "_orig_mod") and (
+        is_called = not hasattr(module, COMPILED_MODULE) and (
             not is_list or (isinstance(module, nn.Sequential) and not inner)
         )
         if is_called and not has_stack and counts[type(module)] > 1:
-            if (
-                sum(any(p is not None for p in m._parameters.values()) for m in module.modules())
-                > 1
-            ):
+            tables = (parameters_of(layer).values() for layer in module.modules())
+            if sum(any(p is not None for p in table) for table in tables) > 1:
                 return [module], False
         return inner, has_stack
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import torch
 
+from ..internals import RNN_WEIGHT_NAMES, RNN_WEIGHTS, UNSAVED_BUFFERS, buffers_of, parameters_of
 from .adapters import Adapters
 from .deferred import file_part
 from .forms import PLAIN, Form, take_apart
@@ -148,11 +149,11 @@ class Binding:
     def __init__(self, module: torch.nn.Module, name: str, key: str) -> None:
         self.module = weakref.ref(module)
         self.name, self.key = name, key
-        self.is_buffer = name in module._buffers
-        self.is_saved = name not in getattr(module, "_non_persistent_buffers_set", ())
+        self.is_buffer = name in buffers_of(module)
+        self.is_saved = name not in getattr(module, UNSAVED_BUFFERS, ())
 
     def table(self, module: torch.nn.Module) -> dict[str, Any]:
-        table: Any = module._buffers if self.is_buffer else module._parameters
+        table: Any = buffers_of(module) if self.is_buffer else parameters_of(module)
         return cast(dict[str, Any], table if isinstance(table, dict) else _ScriptTable(table))
 
     def get(self) -> torch.Tensor | None:
@@ -164,8 +165,9 @@ class Binding:
         if module is None:
             return
         self.table(module)[self.name] = tensor
-        if isinstance(module, torch.nn.RNNBase) and self.name in module._flat_weights_names:
-            module._flat_weights[module._flat_weights_names.index(self.name)] = tensor  # type: ignore[call-overload]
+        names = getattr(module, RNN_WEIGHT_NAMES) if isinstance(module, torch.nn.RNNBase) else ()
+        if self.name in names:
+            getattr(module, RNN_WEIGHTS)[names.index(self.name)] = tensor
 
 
 @dataclass(eq=False)

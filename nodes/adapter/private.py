@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
+import logging
+import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ...backend.errors import UnsupportedError
+
+log = logging.getLogger("memory_mode")
 
 TESTED_VERSIONS = "0.20.1 to 0.33.0"
 
@@ -57,15 +60,27 @@ NEEDED_TO_START = {
 NEEDED_FOR_MODELS = {
     "comfy.model_patcher": (
         "ModelPatcher._load_list",
+        "ModelPatcher.apply_hooks",
+        "ModelPatcher.clone",
+        "ModelPatcher.detach",
+        "ModelPatcher.eject_model",
+        "ModelPatcher.get_all_callbacks",
         "ModelPatcher.get_clone_model_override",
         "ModelPatcher.get_combined_hook_patches",
         "ModelPatcher.get_free_memory",
+        "ModelPatcher.is_clone",
         "ModelPatcher.is_dynamic",
+        "ModelPatcher.loaded_size",
+        "ModelPatcher.model_size",
         "ModelPatcher.partially_load",
         "ModelPatcher.partially_unload",
         "ModelPatcher.patch_hook_weight_to_device",
+        "ModelPatcher.patch_hooks",
+        "ModelPatcher.patch_model",
         "ModelPatcher.patch_weight_to_device",
+        "ModelPatcher.unpatch_hooks",
         "ModelPatcher.unpatch_model",
+        "ModelPatcher.use_ejected",
         "move_weight_functions",
     ),
     "comfy.model_management": (
@@ -109,15 +124,24 @@ NEEDED_FOR_BUDGET = {
 
 def check_host(needed: Mapping[str, Sequence[str]] = NEEDED_FOR_MODELS) -> None:
     for module_name, names in needed.items():
-        try:
-            module = importlib.import_module(module_name)
-        except ImportError:
-            raise _missing(module_name) from None
-        for name in names:
+        for name in names or ("",):
             try:
-                functools.reduce(getattr, name.split("."), module)
-            except AttributeError:
-                raise _missing(f"{module_name}.{name}") from None
+                pkgutil.resolve_name(f"{module_name}:{name}")
+            except (ImportError, AttributeError):
+                raise _missing(f"{module_name}.{name}".rstrip(".")) from None
+
+
+def log_what_is_missing() -> None:
+    """At the start. Each feature is refused in the same words when a workflow asks for it."""
+    for feature, needed in (
+        ("Nodes for models", NEEDED_FOR_MODELS),
+        ("On-demand loaders", NEEDED_FOR_LOADERS),
+        ("Memory Budgets", NEEDED_FOR_BUDGET),
+    ):
+        try:
+            check_host(needed)
+        except UnsupportedError as error:
+            log.warning("%s %s cannot run until then.", error, feature)
 
 
 def _missing(name: str) -> UnsupportedError:

@@ -102,7 +102,7 @@ def multiplying_in(monkeypatch):
             calls.append(len(a))
             return ((a.float() * scale_a) @ (b.float() * scale_b)).to(out_dtype)
 
-        monkeypatch.setattr(torch, "_scaled_mm", real if dtype == "real" else scaled_mm)
+        monkeypatch.setattr(quantizing, "scaled_mm", real if dtype == "real" else scaled_mm)
         quantizing._product.cache_clear()
         return calls
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import nodes as stock
 
+from ....backend.internals import children_of
 from ....backend.weights.compiling import uncompiled
 from .. import private
 from ..patching.attachment import OPENED
@@ -71,7 +72,7 @@ def is_another_packs(patcher: Any) -> bool:
     if getattr(patcher, "cached_patcher_init", None) or (opened is not None and opened.is_deferred):
         return False
     core = patcher.object_patches_backup.get("diffusion_model")
-    core = module._modules.get("diffusion_model") if core is None else core
+    core = children_of(module).get("diffusion_model") if core is None else core
     return not all(_is_the_hosts(type(uncompiled(m))) for m in (module, core) if m is not None)
 
 

@@ -22,6 +22,7 @@ from comfy_execution.graph_utils import is_link
 
 import nodes as stock
 
+from ....backend.internals import DEFERRING, function_modes_open
 from ....backend.weights.deferred import Deferral, deferring, is_deferring, settle
 from ....backend.weights.formats.safetensors import Checkpoint
 from ....backend.weights.realising import is_in_files, realise_module, realise_strays
@@ -61,7 +62,7 @@ class Loading:
 
     def __init__(self, defers: bool, already_open: Sequence[Checkpoint] = ()) -> None:
         private.check_host(private.NEEDED_FOR_LOADERS)
-        self._opener = Opener(defers, already_open)
+        self._opener = Opener(defers and DEFERRING.is_available, already_open)
         self._is_building = False
         self._deferred: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.patchers: list[Any] = []
@@ -97,7 +98,7 @@ class Loading:
             realise_strays(deferral, [patcher.model for patcher in self.patchers[first:]])
             # One that never begins defers nothing more, but lets the caller give those weights to
             # its own layers. Modes are a stack, so ours cannot outlast one that is open already.
-            if not torch._C._len_torch_function_stack():
+            if not function_modes_open():
                 self._undo.enter_context(deferring(Deferral(opener.mapped, has_begun=False)))
         return built
 

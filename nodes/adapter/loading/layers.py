@@ -9,6 +9,7 @@ import comfy.ops
 import torch
 
 from ....backend.api.layers import LAYER_NAMES, ForgeOperations
+from ....backend.internals import CASTING
 
 
 class _HostLayer:
@@ -38,5 +39,5 @@ def _joined_classes() -> dict[type, type]:
 
 def join_layers(module: torch.nn.Module) -> None:
     """Each casts only if stock's would. Layers with other kernels, as quantised ones, are left."""
-    for layer in module.modules():
+    for layer in module.modules() if CASTING.is_available else ():
         layer.__class__ = _joined_classes().get(type(layer), type(layer))

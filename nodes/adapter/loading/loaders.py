@@ -12,6 +12,7 @@ import comfy.model_management
 import nodes as stock
 
 from ....backend.errors import CheckpointError
+from ....backend.internals import DEFERRING
 from ....backend.weights.formats.file_errors import why_not_pickled
 from ....backend.weights.formats.safetensors import Checkpoint, is_safetensors, open_checkpoint
 from ....backend.weights.realising import is_in_files
@@ -32,7 +33,8 @@ def open_for_deferring(paths: Sequence[str], on_cpu: bool) -> list[Checkpoint] |
     files = [open_checkpoint(path) for path in paths if is_safetensors(path)]
     on_cpu = on_cpu or comfy.model_management.get_torch_device() == CPU
     left_to_dynamic_vram = comfy.memory_management.aimdo_enabled and not on_cpu
-    return files if len(files) == len(paths) and not left_to_dynamic_vram else None
+    can_defer = len(files) == len(paths) and DEFERRING.is_available
+    return files if can_defer and not left_to_dynamic_vram else None
 
 
 def load_whole(loader: Callable[[], Any], paths: Sequence[str]) -> Any:
@@ -71,5 +73,6 @@ def _build(files: Sequence[Checkpoint], builder: Any, *args: Any, **kwargs: Any)
         join_layers(patcher.model)
         # The host asks for a fresh patcher to use a second GPU, which must be of the same files.
         if factory := getattr(patcher, "cached_patcher_init", None):
-            patcher.cached_patcher_init = functools.partial(_build, files, factory[0]), *factory[1:]
+            rebuild = functools.wraps(factory[0])(functools.partial(_build, files, factory[0]))
+            patcher.cached_patcher_init = rebuild, *factory[1:]
     return built
