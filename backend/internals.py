@@ -99,6 +99,7 @@ storage_users = _find("torch:_C._storage_Use_Count", STREAMING, PAGING)
 tensor_users = _find("torch:Tensor._use_count", STREAMING, SCOPES)
 InferenceMode = _find("torch:_C._InferenceMode", STREAMING, PAGING, CASTING)
 NoTorchFunction = _find("torch:_C.DisableTorchFunction", PAGING, SCOPES)
+no_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", PAGING, SCOPES)
 DispatchKeySet = _find("torch:_C.DispatchKeySet", STREAMING, PAGING)
 key_named = _find("torch:_C._dispatch_key_parse", STREAMING, PAGING)
 
@@ -167,7 +168,6 @@ set_eval_frame = _find(_FRAMES + "set_eval_frame", COMPILING)
 
 # Scopes.
 base_of = _getter(torch.Tensor, "_base", SCOPES)
-no_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", SCOPES)
 
 # Casting layers, and fp8_matmul.
 CONVOLVE = _attribute(torch.nn.Conv2d, "_conv_forward", CASTING)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ..hardware.device import Device
+from ..internals import APPLY, is_owned, tree_any_only, tree_map_only
 from ..paging.mode import THREAD
 from ..paging.pager import FixedRoom
 from ..planning.policy import Mode, Policy
@@ -44,7 +44,7 @@ class _Entry:
 
     def __call__(self, call: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         model = self.model
-        if model.running()._is_owned():
+        if is_owned(model.running()):
             return call(*args, **kwargs)
 
         inputs = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
@@ -122,7 +122,7 @@ def take_over(module: nn.Module, model: ManagedModel, moves_inputs: bool = False
                 for part in parts
                 if has_method(part, "forward")
             ),
-            Interception(module, "_apply", _Conversion(model, moves_inputs)),
+            Interception(module, APPLY, _Conversion(model, moves_inputs)),
         ]
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ..hardware import ram
 from ..hardware.device import DeviceLike
+from ..internals import PAGING
 from ..manager.manager import MANAGER
 from ..paging.mode import paging
 from ..paging.pager import FixedRoom, Pager
@@ -56,6 +57,7 @@ def paged_activations(
     if not target.has_streams:
         yield PagedActivations(None)
         return
+    PAGING.require()
     nbytes = wanted.resolve(target.total_bytes())
     if nbytes is None:
         pool = MANAGER.pool(target)

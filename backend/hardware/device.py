@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from ..errors import PolicyError
+from ..internals import get_allocator_settings, set_allocator_settings
 from ..planning.plan import Topology
 from . import nvml, ram
 
@@ -180,16 +181,15 @@ class Device:
 
         Paging frees and allocates large blocks of many sizes, and would soon find no room.
         """
-        read = getattr(torch._C, "_accelerator_getAllocatorSettings", None)
-        if read is None or not self.caches_whole_blocks or "expandable_segments:True" in read():
+        before = get_allocator_settings() if self.caches_whole_blocks else None
+        if before is None or "expandable_segments:True" in before:
             yield
             return
-        before, write = read(), torch._C._accelerator_setAllocatorSettings
-        write(f"{before},max_split_size_mb:{_LARGEST_SPLIT_MB}".lstrip(","))
+        set_allocator_settings(f"{before},max_split_size_mb:{_LARGEST_SPLIT_MB}".lstrip(","))
         try:
             yield
         finally:
-            write(before)
+            set_allocator_settings(before)
 
     def free_bytes(self) -> int:
         """What torch could allocate now: the driver's free memory and its own idle cache."""

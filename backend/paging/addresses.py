@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..internals import KEYS, SettingExcluded, get_frame, to_dlpack
 from ..weights.compiling import starts_compiler
 
 # From Python 3.12 on, removing the hook rewrites all running code, so a free function stands in.
@@ -61,7 +62,7 @@ def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if (keeper := _keepers.get(threading.get_ident())) is not None:
-            keeper.hold([tensor], _asker(sys._getframe(1)), None)
+            keeper.hold([tensor], _asker(get_frame(1)), None)
         return method(tensor, *args, **kwargs)
 
     return call
@@ -91,8 +92,10 @@ def _converting(method: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor
     def call(tensor: torch.Tensor) -> Any:
         if threading.get_ident() not in _keepers:
             return method(tensor)
-        keys, set_excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-        with set_excluded(keys.Python, False), set_excluded(keys.PythonTLSSnapshot, False):
+        with (
+            SettingExcluded(KEYS["Python"], False),
+            SettingExcluded(KEYS["PythonTLSSnapshot"], False),
+        ):
             return method(tensor)
 
     return call
@@ -175,7 +178,7 @@ def _surviving_errors(caller: FrameType, undo: Callable[[], None] = lambda: None
 
 def _profile_hook(keeper: Keeper) -> Callable[[FrameType, str, Any], None]:
     """The hook is not shown a call's arguments, so it takes all that the caller could pass."""
-    began, to_dlpack = [keeper.clock], torch._C._to_dlpack
+    began = [keeper.clock]
     kernels: list[Any] = []
 
     def hook(frame: FrameType, event: str, function: Any) -> None:

@@ -8,9 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .mode import COMPOSITE
+from ..internals import (
+    COMPOSITE,
+    BelowAutograd,
+    DispatchMode,
+    kernel_caller,
+    storage_key,
+    storage_users,
+)
 from .operations import ATTENTION, Operation, storage_of, tensors_in, traits_of
 from .planner import PageId, Step, traffic
 from .steps import MOST_EXCESS, Catalogue, step_of, whole_bytes
@@ -47,7 +53,7 @@ class PagingForecast(NamedTuple):
     too_large: list[str]  # those that neither fit nor can be split
 
 
-class Recording(TorchDispatchMode):
+class Recording(DispatchMode):  # type: ignore[misc]
     """The kernels that a call on meta tensors would run on a real device of that type."""
 
     def __init__(self, call: Callable[[], object], device_type: str) -> None:
@@ -60,7 +66,7 @@ class Recording(TorchDispatchMode):
             torch.inference_mode(False),
             torch.no_grad(),
             torch.random.fork_rng([]),
-            torch._C._AutoDispatchBelowAutograd(),
+            BelowAutograd(),
             self,
         ):
             call()
@@ -70,7 +76,7 @@ class Recording(TorchDispatchMode):
         traits, kwargs = traits_of(func, self._device_type), kwargs or {}
         if traits.is_composite:
             with self:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+                return kernel_caller(func)(COMPOSITE, *args, **kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
         is_ours = any(tensor.is_meta for tensor in tensors) or kwargs.get("device") == _META
         if traits.is_view or not is_ours:
@@ -79,18 +85,18 @@ class Recording(TorchDispatchMode):
         operation = self._catalogue.operation(traits, args, kwargs)
         is_attention = traits.name == ATTENTION
         result = operation.outputs[0].empty(_META) if is_attention else func(*args, **kwargs)
-        given = [storage_of(tensor)._cdata for tensor in tensors]
+        given = [storage_key(storage_of(tensor)) for tensor in tensors]
         operands = [None if traits.is_blind else self._living.get(key) for key in given]
-        new = (s for s in map(storage_of, tensors_in([result])) if s._cdata not in given)
+        new = (s for s in map(storage_of, tensors_in([result])) if storage_key(s) not in given)
         for index, (storage, nbytes) in enumerate(zip(new, operation.output_bytes, strict=False)):
-            self._living[storage._cdata] = _Tensor((len(self._ran), index), nbytes, storage)
+            self._living[storage_key(storage)] = _Tensor((len(self._ran), index), nbytes, storage)
         self._ran.append(_Ran(operation, operands))
         living = sum(tensor.nbytes for tensor in self._living.values())
         self.peak_bytes = max(self.peak_bytes, living + operation.work_bytes)
         return result
 
     def _bury_dead(self) -> None:
-        for key in [key for key in self._living if torch._C._storage_Use_Count(key) == 1]:
+        for key in [key for key in self._living if storage_users(key) == 1]:
             dead = self._living.pop(key)
             dead.storage = None
             self._ran[-1].freed.append(dead.id)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..internals import reshape_alias
+
 Box = tuple[tuple[int, int, int], ...]  # part of a tensor: a dimension, a start and a length each
 
 _SHORTEST_RUN = 64 << 10  # below this, a copy's launch costs more than the gaps that it skips
@@ -118,5 +120,5 @@ def narrowed(tensor: torch.Tensor, box: Box) -> torch.Tensor:
 def view_without_data(base: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     """Torch checks a view against its storage's size, but not an empty view, nor this alias."""
     empty = base.as_strided((0,), (1,), geometry.offset)
-    view: torch.Tensor = torch.ops.aten._reshape_alias(empty, geometry.shape, geometry.strides)
+    view: torch.Tensor = reshape_alias(empty, geometry.shape, geometry.strides)
     return view

@@ -11,9 +11,18 @@ from typing import Any
 
 import torch
 from torch.overrides import has_torch_function
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..errors import UnsupportedError
+from ..internals import (
+    COMPOSITE,
+    PAGING,
+    BelowAutograd,
+    DispatchMode,
+    HigherOrderOperator,
+    NoTorchFunction,
+    kernel_caller,
+    no_dispatch_modes,
+)
 from ..planning.sizes import format_size
 from ..weights.compiling import never_compiled
 from .addresses import unwatched, watching_addresses
@@ -23,7 +32,6 @@ from .views import change_view, view
 
 log = logging.getLogger("memory_mode")
 
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LINEAR = torch.ops.aten.linear.default
 
 
@@ -41,7 +49,7 @@ def _dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(DispatchMode):  # type: ignore[misc]
     """Takes operations apart until each is a view, or one kernel whose memory can be foreseen."""
 
     supports_higher_order_operators = True  # so that they are refused in our words
@@ -61,11 +69,11 @@ class _Mode(TorchDispatchMode):
         if types and any(map(_dispatches, types)):
             return NotImplemented  # a subclass goes first, and we see what it does to plain tensors
         if has_torch_function(args):  # it has had its turn, or torch meant it to have none
-            with torch._C.DisableTorchFunction():
+            with NoTorchFunction():
                 return self.__torch_dispatch__(func, types, args, kwargs)
         if pager.is_moving:
             return func(*args, **kwargs)
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        if isinstance(func, HigherOrderOperator):
             raise UnsupportedError(
                 f"'{func.name()}' cannot run while activations are paged, since it is compiled. "
                 "Turn off the option that brings it, such as an attention mode, or allow more VRAM."
@@ -77,7 +85,7 @@ class _Mode(TorchDispatchMode):
             return unwatched(traits.run, args, kwargs)
         if traits.is_composite:
             with self, traits.in_parts():
-                result = func._op_dk(COMPOSITE, *args, **kwargs)
+                result = kernel_caller(func)(COMPOSITE, *args, **kwargs)
                 # It adds its bias in place only if it sees no mode, and so never widens its result.
                 is_widened = func is _LINEAR and result.dtype != args[0].dtype
                 return result.to(args[0].dtype) if is_widened else result
@@ -105,6 +113,7 @@ class _Mode(TorchDispatchMode):
 @contextlib.contextmanager
 def paging(pager: Pager, room: Room, is_moving_weights: Callable[[], bool]) -> Iterator[None]:
     """Tensors that outlive the block are on the device again after it."""
+    PAGING.require()
     if THREAD.pager is not None:
         raise UnsupportedError(
             "Activations are already being paged on this thread. Use one paged_activations block "
@@ -119,7 +128,7 @@ def paging(pager: Pager, room: Room, is_moving_weights: Callable[[], bool]) -> I
             # runs on shapes soon would, before there are patched methods for it to remember.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # As in inference mode, so that attention arrives whole under `no_grad` too.
-            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+            stack.enter_context(BelowAutograd())
             stack.enter_context(_Mode(pager, is_moving_weights))
             stack.enter_context(watching_addresses(pager))
             yield
@@ -145,7 +154,7 @@ def set_aside() -> Iterator[None]:
     """This thread's pager sees nothing inside, which must therefore touch none of its tensors."""
     pager, THREAD.pager = THREAD.pager, None
     try:
-        with _disable_current_modes() if pager else contextlib.nullcontext():
+        with no_dispatch_modes() if pager else contextlib.nullcontext():
             yield
     finally:
         THREAD.pager = pager

@@ -10,8 +10,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
 
+from ..internals import (
+    KEYS,
+    CallersState,
+    DispatchKeySet,
+    ExcludingKeys,
+    ForcingKeys,
+    excluded_keys,
+    has_kernel_for,
+    included_keys,
+    key_for_device,
+    key_named,
+    plain_storage_of,
+    python_bodies,
+    schema_of,
+    storage_key,
+)
 from ..weights.sources import aligned
 from .geometry import Geometry
 
@@ -32,19 +47,18 @@ _UNDECLARED_WRITES = {"running_mean", "running_var"}
 _NOT_TAKEN_APART = {"linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_matrix_rank"}
 
 _FOR_PARTS = ("Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor")
-_AUTOCAST = [key for key in torch._C.DispatchKey.__members__ if "Autocast" in key]
-_callers_state = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+_AUTOCAST = [key for key in KEYS if "Autocast" in key]
 
 # The plain method, which `addresses` does not watch.
-storage_of: Callable[[torch.Tensor], torch.UntypedStorage] = torch._C.TensorBase.untyped_storage
+storage_of: Callable[[torch.Tensor], torch.UntypedStorage] = plain_storage_of
 
 
 class Traits:
     """What is true of every call of one operator on one kind of device."""
 
     def __init__(self, func: Any, device_type: str) -> None:
-        schema, has_kernel = func._schema, functools.partial(_has_kernel, func)
-        backend = torch._C._dispatch_key_for_device(device_type)
+        schema, has_kernel = schema_of(func), functools.partial(_has_kernel, func)
+        backend = key_for_device(device_type)
         self.func, self.name = func, schema.name.removeprefix("aten::")
         self.device_type = device_type
         self.parameters = [argument.name for argument in schema.arguments]
@@ -70,9 +84,9 @@ class Traits:
         rules = (*_AUTOCAST, "ADInplaceOrView") if has_parts else _AUTOCAST
         due = (*_FOR_PARTS, *(key for key in rules if not has_kernel(key)))
         self._keys_for_parts = functools.reduce(
-            operator.or_, (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(k)) for k in due)
+            operator.or_, (DispatchKeySet(key_named(k)) for k in due)
         )
-        bodies = getattr(OPDEFS.get(func.name()), "_backend_fns", {})
+        bodies = python_bodies(func.name())
         # Of an operator that is written in Python, whose temporaries can then be paged too.
         self.body: Callable[..., Any] | None = bodies.get(device_type) or bodies.get(None)
 
@@ -84,17 +98,17 @@ class Traits:
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """From inside a dispatch mode, as it would have run without that mode."""
-        with _callers_state():
-            off = torch._C._dispatch_tls_local_exclude_set()
-        off |= torch._C._dispatch_tls_local_exclude_set() - self._keys_for_parts
-        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), off):
+        with CallersState():
+            off = excluded_keys()
+        off |= excluded_keys() - self._keys_for_parts
+        with ForcingKeys(included_keys(), off):
             return self.func(*args, **kwargs)
 
     @contextlib.contextmanager
     def in_parts(self) -> Iterator[None]:
         """The same state, for a mode that has entered itself again in order to see the parts."""
-        off = torch._C._dispatch_tls_local_exclude_set() - self._keys_for_parts
-        with _callers_state(), torch._C._ExcludeDispatchKeyGuard(off):
+        off = excluded_keys() - self._keys_for_parts
+        with CallersState(), ExcludingKeys(off):
             yield
 
 
@@ -103,7 +117,7 @@ traits_of = functools.cache(Traits)
 
 def _has_kernel(func: Any, key: str) -> bool:
     try:
-        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key))
+        return bool(has_kernel_for(func.name(), key))
     except RuntimeError:  # no such key, or an operator that only TorchScript knows
         return False
 
@@ -230,11 +244,11 @@ def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometr
         named = traits.named(args, kwargs)
         resized = [] if keeps_shapes else tensors_in(map(named.get, traits.written))
         return [], 0, {n for n, one in enumerate(operands) if any(one is t for t in resized)}
-    known = {storage._cdata: number for number, storage in enumerate(given)}
+    known = {storage_key(storage): number for number, storage in enumerate(given)}
     bound = {number for number, one in enumerate(operands) if Geometry.of(one) != views[number]}
     outputs = []
     for tensor in filter(is_plain, tensors_in([result])):
-        if (number := known.get(storage_of(tensor)._cdata)) is None:
+        if (number := known.get(storage_key(storage_of(tensor)))) is None:
             outputs.append(Geometry.of(tensor))
         elif tensor is not operands[number]:
             bound.add(number)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ..errors import MemoryModeError, UnsupportedError
+from ..internals import has_storage, storage_key
 from ..planning.sizes import format_size
 from ..weights.sources import aligned
 from .axes import axes_of
@@ -332,19 +333,19 @@ class Pager:
         """Takes in the new tensors, and operands that the operation has resized."""
         table, target = self.table, self.device.target
         given = [storage_of(tensor) for tensor in operands]
-        outputs = [t for t in tensors_in([result]) if torch._C._has_storage(t)]
+        outputs = [t for t in tensors_in([result]) if has_storage(t)]
         new = [s for s in map(storage_of, outputs) if not any(s is other for other in given)]
-        odd = [storage_of(tensor)._cdata for tensor in outputs if not is_plain(tensor)]
+        odd = [storage_key(storage_of(tensor)) for tensor in outputs if not is_plain(tensor)]
         for storage, size in zip(given, sizes, strict=False):
             if storage.nbytes() != size:
-                if page := table.pages.get(storage._cdata):
+                if page := table.pages.get(storage_key(storage)):
                     page.nbytes = storage.nbytes() if page.is_on_device else page.nbytes
                 elif table.remove_small(storage):
                     new.append(storage)
         for index, storage in enumerate(new):
             if storage.device != target or table.knows(storage):
                 continue
-            can_move = storage.resizable() and storage._cdata not in odd
+            can_move = storage.resizable() and storage_key(storage) not in odd
             if not (can_move and table.is_large(storage.nbytes())):
                 table.add_small(storage)
                 continue

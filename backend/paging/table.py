@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from ..internals import has_storage, storage_key, storage_users
 from ..weights.sources import aligned
 from .geometry import Geometry, view_without_data
 from .history import History
@@ -30,7 +31,7 @@ class PageTable:
         self._long_steps = 0
 
     def page_of(self, tensor: torch.Tensor) -> Page | None:
-        return self.pages.get(storage_of(tensor)._cdata) if torch._C._has_storage(tensor) else None
+        return self.pages.get(storage_key(storage_of(tensor))) if has_storage(tensor) else None
 
     @property
     def device_bytes(self) -> int:
@@ -56,11 +57,11 @@ class PageTable:
 
     def add_page(self, storage: torch.UntypedStorage, page_id: PageId, position: int) -> Page:
         page = Page(page_id, storage, storage.nbytes(), (page_id[0], position))
-        self.pages[storage._cdata] = page
+        self.pages[storage_key(storage)] = page
         return page
 
     def add_small(self, storage: torch.UntypedStorage) -> None:
-        key, nbytes = storage._cdata, aligned(storage.nbytes())
+        key, nbytes = storage_key(storage), aligned(storage.nbytes())
 
         def forget(_: object) -> None:
             if self._small.pop(key, None) is not None:
@@ -70,13 +71,13 @@ class PageTable:
         self.small_bytes += nbytes
 
     def remove_small(self, storage: torch.UntypedStorage) -> bool:
-        reference = self._small.get(storage._cdata)
+        reference = self._small.get(storage_key(storage))
         if reference is not None:
             reference.__callback__(reference)
         return reference is not None
 
     def knows(self, storage: torch.UntypedStorage) -> bool:
-        return storage._cdata in self.pages or storage._cdata in self._small
+        return storage_key(storage) in self.pages or storage_key(storage) in self._small
 
     def new_in_ram(
         self, geometry: Geometry, device: torch.device, page_id: PageId, position: int
@@ -91,7 +92,7 @@ class PageTable:
 
     def bury_dead(self) -> None:
         """The table keeps each storage alive, so that none is freed while a copy uses it."""
-        for key in [key for key in self.pages if torch._C._storage_Use_Count(key) == 1]:
+        for key in [key for key in self.pages if storage_users(key) == 1]:
             self.swap.drop_copy(self.pages[key])
             self.history.note_freed(self.pages.pop(key).id)
 

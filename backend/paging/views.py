@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..internals import storage_key
 from .geometry import Geometry, view_without_data
 from .operations import Traits, map_tensors, storage_of, tensors_in
 from .table import PageTable
@@ -31,11 +32,11 @@ def change_view(table: PageTable, traits: Traits, args: Any, kwargs: Any) -> boo
         return False
     doubles = map_tensors(lambda tensor: _on_meta(table, tensor), args)
     owners = {
-        (storage._cdata, storage.nbytes()): tensor
+        (storage_key(storage), storage.nbytes()): tensor
         for tensor, storage in zip(tensors, map(storage_of, tensors_in(doubles)), strict=True)
     }
     changed = traits.func(*doubles, **kwargs)
-    owner = owners.get((storage_of(changed)._cdata, storage_of(changed).nbytes()))
+    owner = owners.get((storage_key(storage_of(changed)), storage_of(changed).nbytes()))
     if owner is None:  # its storage is new, or has grown
         return False
     args[0].data = view_without_data(owner, Geometry.of(changed))

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from ..hardware.ram import OutOfRamError
+from ..internals import is_owned
 from ..manager.events import Cause, Recorder, Why, because, note_departure
 from ..manager.holders import Client
 from ..manager.manager import UNLIMITED
@@ -116,7 +117,7 @@ class Model:
     @property
     def is_running(self) -> bool:
         for mark in list(self._callers.values()):
-            if mark._is_owned() or not mark.acquire(blocking=False):
+            if is_owned(mark) or not mark.acquire(blocking=False):
                 return True
             mark.release()
         return False

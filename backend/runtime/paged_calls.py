@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, cast
 
+from ..internals import is_owned
 from ..manager.manager import MemoryManager
 from ..manager.pools import Pool
 from ..paging.mode import THREAD
@@ -18,7 +19,7 @@ from ..transfer.meter import Meter
 
 def is_moving_weights(manager: MemoryManager) -> bool:
     """Whether this thread is inside the engine, whose tensors are weights and must not be paged."""
-    return any(cast(Any, model).lock._is_owned() for model in manager.ours())
+    return any(is_owned(cast(Any, model).lock) for model in manager.ours())
 
 
 class PagedCalls:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import BudgetError, CheckpointError
+from ..internals import is_owned
 from ..planning.policy import Policy
 from ..transfer.manifest import Views
 from ..transfer.stopwatch import Stopwatch
@@ -49,7 +50,7 @@ class ManagedModel(YieldingModel):
     @property
     def is_calling(self) -> bool:
         """Whether this thread is inside a call of the model."""
-        return bool(self.running()._is_owned())
+        return is_owned(self.running())
 
     @locked
     def refresh(self) -> None:

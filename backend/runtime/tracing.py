@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..internals import buffers_of, children_of, parameters_of
 from .interception import without_interceptions
 
 
@@ -38,8 +39,8 @@ def shapes_only(module: nn.Module, twins: dict[int, nn.Module] | None = None) ->
                 vars(twin)[name] = type(value)()
             elif not _replaces_method(module, name, value):
                 vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list) else value
-        for table in (twin._parameters, twin._buffers):
-            table.update({n: on_meta(t) for n, t in table.items() if t is not None})  # type: ignore[misc]
-        children = module._modules.items()
-        twin._modules.update({n: shapes_only(c, twins) for n, c in children if c is not None})
+        for table in (parameters_of(twin), buffers_of(twin)):
+            table.update({n: on_meta(t) for n, t in table.items() if t is not None})
+        children = children_of(module).items()
+        children_of(twin).update({n: shapes_only(c, twins) for n, c in children if c is not None})
     return twins[id(module)]

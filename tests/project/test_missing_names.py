@@ -56,7 +56,7 @@ def test_this_torch_has_every_name():
 
 
 def test_the_names_of_other_features_are_logged_once_and_a_model_still_runs():
-    hidden = ["_RestorePython", "_len_torch", "_disable_current", "set_eval_frame", "_scaled_mm"]
+    hidden = ["_RestorePython", "_len_torch", "set_eval_frame", "_scaled_mm"]
     outcomes, log = without("|".join(hidden), "managed")
     assert outcomes == [True]
     assert [sum(name in line for line in log) for name in hidden] == [1] * len(log)

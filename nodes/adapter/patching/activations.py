@@ -11,8 +11,8 @@ import comfy.ldm.modules.attention
 import comfy.lora
 import comfy.model_management
 import torch
-from torch.utils._pytree import tree_map_only
 
+from ....backend.internals import parameters_of, tree_map_only
 from ....backend.paging.forecast import Recording
 from ....backend.runtime.serving import ManagedModel
 from ....backend.runtime.tracing import on_meta, shapes_only
@@ -141,7 +141,7 @@ def twin_as_patched(patcher: Any) -> Any:
         plain = patcher.backup[key].weight if key in patcher.backup else weights[key]
         shape = comfy.lora.calculate_shape(patcher.patches.get(key, []), plain, key)
         layer, _, name = key.rpartition(".")
-        twin.get_submodule(layer)._parameters[name] = weights[key].new_empty(tuple(shape))
+        parameters_of(twin.get_submodule(layer))[name] = weights[key].new_empty(tuple(shape))
     return twin
 
 

@@ -18,6 +18,7 @@ import comfy.utils
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ....backend.internals import parameters_of
 from ....backend.weights.adapters import Adapters
 from ....backend.weights.lazy import as_parameter
 from ....backend.weights.sources import aligned
@@ -149,7 +150,7 @@ def _merged_by(
     """The host merges what it finds in the layer, so the weight is put there for a moment."""
     assert layer is not None
     name = key.rpartition(".")[2]
-    parameters: dict[str, Any] = layer._parameters
+    parameters: dict[str, Any] = parameters_of(layer)
     before = parameters[name]
     parameters[name] = as_parameter(weight, False)
     try:

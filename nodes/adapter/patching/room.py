@@ -15,8 +15,8 @@ from typing import Any
 import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
-from torch.utils._pytree import tree_any_only, tree_leaves
 
+from ....backend.internals import tree_any_only, tree_leaves
 from ....backend.manager.events import Why, because
 from ....backend.manager.manager import UNLIMITED
 from ....backend.paging.mode import THREAD
