@@ -5,6 +5,7 @@ from .workflows import NONCES, budgeted, unet
 
 LINKS = {
     "plain": lambda graph, value, model: graph.add("CostPass", value=value),
+    "text": lambda graph, value, model: graph.add("CostText", value=value),
     "loading": lambda graph, value, model: graph.add("CostPass", value=value, model=model),
     "the host's": lambda graph, value, model: graph.add("LatentFlip", samples=value, **FLIP),
 }

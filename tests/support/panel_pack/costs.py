@@ -23,6 +23,14 @@ class CostPass:
         return (value,)
 
 
+class CostText(CostPass):
+    """It gets only text, so it might be a loader."""
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("STRING",)}}
+
+
 def count_call(frame, event, argument):
     if event == "call" and frame.f_globals.get("__name__", "").startswith("memory_mode."):
         tally["calls"] += 1
@@ -49,4 +57,4 @@ class CostEnd(CostPass):
         return {"ui": {"cost": [tally | {"seconds": time.thread_time() - tally["seconds"]}]}}
 
 
-NODES = {node.__name__: node for node in (CostPass, CostStart, CostEnd)}
+NODES = {node.__name__: node for node in (CostPass, CostText, CostStart, CostEnd)}
