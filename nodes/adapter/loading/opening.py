@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import sys
 import types
@@ -27,11 +28,17 @@ from ..patching.patcher import CPU
 _OPTIONS = ("safe_load", "device", "return_metadata")
 
 
-def modules_that_load_files() -> list[Any]:
-    """Some import `load_torch_file` by name. Asking a lazily imported one would import it."""
+@functools.lru_cache(maxsize=1)
+def _modules_with_the_name(module_count: int) -> list[Any]:
+    """The search takes milliseconds. Asking a lazily imported module would import it."""
     modules = (m for m in list(sys.modules.values()) if issubclass(type(m), types.ModuleType))
-    names = ((module, object.__getattribute__(module, "__dict__")) for module in modules)
-    return [m for m, own in names if own.get("load_torch_file") is comfy.utils.load_torch_file]
+    return [m for m in modules if "load_torch_file" in object.__getattribute__(m, "__dict__")]
+
+
+def modules_that_load_files() -> list[Any]:
+    """Some import `load_torch_file` by name."""
+    modules = _modules_with_the_name(len(sys.modules))
+    return [m for m in modules if vars(m).get("load_torch_file") is comfy.utils.load_torch_file]
 
 
 class Opener:
