@@ -1,6 +1,7 @@
 """A simulated GPU: a real torch device with a capacity, streams, pinning and a virtual clock.
 
-`install()` makes it the process's accelerator for good.
+`install()` makes it the process's accelerator for good. It has one card, until
+`machine.reset(second_capacity=...)` gives it another.
 """
 
 import atexit
@@ -55,8 +56,17 @@ def build():
 def device_module(machine):
     """The part of `torch.cuda` that programs rely on."""
 
+    def card(device):
+        number = device if isinstance(device, int | None) else torch.device(device).index
+        return machine.cards[machine.library.get_card() if number is None else number]
+
     def reset_peak(device=None):
-        machine.peak = machine.used
+        card(device).peak = card(device).used
+
+    def free_and_total(device=None):
+        asked = card(device)
+        asked.was_touched = True
+        return max(asked.capacity - asked.used, 0), asked.capacity
 
     def allow_share(share, device=None):
         machine.allowed_share = share
@@ -68,8 +78,9 @@ def device_module(machine):
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
-        device_count=lambda: 1,
-        current_device=lambda: 0,
+        device_count=lambda: 2 if machine.cards[1].capacity else 1,
+        current_device=machine.library.get_card,
+        set_device=lambda device: machine.library.set_card(torch.device(device).index),
         _is_in_bad_fork=lambda: False,
         manual_seed_all=lambda seed: None,
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
@@ -78,15 +89,12 @@ def device_module(machine):
         cudart=lambda: runtime,
         empty_cache=lambda: None,
         get_device_properties=lambda device: types.SimpleNamespace(
-            name="Simulated device", total_memory=machine.capacity
+            name="Simulated device", total_memory=card(device).capacity
         ),
-        mem_get_info=lambda device=None: (
-            max(machine.capacity - machine.used, 0),
-            machine.capacity,
-        ),
-        memory_allocated=lambda device=None: machine.used,
-        memory_reserved=lambda device=None: machine.used,
-        max_memory_allocated=lambda device=None: machine.peak,
+        mem_get_info=free_and_total,
+        memory_allocated=lambda device=None: card(device).used,
+        memory_reserved=lambda device=None: card(device).used,
+        max_memory_allocated=lambda device=None: card(device).peak,
         reset_peak_memory_stats=reset_peak,
         get_per_process_memory_fraction=lambda device=None: machine.allowed_share,
         set_per_process_memory_fraction=allow_share,

@@ -29,11 +29,27 @@ template <class T> using Optional = std::optional<T>;
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
-const Device kDevice(kType, 0);
+constexpr DeviceIndex kMostCards = 2;
 
 PyObject* machine = nullptr;
-thread_local Int current_stream = 0;  // per thread, as on CUDA
+thread_local DeviceIndex current_card = 0;  // both per thread, as on CUDA
+thread_local Int current_stream[kMostCards] = {};
 thread_local int fallback_depth = 0;  // the fallback's own copies are not transfers
+
+DeviceIndex card_of(Optional<Device> device) {
+  return device && device->type() == kType && device->has_index() ? device->index() : current_card;
+}
+
+// To the machine, a card's default stream is the negative of its number.
+Int key_of(DeviceIndex card, Int stream) { return stream ? stream : -card; }
+Int key_of(const Stream& s) { return key_of(card_of(s.device()), s.id()); }
+Int current_key(DeviceIndex card = current_card) { return key_of(card, current_stream[card]); }
+
+struct OnCard {
+  DeviceIndex before;
+  OnCard(Optional<Device> device) : before(std::exchange(current_card, card_of(device))) {}
+  ~OnCard() { current_card = before; }
+};
 
 struct InFallback {
   InFallback() { ++fallback_depth; }
@@ -72,7 +88,7 @@ Int report(const char* what, Int a = 0, Int b = 0, const char* text = "") {
   auto gil = PyGILState_Ensure();
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);  // tensors are freed while exceptions unwind
-  PyObject* result = PyObject_CallFunction(machine, "sLLLs", what, current_stream, a, b, text);
+  PyObject* result = PyObject_CallFunction(machine, "sLLLs", what, current_key(), a, b, text);
   Int answer = result && result != Py_None ? PyLong_AsLongLong(result) : 0;
   if (!result) PyErr_WriteUnraisable(machine);
   Py_XDECREF(result);
@@ -115,7 +131,7 @@ void* obtain(const char* kind, size_t nbytes) {
 struct DeviceMemory : c10::Allocator {
   c10::DataPtr allocate(size_t n) override {
     void* pointer = obtain("device", n);
-    return {pointer, pointer, release, kDevice};
+    return {pointer, pointer, release, Device(kType, current_card)};
   }
   void copy_data(void* to, const void* from, size_t n) const override { std::memcpy(to, from, n); }
 } device_memory;
@@ -148,6 +164,7 @@ struct Hooks : at::PrivateUse1HooksInterface {
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_memory; }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    OnCard card(storage.device());
     c10::DataPtr fresh = device_memory.allocate(nbytes);
     if (size_t kept = std::min(nbytes, storage.nbytes())) std::memcpy(fresh.get(), storage.data(), kept);
     storage.set_data_ptr_noswap(std::move(fresh));
@@ -156,30 +173,36 @@ struct Hooks : at::PrivateUse1HooksInterface {
   at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
 };
 
-Stream stream_with(Int id) { return Stream(Stream::UNSAFE, kDevice, id); }
+Stream stream_with(Device d, Int id) { return Stream(Stream::UNSAFE, Device(kType, card_of(d)), id); }
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
-  Device exchangeDevice(Device) const override { return kDevice; }
-  Device getDevice() const override { return kDevice; }
-  void setDevice(Device) const override {}
-  void uncheckedSetDevice(Device) const noexcept override {}
-  DeviceIndex deviceCount() const noexcept override { return 1; }
-  Stream getStream(Device) const noexcept override { return stream_with(current_stream); }
-  Stream getDefaultStream(Device) const override { return stream_with(0); }
-  Stream getNewStream(Device, int) const override { return stream_with(report("new_id")); }
-  Stream exchangeStream(Stream s) const noexcept override {
-    return stream_with(std::exchange(current_stream, s.id()));
+  Device exchangeDevice(Device d) const override {
+    return Device(kType, std::exchange(current_card, card_of(d)));
   }
-  bool queryStream(const Stream& s) const override { return report("stream_query", s.id()); }
-  void synchronizeStream(const Stream& s) const override { report("stream_sync", s.id()); }
+  Device getDevice() const override { return Device(kType, current_card); }
+  void setDevice(Device d) const override { current_card = card_of(d); }
+  void uncheckedSetDevice(Device d) const noexcept override { current_card = card_of(d); }
+  DeviceIndex deviceCount() const noexcept override { return kMostCards; }
+  Stream getStream(Device d) const noexcept override {
+    return stream_with(d, current_stream[card_of(d)]);
+  }
+  Stream getDefaultStream(Device d) const override { return stream_with(d, 0); }
+  Stream getNewStream(Device d, int) const override {
+    return stream_with(d, report("new_stream", card_of(d)));
+  }
+  Stream exchangeStream(Stream s) const noexcept override {
+    return stream_with(s.device(), std::exchange(current_stream[card_of(s.device())], s.id()));
+  }
+  bool queryStream(const Stream& s) const override { return report("stream_query", key_of(s)); }
+  void synchronizeStream(const Stream& s) const override { report("stream_sync", key_of(s)); }
   void synchronizeDevice(const DeviceIndex) const override { report("device_sync"); }
   void record(void** event, const Stream& s, const DeviceIndex, const c10::EventFlag) const override {
     if (!*event) *event = (void*)report("new_id");
-    report("event_record", (Int)*event, s.id());
+    report("event_record", (Int)*event, key_of(s));
   }
   void block(void* event, const Stream& s) const override {
-    if (event) report("event_wait", (Int)event, s.id());
+    if (event) report("event_wait", (Int)event, key_of(s));
   }
   bool queryEvent(void* event) const override { return !event || report("event_query", (Int)event); }
   void synchronizeEvent(void* event) const override {
@@ -195,12 +218,14 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
 Tensor empty(c10::IntArrayRef size, Optional<c10::ScalarType> dtype, Optional<c10::Layout>,
-             Optional<Device>, Optional<bool>, Optional<c10::MemoryFormat> format) {
+             Optional<Device> device, Optional<bool>, Optional<c10::MemoryFormat> format) {
+  OnCard card(device);
   return at::detail::empty_generic(size, &device_memory, kKeys, c10::dtype_or_default(dtype), format);
 }
 
 Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, Optional<c10::ScalarType> dtype,
-                     Optional<c10::Layout>, Optional<Device>, Optional<bool>) {
+                     Optional<c10::Layout>, Optional<Device> device, Optional<bool>) {
+  OnCard card(device);
   return at::detail::empty_strided_generic(size, stride, &device_memory, kKeys,
                                            c10::dtype_or_default(dtype));
 }
@@ -213,12 +238,17 @@ Tensor seen_from_host(const Tensor& t) {
 Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
   if (!target.numel()) return target;
   InSimulator untimed;
+  OnCard card(on_device(source) ? source.device() : target.device());
+  // CUDA copies between cards on the source's stream, with a barrier each way.
+  Int here = current_key(), there = current_key(card_of(target.device()));
+  if (here != there) report("stream_wait", here, there);
   std::string text = fallback_depth ? "" : "copy" + describe(source, 'r') + describe(target, 'w');
   if (!fallback_depth) report("before_copy", 0, 0, text.c_str());
   seen_from_host(target).copy_(seen_from_host(source));
   bool converts = source.dtype() != target.dtype() || source.strides() != target.strides();
   if (!fallback_depth)
     report("copy", on_device(source) + 2 * on_device(target), non_blocking + 2 * converts, text.c_str());
+  if (here != there) report("stream_wait", there, here);
   return target;
 }
 
@@ -233,7 +263,17 @@ template <class Visit> void each_tensor(const c10::IValue& value, Visit visit) {
     for (auto& item : value.toListRef()) each_tensor(item, visit);
 }
 
+Optional<Device> card_among(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  Optional<Device> found;
+  for (auto& value : torch::jit::last(stack, op.schema().arguments().size()))
+    each_tensor(value, [&](const Tensor& t) {
+      if (!found && on_device(t)) found = t.device();
+    });
+  return found;
+}
+
 void metadata_only(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  OnCard card(card_among(op, stack));
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
@@ -242,15 +282,18 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (auto& result : schema.returns())
     if (result.alias_info() && !result.alias_info()->isWrite()) return metadata_only(op, stack);
   InSimulator untimed;
+  OnCard card(card_among(op, stack));
+  const Device device(kType, current_card);
   std::string text = schema.name();
   std::vector<Tensor> written;
   size_t count = schema.arguments().size();
   for (size_t i = 0; i < count; i++) {
     auto& argument = schema.arguments()[i];
     each_tensor((*stack)[stack->size() - count + i], [&](const Tensor& t) {
-      TORCH_CHECK(on_device(t) || t.dim() == 0 || argument.name() == "indices",
-                  "Expected all tensors to be on the same device, but found sim:0 and ", t.device(),
-                  " in ", schema.name());
+      bool may_be_in_ram = t.dim() == 0 || argument.name() == "indices";
+      TORCH_CHECK(on_device(t) ? t.device() == device : may_be_in_ram,
+                  "Expected all tensors to be on the same device, but found ", device, " and ",
+                  t.device(), " in ", schema.name());
       if (!on_device(t)) return;
       if (argument.alias_info() && argument.alias_info()->isWrite()) written.push_back(t);
       else text += describe(t, 'r');
@@ -270,7 +313,9 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   report("op", 0, 0, text.c_str());
 }
 
-void record_stream(Tensor& t, Stream s) { report("record_stream", (Int)t.storage().data(), s.id()); }
+void record_stream(Tensor& t, Stream s) {
+  report("record_stream", (Int)t.storage().data(), key_of(s));
+}
 
 // As between CPU and CUDA tensors: `param.data = ...` may cross devices, but not classes.
 bool shallow_copy_works(const Tensor& a, const Tensor& b) {
@@ -300,6 +345,9 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {  // torch 2.7 has no fallback
   m.impl("_has_compatible_shallow_copy_type", torch::CppFunction::makeFallthrough());
 }
 }  // namespace
+
+extern "C" int get_card() { return current_card; }
+extern "C" void set_card(int card) { current_card = card; }
 
 extern "C" void count_host_time(bool is_counted) { HostTime::is_counted = is_counted; }
 

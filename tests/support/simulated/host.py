@@ -1,5 +1,6 @@
 """Points a ComfyUI that was started with --cpu at the simulated device."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -22,6 +23,26 @@ from . import install
 SERIALS = itertools.count(1)
 
 
+def current_card():
+    return torch.device("sim", torch.sim.current_device())
+
+
+def all_cards(exclude_current=False):
+    cards = (torch.device("sim", number) for number in range(torch.sim.device_count()))
+    return [card for card in cards if not (exclude_current and card == current_card())]
+
+
+@contextlib.contextmanager
+def as_current(device):
+    """As on CUDA, the host's own device is the model's card while the model runs."""
+    before = current_card()
+    torch.sim.set_device(device if device.type == "sim" and device.index is not None else before)
+    try:
+        yield
+    finally:
+        torch.sim.set_device(before)
+
+
 def point_host_at_device(dynamic=False):
     machine = install()
     machine.activation_bytes = (
@@ -33,16 +54,19 @@ def point_host_at_device(dynamic=False):
     def free_memory(dev=None, torch_free_too=False):
         if dev is not None and dev.type == "cpu":
             return ram_free(dev, torch_free_too)
-        free = torch.sim.mem_get_info()[0]
+        free = torch.sim.mem_get_info(dev)[0]
         return (free, 0) if torch_free_too else free
 
     def total_memory(dev=None, torch_total_too=False):
         if dev is not None and dev.type == "cpu":
             return ram_total(dev, torch_total_too)
-        return (machine.capacity, machine.used) if torch_total_too else machine.capacity
+        total = torch.sim.mem_get_info(dev)[1]
+        return (total, torch.sim.memory_reserved(dev)) if torch_total_too else total
 
     management.get_free_memory, management.get_total_memory = free_memory, total_memory
-    management.get_torch_device = management.text_encoder_device = lambda: device
+    management.get_torch_device = management.text_encoder_device = current_card
+    management.get_all_torch_devices, management.cuda_device_context = all_cards, as_current
+    management.set_torch_device = torch.sim.set_device
     management.vram_state = management.VRAMState.NORMAL_VRAM
     management.minimum_inference_memory = lambda: machine.activation_bytes
     management.EXTRA_RESERVED_VRAM = 0
@@ -87,8 +111,8 @@ class MappedFile:
 class PagedRange:
     """An address range whose pages stay on the device until they are freed, if they fit."""
 
-    def __init__(self, *_, **__):
-        self.size, self.pages, self.signatures = 0, {}, {}
+    def __init__(self, nbytes=0, card=0, *_, **__):
+        self.size, self.pages, self.signatures, self.card = 0, {}, {}, card
 
     def alloc(self, nbytes):
         self.size += nbytes
@@ -99,10 +123,10 @@ class PagedRange:
         if offset not in self.pages:
             if (
                 nbytes + comfy_aimdo.control.get_simple_vram_headroom()
-                > torch.sim.mem_get_info()[0]
+                > torch.sim.mem_get_info(self.card)[0]
             ):
                 return None
-            self.pages[offset] = torch.empty(nbytes, dtype=torch.uint8, device="sim")
+            self.pages[offset] = torch.empty(nbytes, dtype=torch.uint8, device=f"sim:{self.card}")
             self.signatures[offset] = (ctypes.c_uint32 * 1)(next(SERIALS))
         return self.signatures[offset]
 

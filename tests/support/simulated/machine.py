@@ -20,7 +20,7 @@ NON_BLOCKING, CONVERTS = 1, 2
 ALREADY_REGISTERED, NOT_REGISTERED, OUT_OF_MEMORY = 712, 713, 2
 VERBS = {True: "write", False: "read"}
 HOST_READS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select")
-DEFAULT_STREAM = 0
+DEFAULT_STREAM = 0  # the first card's; the second's is -1
 # The seconds that a call into CUDA's runtime takes its caller, roughly.
 CALL_SECONDS = {"op": 5e-6, "copy": 5e-6}
 CALL_SECONDS |= dict.fromkeys(("event_record", "event_wait", "event_query", "event_sync"), 1.5e-6)
@@ -56,6 +56,23 @@ class Access(NamedTuple):
     start: int
     end: int
     shape: list
+
+
+@dataclass
+class Card:
+    """One card's memory. With no capacity, the machine does not have that card."""
+
+    capacity: int = 0
+    used: int = 0
+    peak: int = 0
+    was_touched: bool = False  # since the last reset, in a way that makes a context on a real one
+
+
+def of_the_first_card(name):
+    return property(
+        lambda machine: getattr(machine.cards[0], name),
+        lambda machine, value: setattr(machine.cards[0], name, value),
+    )
 
 
 @dataclass
@@ -122,13 +139,16 @@ def count_flops(name, accesses):
 class Machine:
     """Each `on_` method answers one report of device.cpp, made on the `current` stream."""
 
+    capacity, used, peak = map(of_the_first_card, ("capacity", "used", "peak"))
+
     def __init__(self, library):
         self.library, self._thread, self._timed_run = library, Thread(), None
         self._lock, self._is_busy, self._postponed = threading.RLock(), False, []
         self._allocations, self._starts, self._flights = {}, [], []
         self._streams, self._events, self._last_id = {}, {}, 0
         self._main, self._link_free_at = self._host, {DOWNLOAD: 0.0, UPLOAD: 0.0}
-        self.used = self.pinned = 0
+        self.cards, self.pinned = (Card(), Card()), 0
+        self._card_of = {-number: card for number, card in enumerate(self.cards)}  # by stream
         self.reset()
 
     @property
@@ -136,7 +156,13 @@ class Machine:
         return self._thread.point
 
     def reset(
-        self, capacity=1 << 31, pin_limit=1 << 31, link_rate=1e9, flop_rate=1e11, host_time=False
+        self,
+        capacity=1 << 31,
+        pin_limit=1 << 31,
+        link_rate=1e9,
+        flop_rate=1e11,
+        host_time=False,
+        second_capacity=0,
     ):
         """Rates are per second. Pageable memory moves at half the link's rate.
 
@@ -146,9 +172,11 @@ class Machine:
         self.synchronize()
         self._main, self._timed_run = self._host, object() if host_time else None
         self.library.count_host_time(host_time)
-        self.capacity, self.pin_limit, self.allowed_share = capacity, pin_limit, 1.0
+        for card, nbytes in zip(self.cards, (capacity, second_capacity), strict=True):
+            card.capacity, card.peak, card.was_touched = nbytes, card.used, False
+        self.pin_limit, self.allowed_share = pin_limit, 1.0
         self.link_rate, self.flop_rate = link_rate, flop_rate
-        self.peak, self.races, self.flops, self.uploaded = self.used, [], 0, 0
+        self.races, self.flops, self.uploaded = [], 0, 0
         self.failing_pins, self._pin_count, self.downloaded = set(), 0, 0
         self._started = self._host.time
         self("tick", 0, 0, 0, "")
@@ -206,6 +234,12 @@ class Machine:
         self._last_id += 1
         return self._last_id
 
+    def on_new_stream(self, current, number, *_):
+        stream = self.on_new_id()
+        self._card_of[stream] = self.cards[number]
+        self.cards[number].was_touched = True
+        return stream
+
     # Memory
 
     def _find(self, address):
@@ -221,7 +255,9 @@ class Machine:
 
     def on_fits(self, current, nbytes, _, kind):
         if kind == "device":
-            return self.used + charge(kind, nbytes) <= self.capacity * self.allowed_share
+            card = self._card_of[current]
+            card.was_touched = True
+            return card.used + charge(kind, nbytes) <= card.capacity * self.allowed_share
         return self.pinned + charge(kind, nbytes) <= self.pin_limit
 
     def on_alloc(self, current, address, nbytes, kind):
@@ -230,8 +266,9 @@ class Machine:
         if kind != "device":
             self.pinned += allocation.charge
             return
-        self.used += allocation.charge
-        self.peak = max(self.peak, self.used)
+        card = self._card_of[current]
+        card.used += allocation.charge
+        card.peak = max(card.peak, card.used)
         # The memory may be recycled from work that is still queued on the allocating stream.
         queued = self._queued(current).seen.get(current, 0)
         allocation.uses[address, address + nbytes, current, True] = queued, "allocation"
@@ -241,7 +278,7 @@ class Machine:
         self._starts.pop(bisect.bisect_left(self._starts, address))
         uses = allocation.uses.items()
         if allocation.kind == "device":
-            self.used -= allocation.charge
+            self._card_of[allocation.stream].used -= allocation.charge
             owner = self._queued(allocation.stream)
             for (_, _, stream, _), (count, label) in uses:
                 if stream not in allocation.recorded and not owner.is_after(stream, count):
@@ -257,7 +294,7 @@ class Machine:
     def unmap(self, address):
         """As aimdo frees a page: the memory is given back, and the address lives on."""
         allocation = self._allocations[address]
-        self.used -= allocation.charge
+        self._card_of[allocation.stream].used -= allocation.charge
         allocation.is_mapped = False
 
     def on_is_pinned(self, current, address, *_):
@@ -323,7 +360,7 @@ class Machine:
                 del allocation.uses[use]  # whatever follows is ordered after it already
 
     def on_op(self, current, a, b, text):
-        if current == DEFAULT_STREAM:
+        if current <= DEFAULT_STREAM:
             self._main = self._host
         name, accesses = parse(text)
         point, *_ = self._launch(current, name, accesses)
@@ -395,6 +432,9 @@ class Machine:
 
     def on_event_wait(self, current, event, stream, _):
         self._stream(stream).join(self._events[event])
+
+    def on_stream_wait(self, current, stream, other, _):
+        self._stream(stream).join(self._stream(other))
 
     def on_event_sync(self, current, event, *_):
         self._host_waits(self._events[event])
