@@ -1,4 +1,4 @@
-"""Memory Budget: one pair of totals for the whole workflow."""
+"""Memory Budget: one pair of budgets for the whole workflow."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..backend.monitor.budget import BudgetAccount
 from .adapter.budget.wishes import NODE_CLASS
-from .adapter.monitoring.showing import show
 from .policy_nodes import CATEGORY
 
 
@@ -30,7 +28,8 @@ class MemoryModeBudget(io.ComfyNode):
                     default="auto",
                     tooltip="The most GPU memory that this workflow may use, for all models and "
                     "their work together. Type a size such as 6 GB, off, or auto for the Memory "
-                    "panel's size or else what is free.",
+                    "panel's size or else what is free. With several GPUs it applies to each, or "
+                    "you can type gpu:0 = 7 GB; gpu:1 = 5 GB.",
                 ),
                 io.String.Input(
                     "ram_budget",
@@ -46,8 +45,4 @@ class MemoryModeBudget(io.ComfyNode):
 
     @classmethod
     def execute(cls, **budgets: Any) -> io.NodeOutput:
-        if BudgetAccount.latest is None:
-            show("Both budgets are off, so this workflow runs as it does without Memory Mode.")
-        else:
-            show("The budget is set. It applies to each node that has to run.")
         return io.NodeOutput()

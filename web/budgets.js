@@ -5,6 +5,13 @@ import { size } from "./format.js";
 import { Setting } from "./settings.js";
 
 const MEMORIES = { vram: "VRAM", ram: "RAM" };
+const CARDS_HINT = "A size applies to each card. To tell them apart: gpu:0 = 7 GB; gpu:1 = 5 GB";
+
+/** @param {string} text */
+const note = (text, style = "mm-muted") => html("p", { class: style }, text);
+
+/** @param {string} device as torch names it */
+const cardName = (device) => device.replace(/^\w+/, "gpu");
 
 export class Budgets {
   settings = [
@@ -23,24 +30,30 @@ export class Budgets {
   );
 
   /** @param {Stats} stats */
-  draw({ budget }) {
-    show(this.#peaks.vram, budget ? peakBar(budget, "vram") : []);
-    show(this.#peaks.ram, budget ? peakBar(budget, "ram") : []);
+  draw({ budget, devices }) {
+    const hasCards = devices.filter(({ type }) => type !== "cpu").length > 1;
+    const cards = (budget?.cards ?? []).flatMap(({ device, vram_bytes, peak_vram_bytes }) =>
+      peakBar("device", vram_bytes, peak_vram_bytes, hasCards ? cardName(device) : ""),
+    );
+    this.settings[0].element.classList.toggle("mm-wide", hasCards);
+    show(this.#peaks.vram, [...(hasCards ? [note(CARDS_HINT)] : []), ...cards]);
+    show(this.#peaks.ram, budget ? peakBar("ram", budget.ram_bytes, budget.peak_ram_bytes) : []);
     show(this.#remarks, budget ? remarks(budget) : []);
   }
 }
 
 /**
- * @param {BudgetEntry} budget
- * @param {keyof MEMORIES} memory
+ * @param {"device" | "ram"} memory
+ * @param {Bytes} limit
+ * @param {Bytes} peak
  */
-function peakBar(budget, memory) {
-  const [limit, peak] = [budget[`${memory}_bytes`], budget[`peak_${memory}_bytes`]];
+function peakBar(memory, limit, peak, card = "") {
   if (limit === null || peak === null) return [];
   const isOver = peak > limit;
+  const peaked = `${card ? `On ${card}, the` : "The"} latest run peaked at ${size(peak)}`;
   const text = isOver
-    ? `The latest run peaked at ${size(peak)}, which is ${size(peak - limit)} over its ${size(limit)}.`
-    : `The latest run peaked at ${size(peak)} of its ${size(limit)}.`;
+    ? `${peaked}, which is ${size(peak - limit)} over its ${size(limit)}.`
+    : `${peaked} of its ${size(limit)}.`;
   const part = (/** @type {string} */ tier, /** @type {number} */ bytes) =>
     html("i", {
       class: `mm-tier-${tier}`,
@@ -50,27 +63,26 @@ function peakBar(budget, memory) {
     html(
       "div",
       { class: "mm-bar", role: "img", "aria-label": text },
-      part(memory === "vram" ? "device" : "ram", Math.min(peak, limit)),
+      part(memory, Math.min(peak, limit)),
       isOver && part("full", peak - limit),
     ),
-    html("p", { class: isOver ? "mm-error" : "mm-muted" }, text),
+    note(text, isOver ? "mm-error" : "mm-muted"),
   ];
 }
 
 /** @param {BudgetEntry} budget */
-function remarks({ source, beyond = [], left_to_host = [] }) {
-  const note = (/** @type {string} */ text, style = "mm-muted") =>
-    html("p", { class: style }, text);
+function remarks({ source, beyond, left_to_host, absent_cards }) {
   return [
     ...(source === "node"
       ? [note("That run had a Memory Budget node. These settings apply where it says auto.")]
       : []),
-    ...beyond.map(({ name, bytes, memory }) =>
-      note(
-        `${name} held ${size(bytes)} of ${MEMORIES[memory]} that Memory Mode cannot move.`,
-        "mm-error",
-      ),
+    ...absent_cards.map((card) =>
+      note(`This machine has no ${card}, so the figure for it does nothing.`, "mm-error"),
     ),
+    ...beyond.map(({ name, bytes, memory, card }) => {
+      const held = `${size(bytes)} of ${MEMORIES[memory]}${card ? ` on ${card}` : ""}`;
+      return note(`${name} held ${held} that Memory Mode cannot move.`, "mm-error");
+    }),
     ...left_to_host.map(({ name, reason }) =>
       note(`${name} was left to ComfyUI: ${reason.replace(/\.$/, "")}.`),
     ),

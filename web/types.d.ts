@@ -74,8 +74,10 @@ interface BudgetEntry {
   ram_bytes: Bytes;
   peak_vram_bytes: Bytes;
   peak_ram_bytes: Bytes;
-  beyond?: { name: string; bytes: number; memory: "vram" | "ram" }[];
-  left_to_host?: { name: string; reason: string }[];
+  cards: { device: string; vram_bytes: Bytes; peak_vram_bytes: number }[];
+  absent_cards: string[];
+  beyond: { name: string; bytes: number; memory: "vram" | "ram"; card: string | null }[];
+  left_to_host: { name: string; reason: string }[];
 }
 
 interface Stats {

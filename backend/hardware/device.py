@@ -90,6 +90,17 @@ class Device:
         return torch.get_device_module(self.target)
 
     @property
+    def number(self) -> int:
+        return self.target.index or 0
+
+    def cards(self) -> list[Device]:
+        """All of this device's kind. Counting them makes no context on any."""
+        if self.topology is not Topology.DISCRETE:
+            return [] if self.is_cpu else [self]
+        targets = (torch.device(self.target.type, n) for n in range(self.module.device_count()))
+        return [Device(target, self.topology) for target in targets]
+
+    @property
     def has_streams(self) -> bool:
         return self.topology is Topology.DISCRETE and hasattr(self.module, "Stream")
 

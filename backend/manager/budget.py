@@ -1,4 +1,8 @@
-"""The Memory Budget of one prompt: its limits, and the order in which models yield to them."""
+"""The Memory Budget of one prompt: its limits, and the order in which models yield to them.
+
+A wish is what was typed. A total is the bytes that it comes to in one memory. A limit is a total
+that is enforced, as all but `auto` are.
+"""
 
 from __future__ import annotations
 
@@ -12,17 +16,24 @@ from ..errors import BudgetError
 from ..hardware.device import Device
 from ..planning.sizes import format_size
 from .holders import Client, Holder
-
-VRAM, RAM = "vram_budget", "ram_budget"
+from .wishes import RAM as RAM
+from .wishes import VRAM as VRAM
+from .wishes import Wish, card_name
 
 
 @dataclass(frozen=True)
 class Total:
-    """One memory's budget, in bytes."""
+    """The budget of one card, or of RAM, in bytes."""
 
     nbytes: int
     is_auto: bool
-    node_id: str | None  # the node that set it; None for the panel
+    wish: Wish
+    card: int | None  # None for RAM
+
+    @property
+    def node_id(self) -> str | None:
+        """The node that set it; None for the panel."""
+        return self.wish.node_id
 
     @property
     def limit(self) -> int | None:
@@ -32,8 +43,9 @@ class Total:
 class PromptBudget:
     """The memory manager holds one while a prompt runs, and its pools take their limits from it."""
 
-    def __init__(self, cards: dict[Device, Total], ram: Total | None) -> None:
-        self.cards, self.ram = cards, ram
+    def __init__(self) -> None:
+        self.cards: dict[Device, Total] = {}  # those that the prompt has used so far
+        self.ram: Total | None = None
         self.peak_ram_bytes = 0
         self.has_refused = False  # in the node that ran last
         # Models that take turns within a step, as a ControlNet and its diffusion model do. One
@@ -66,13 +78,22 @@ class PromptBudget:
     def note_ram(self, nbytes: int) -> None:
         self.peak_ram_bytes = max(self.peak_ram_bytes, nbytes)
 
+    def _named_card(self, total: Total) -> int | None:
+        """Its card, unless one plain figure says all that there is to say."""
+        return total.card if total.wish.cards or len(self.cards) > 1 else None
+
+    def retyped(self, total: Total, nbytes: int) -> str:
+        """What to type in its field to give it that much, and to change no other card's."""
+        return total.wish.retyped(self._named_card(total), format_size(nbytes, round_up=True))
+
     def too_small(
         self, total: Total, title: str, least: int, kind: type[BudgetError] = BudgetError
     ) -> BudgetError:
-        name, offer = RAM if total is self.ram else VRAM, format_size(least, round_up=True)
+        name, offer, card = total.wish.name, self.retyped(total, least), self._named_card(total)
+        size = format_size(total.nbytes) + ("" if card is None else f" for {card_name(card)}")
         place = "the Memory Budget node" if total.node_id else "the Memory Mode panel"
         error = kind(
-            f"The {name} of {format_size(total.nbytes)} in {place} is too small to run {title}. "
+            f"The {name} of {size} in {place} is too small to run {title}. "
             f"A budget that works for it is {offer}."
         )
         error.offers, self.has_refused = ((name, offer),), True

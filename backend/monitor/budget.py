@@ -2,105 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
 
 from ..hardware import ram
-from ..manager.budget import RAM, VRAM, PromptBudget, Total
+from ..hardware.device import Device, DeviceLike
+from ..manager.budget import PromptBudget, Total
+from ..manager.events import Why, because
+from ..manager.manager import UNLIMITED, MemoryManager
 from ..manager.pools import Pool
-from ..planning.sizes import AUTO, Budget, format_size, parse_budget
+from ..manager.wishes import RAM, VRAM, Wish, card_name
+from ..planning.sizes import AUTO, format_size
+from ..runtime.model import Model
 from .run import ModelUse
-from .settings import OFF, Settings, is_off
+from .settings import Settings
 from .wording import listed, on_pieces, share_of
 
 _LOADER, _THE_MODELS = "The loader of ", "With no more RAM to spare, the models"
 
 
-@dataclass(frozen=True)
-class Wish:
-    """The two totals as they were typed. None is `off`."""
+class _Breach(NamedTuple):
+    """Something that held more than a budget allows."""
 
-    vram: Budget | None
-    ram: Budget | None
-    node_id: str | None = None  # None for the settings
-
-    @classmethod
-    def of(cls, texts: Mapping[str, str], node_id: str | None = None) -> Wish:
-        given = {name: texts.get(name, "") for name in (VRAM, RAM)}
-        vram, in_ram = (None if is_off(t) else parse_budget(t, name) for name, t in given.items())
-        return cls(vram, in_ram, node_id)
+    name: str
+    memory: str  # "vram" or "ram"
+    card: int | None = None
 
 
-def with_the_panels(wishes: Sequence[Wish], settings: Callable[[], Settings]) -> list[Wish]:
-    """The panel decides each memory that the nodes leave to `auto`, and both with no node."""
-    typed = {VRAM: {wish.vram for wish in wishes}, RAM: {wish.ram for wish in wishes}}
-    left = [name for name, budgets in typed.items() if not wishes or budgets - {None} == {AUTO}]
-    panel = dict.fromkeys(typed, OFF) | {name: getattr(settings(), name) for name in left}
-    combined = [*wishes, Wish.of(panel)]
-    return combined if any(wish.vram or wish.ram for wish in combined) else []
+def _deciding(
+    in_nodes: Sequence[Wish], name: str, card: int | None, panel: Callable[[], Settings]
+) -> list[Wish]:
+    """The panel decides what the nodes leave to `auto`, and everything if there is no node."""
+    wishes = [wish for wish in in_nodes if wish.name == name]
+    if not wishes or {wish.on(card) for wish in wishes} - {None} == {AUTO}:
+        wishes.append(Wish.of(name, getattr(panel(), name)))
+    return [wish for wish in wishes if wish.on(card)]
 
 
-def _smallest(
-    wishes: Iterable[tuple[Budget | None, str | None]], total_bytes: int, spare: int
-) -> Total | None:
-    given = [(budget.resolve(total_bytes), node_id) for budget, node_id in wishes if budget]
-    totals = [Total(spare if n is None else n, n is None, node_id) for n, node_id in given]
+def _smallest(wishes: Sequence[Wish], card: int | None, size: int, spare: int) -> Total | None:
+    """`size` is that of the memory, and `spare` is what `auto` comes to there."""
+    figures = [(budget.resolve(size), wish) for wish in wishes if (budget := wish.on(card))]
+    totals = [Total(spare if n is None else n, n is None, wish, card) for n, wish in figures]
     return min(totals, key=lambda total: (total.is_auto, total.nbytes), default=None)
 
 
 class BudgetAccount:
-    """Written by the prompt's thread, and read by any."""
+    """Written by the prompt's thread, and read by any.
+
+    A card is opened when the prompt first has a model for it. Until then it is not even asked what
+    is free, since that would make a context of some 400 MB on it.
+    """
 
     latest: ClassVar[BudgetAccount | None] = None  # of the running or the last prompt
 
-    def __init__(self, wishes: Sequence[Wish], pool: Pool) -> None:
-        device = self.device = pool.device
-        self.pool, self._manager = pool, pool.manager
-        self.node_ids = [wish.node_id for wish in wishes if wish.node_id is not None]
-        self.vram: Total | None = None
-        if not device.is_cpu:
-            spare = max(pool.load_room(self.device_bytes()), 0)
-            on_device = ((wish.vram, wish.node_id) for wish in wishes)
-            self.vram = _smallest(on_device, device.total_bytes(), spare)
-        self._is_vram_moot = device.is_cpu and any(w.vram not in (None, AUTO) for w in wishes)
-        in_ram, spare = ((w.ram, w.node_id) for w in wishes), ram.spare_bytes()
-        self.ram = _smallest(in_ram, ram.total_bytes(), spare + self._manager.ram.used_bytes())
-        self.budget = PromptBudget({device: self.vram} if self.vram else {}, self.ram)
-        self.inexact: dict[str, list[str]] = {}  # by node, for work that is no model's
+    def __init__(
+        self, manager: MemoryManager, in_nodes: Sequence[Wish], panel: Callable[[], Settings]
+    ) -> None:
+        self._manager, self.pool = manager, manager.pool(manager.compute_device())
+        self.node_ids = list(dict.fromkeys(w.node_id for w in in_nodes if w.node_id is not None))
+        self.pools = {card.number: manager.pool(card) for card in self.pool.device.cards()}
+        numbers = list(self.pools) or [0]  # on a CPU, a VRAM budget is only remarked on
+        self._on_cards = {card: _deciding(in_nodes, VRAM, card, panel) for card in numbers}
+        self._in_ram = _deciding(in_nodes, RAM, None, panel)
+        self.is_off = not (self._in_ram or any(self._on_cards.values()))
+        self.ram: Total | None = None
+        self.budget = PromptBudget()
+        self.inexact: dict[str, list[str]] = {}  # operations that ran in pieces, by who ran them
         self.left_to_host: dict[str, str] = {}  # by the model's name, the reason
-        self._peak_vram_bytes = 0
-        self._beyond: dict[tuple[str, str], int] = {}  # by name and memory
+        self._notes: dict[tuple[str, str], None] = {}  # on how a model ran, with its title
+        self._peaks: dict[Device, int] = {}  # of the cards that are open
+        self._breaches: dict[_Breach, int] = {}
+        self._measured_at = time.perf_counter()
+        self.has_vram = bool(self.pools) and any(self._on_cards.values())
+        self._has_vram_size = any(w.on(n) != AUTO for n in numbers for w in self._on_cards[n])
+        self.has_vram_figures = bool(self.pools) and self._has_vram_size
+        # Whether any budget is a size, and not just `auto`.
+        self.has_figures = self.has_vram_figures or any(w.on() != AUTO for w in self._in_ram)
 
-    @property
-    def has_figures(self) -> bool:
-        """Whether either budget is a size, and not just `auto`."""
-        return any(total is not None and not total.is_auto for total in (self.vram, self.ram))
+    def start(self) -> None:
+        """Frees what earlier prompts hold beyond the budget, which the manager must have by now."""
+        in_ram = self._manager.ram
+        spare = ram.spare_bytes() + in_ram.used_bytes()
+        self.ram = self.budget.ram = _smallest(self._in_ram, None, ram.total_bytes(), spare)
+        self.open(self.pool.device.target)
+        with because(Why.BUDGET_CHANGED):
+            in_ram.make_room(0)
 
-    def device_bytes(self) -> int:
-        return (self.device.allocated_bytes() or 0) + self._manager.host.dynamic_bytes(self.device)
+    def pool_of(self, device: DeviceLike) -> Pool | None:
+        """None for anything but a card. A card with no number is the one that is current."""
+        kind = self.pool.device.target.type
+        target = torch.device(kind, device) if isinstance(device, int) else torch.device(device)
+        if target.type != kind:
+            return None
+        index = target.index
+        return self.pools.get(self._manager.compute_device().number if index is None else index)
 
-    def start_measuring(self) -> None:
-        """Only torch's own record catches a brief peak, so a prompt with a budget resets it."""
-        if self.vram is not None and hasattr(self.device.module, "reset_peak_memory_stats"):
-            self.device.module.reset_peak_memory_stats(self.device.target)
-        self.measure("What other nodes had left on the GPU")
-
-    def _highest_device_bytes(self) -> int:
-        counters = "max_memory_reserved", "max_memory_allocated"
-        in_torch = max(self.device.reserved_bytes() or 0, *(self._count(n) for n in counters))
-        return max(in_torch + self._manager.host.dynamic_bytes(self.device), self._peak_vram_bytes)
-
-    def _count(self, name: str) -> int:
-        return self.device.counter(name) or 0
+    def open(self, device: DeviceLike) -> None:
+        """Puts that card's budget in force, if it is not yet."""
+        if (pool := self.pool_of(device)) is None or pool.device in self._peaks:
+            return
+        card, self._peaks[pool.device] = pool.device, 0
+        spare = max(pool.load_room(_held_bytes(pool)), 0)
+        if total := _smallest(self._on_cards[card.number], card.number, card.total_bytes(), spare):
+            self.budget.cards[card] = total
+            if total.limit is not None:
+                with because(Why.BUDGET_CHANGED):
+                    _come_down_to(pool, total.limit)
+            if hasattr(card.module, "reset_peak_memory_stats"):
+                card.module.reset_peak_memory_stats(card.target)  # only this catches a brief peak
+        self._measure_card(card, "What other nodes had left on the GPU")
 
     def measure(self, culprit: str) -> None:
-        """`culprit` is named if the device's peak has passed the budget since the last call."""
-        if not self.device.is_cpu:
-            before, self._peak_vram_bytes = self._peak_vram_bytes, self._highest_device_bytes()
-            limit = self.vram.limit if self.vram else None
-            if limit is not None and self._peak_vram_bytes > max(limit, before):
-                self._beyond[culprit, "vram"] = self._peak_vram_bytes - limit
+        """`culprit` is named if a card's peak has passed its budget since the last call."""
+        for card in list(self._peaks):
+            self._measure_card(card, culprit)
+        self.measure_ram()
+        since, self._measured_at = self._measured_at, time.perf_counter()
+        for model in self._manager.ours():
+            if isinstance(model, Model) and model.last_used >= since:
+                title = model.label.title
+                self._notes.update(dict.fromkeys((title, note) for note in model.paging.notes))
+                if inexact := model.paging.inexact:
+                    self.inexact[title] = sorted({*inexact, *self.inexact.get(title, ())})
+
+    def _measure_card(self, card: Device, culprit: str) -> None:
+        highest = (card.counter(f"max_memory_{name}") or 0 for name in ("reserved", "allocated"))
+        peak = max(card.reserved_bytes() or 0, *highest) + self._manager.host.dynamic_bytes(card)
+        if peak > self._peaks[card]:
+            self._peaks[card], limit = peak, self.budget.limit_of(card)
+            if limit is not None and peak > limit:
+                self._breaches[_Breach(culprit, "vram", card.number)] = peak - limit
+
+    def measure_ram(self) -> None:
         self.budget.note_ram(in_use := self._manager.ram.used_bytes())
         if self.budget.ram_limit is not None and in_use > self.budget.ram_limit:
             for holder in self._manager.holders():
@@ -110,33 +147,51 @@ class BudgetAccount:
         elif self.ram is not None and self.ram.is_auto:
             # It grows as other programs give RAM back. With none spare, a model still runs.
             self.ram = replace(self.ram, nbytes=max(self.ram.nbytes, ram.surplus_bytes() + in_use))
-            self._beyond.pop((_THE_MODELS, "ram"), None)
+            self._breaches.pop(_Breach(_THE_MODELS, "ram"), None)
             self._name_ram(_THE_MODELS, max(self.budget.peak_ram_bytes - self.ram.nbytes, 0))
 
     def _name_ram(self, name: str, nbytes: int | None) -> None:
         if nbytes:
-            self._beyond[name, "ram"] = nbytes
+            self._breaches[_Breach(name, "ram")] = nbytes
+
+    def _name_of(self, card: int | None) -> str | None:
+        """One card needs no name."""
+        return card_name(card) if card is not None and len(self._peaks) > 1 else None
+
+    def _on(self, card: int | None) -> str:
+        return f" on {name}" if (name := self._name_of(card)) else ""
+
+    def _absent_cards(self) -> list[str]:
+        wishes = (wish for deciding in self._on_cards.values() for wish in deciding)
+        named = {card for wish in wishes for card in wish.cards}
+        return [card_name(card) for card in sorted(named - self._on_cards.keys())]
+
+    def _card_entry(self, card: Device) -> dict[str, Any]:
+        total = self.budget.cards.get(card)
+        return {"vram_bytes": total and total.nbytes, "peak_vram_bytes": self._peaks.get(card)}
 
     def entry(self) -> dict[str, Any]:
         return {
             "source": "node" if self.node_ids else "setting",
-            "vram_bytes": self.vram and self.vram.nbytes,
+            **self._card_entry(self.pool.device),
             "ram_bytes": self.ram and self.ram.nbytes,
-            "peak_vram_bytes": None if self.device.is_cpu else self._peak_vram_bytes,
             "peak_ram_bytes": self.budget.peak_ram_bytes,
+            "cards": [{"device": str(c.target), **self._card_entry(c)} for c in list(self._peaks)],
+            "absent_cards": self._absent_cards(),
             "beyond": [
-                {"name": name, "bytes": nbytes, "memory": memory}
-                for (name, memory), nbytes in list(self._beyond.items())
+                {"name": name, "bytes": nbytes, "memory": memory, "card": self._name_of(card)}
+                for (name, memory, card), nbytes in list(self._breaches.items())
             ],
             "left_to_host": [{"name": n, "reason": r} for n, r in list(self.left_to_host.items())],
         }
 
     def summary(self, uses: Sequence[ModelUse]) -> str:
         """The peaks, what broke a budget, and where each model waited."""
-        lines = []
-        if self.vram is not None:
-            lines.append(_against("VRAM", self._peak_vram_bytes, self.vram))
-        elif self._is_vram_moot:
+        lines = [
+            _against(f"VRAM{self._on(card.number)}", self._peaks[card], total)
+            for card, total in self.budget.cards.items()
+        ]
+        if self._has_vram_size and not self.pools:
             lines.append("ComfyUI is not using a GPU, so only ram_budget applies.")
         if self.ram is not None:
             lines.append(_against("The models' RAM", self.budget.peak_ram_bytes, self.ram))
@@ -145,19 +200,43 @@ class BudgetAccount:
                 f"This workflow has {len(self.node_ids)} Memory Budget nodes, "
                 "so the smallest of their figures apply."
             )
-        lines += self.breaches()
+        lines += self.warnings()
         lines += [f"{name} was left to ComfyUI: {why}." for name, why in self.left_to_host.items()]
+        lines += [f"{title}: {note}." for title, note in self._notes]
         for title, names in self.inexact.items():
             lines += [f"{title}: {sentence}" for sentence in on_pieces((), names)]
-        lines += dict.fromkeys(line for use in uses for line in _caveats(use))
-        return "\n".join([*lines, *dict.fromkeys(map(_where_it_waited, uses))])
+        return "\n".join([*lines, *dict.fromkeys(map(self._where_it_waited, uses))])
 
-    def breaches(self) -> list[str]:
+    def warnings(self) -> list[str]:
         lines = [
-            f"{name} held {format_size(nbytes)} of {memory.upper()} that Memory Mode cannot move."
-            for (name, memory), nbytes in self._beyond.items()
+            f"This machine has no {card}, so the figure for it does nothing."
+            for card in self._absent_cards()
         ]
+        for (name, memory, card), nbytes in self._breaches.items():
+            held = f"{format_size(nbytes)} of {memory.upper()}{self._on(card)}"
+            lines.append(f"{name} held {held} that Memory Mode cannot move.")
         return lines
+
+    def _where_it_waited(self, use: ModelUse) -> str:
+        on_card = f"on {self._name_of(use.pool.device.number) or 'the GPU'}"
+        places = {"device_bytes": on_card, "ram_bytes": "in RAM", "disk_bytes": "in its file"}
+        parts = [f"{share_of(use.entry, k)} {place}" for k, place in places.items() if use.entry[k]]
+        size = format_size(use.entry["total_bytes"])
+        return f"{use.label.title} has {size} of weights. It ran with {listed(parts or ['none'])}."
+
+
+def _held_bytes(pool: Pool) -> int:
+    return (pool.device.allocated_bytes() or 0) + pool.manager.host.dynamic_bytes(pool.device)
+
+
+def _come_down_to(pool: Pool, limit: int) -> None:
+    for hosted in pool.manager.host.holders():
+        if hosted.device == pool.device and hosted.evictable_bytes:
+            hosted.evict(UNLIMITED)
+    for holder in pool.idle():
+        if (excess := _held_bytes(pool) - limit) > 0:
+            holder.evict(excess)
+    pool.device.empty_cache()
 
 
 def _against(memory: str, peak: int, total: Total) -> str:
@@ -165,19 +244,3 @@ def _against(memory: str, peak: int, total: Total) -> str:
     place = "this workflow" if total.node_id else "the Memory panel"
     allowed = f"the {limit} that was free" if total.is_auto else f"a budget of {limit} from {place}"
     return f"{memory} peaked at {format_size(peak)}, against {allowed}."
-
-
-def _caveats(use: ModelUse) -> Iterator[str]:
-    """The notes on how it ran, as when its output may differ. It has no node to show them."""
-    _, *notes = use.entry["reason"].split("; ")
-    for note in notes:
-        yield f"{use.label.title}: {note}."
-    for sentence in on_pieces((), use.entry["inexact_operations"] or ()):
-        yield f"{use.label.title}: {sentence}"
-
-
-def _where_it_waited(use: ModelUse) -> str:
-    places = {"device_bytes": "on the GPU", "ram_bytes": "in RAM", "disk_bytes": "in its file"}
-    parts = [f"{share_of(use.entry, k)} {place}" for k, place in places.items() if use.entry[k]]
-    size = format_size(use.entry["total_bytes"])
-    return f"{use.label.title} has {size} of weights. It ran with {listed(parts or ['none'])}."

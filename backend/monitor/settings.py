@@ -8,27 +8,22 @@ from typing import Any
 
 from ..errors import PolicyError
 from ..hardware.device import Device
-from ..planning.sizes import format_size, parse_budget
+from ..manager.wishes import OFF, RAM, VRAM, Wish
+from ..planning.sizes import AUTO, format_size, parse_budget
 
-OFF = "off"
-BUDGETS = ("vram_budget", "ram_budget")
+BUDGETS = (VRAM, RAM)
 _MOST_MINUTES = 7 * 24 * 60
 
 
-def is_off(text: str) -> bool:
-    return text.strip().lower() == OFF
-
-
-def _checked_total(value: object, name: str) -> str:
+def _checked_wish(value: object, name: str) -> str:
     """An emptied field means `OFF`, as that is what the setting was before it was filled."""
     if not isinstance(value, str):
         raise PolicyError(f"{name} is {value!r}. Give text such as '6 GB', '50%', 'auto' or 'off'.")
-    if is_off(value) or not value.strip():
-        return OFF
     try:
-        return "auto" if parse_budget(value, name).is_auto else value.strip()
+        wish = Wish.of(name, value if value.strip() else OFF)
     except PolicyError as error:
         raise PolicyError(f"{error} To have no budget, write off.") from None
+    return str(wish) if wish.cards else {None: OFF, AUTO: "auto"}.get(wish.on(), str(wish))
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Settings:
 
     idle_release_minutes: float = 0  # 0: never
     reserved_vram: str = "0"
-    # The totals that no Memory Budget node decides: `OFF`, "auto" or a budget.
+    # For what no Memory Budget node decides. Each is the text of a `Wish`.
     vram_budget: str = OFF
     ram_budget: str = OFF
 
@@ -55,7 +50,7 @@ class Settings:
         parse_budget(self.reserved_vram, "reserved_vram", ["1 GB", "512 MB", "10%"])
         object.__setattr__(self, "reserved_vram", self.reserved_vram.strip() or "0")
         for name in BUDGETS:
-            object.__setattr__(self, name, _checked_total(getattr(self, name), name))
+            object.__setattr__(self, name, _checked_wish(getattr(self, name), name))
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
         known = asdict(self)

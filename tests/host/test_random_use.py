@@ -1,5 +1,6 @@
 """Random use of the real server on the simulated device: each action is a prompt or a button."""
 
+import collections
 import contextlib
 
 import pytest
@@ -8,21 +9,57 @@ from memory_mode.backend.planning.sizes import KB, MB
 from support.server import Graph, PromptError
 from support.walk import Walk, action, wander
 from support.watching import free
-from support.workflows import MODES, NONCES, budgeted, model_chain, sample, sampled, scenario
+from support.workflows import (
+    LATENTS,
+    MODES,
+    NONCES,
+    budgeted,
+    inputs,
+    model_chain,
+    sample,
+    sampled,
+    scenario,
+)
 
 MODELS = ("flux", "flux_fp8", "wan")
 STRENGTHS = (None, 0.5, 1.0)
 ONE_CALL = {"steps": 1, "cfg": 1.0}
 ROOMY = 1 << 30
-BUDGETS_KB = (12_500, 16_000), (12_000, 24_000)
+BUDGETS_KB = (12_500, 16_000), (12_500, 16_000), (12_000, 24_000)
 ROUNDING = 96 * KB  # the host counts its own weights without the allocator's rounding
+CARDS = {"main": ["sim:0"], "second": ["sim:1"], "split": ["sim:0", "sim:1"]}
+
+
+def kilobytes(text):
+    return int(text.removesuffix(" KB")) * KB
+
+
+def sampling(graph, name, cards="main", counts=False, fault=None, wait_for=None, **chain):
+    """Each card that takes part sees the same calls."""
+    model = model_chain(graph, name, **chain)
+    positive = given = inputs(graph, LATENTS[name.partition("_")[0]])
+    if cards == "second":
+        model = graph.add("SelectModelDevice", model=model, device="gpu:1")
+    elif cards == "split":
+        model = graph.add("MultiGPU_WorkUnits", model=model, max_gpus=2)
+        positive = graph.add("ConditioningCombine", conditioning_1=given, conditioning_2=given)
+    if fault:
+        model = graph.add("ProbeFault", model=model, fault=fault, nonce=next(NONCES))
+    elif counts:
+        model = graph.add("ProbeCountingPatches", model=model, nonce=next(NONCES))
+    if wait_for:
+        model = graph.add("ProbeAfter", value=model, after=wait_for)
+    steps = 2 if fault else 3 if counts else 1  # the fault comes in the second
+    return sample(graph, model, name, cfg=1.0, steps=steps, positive=positive, given=given)
 
 
 class HostUse(Walk):
-    def __init__(self, seed, tally, server, references, activations):
+    def __init__(self, seed, tally, server, calls, activations):
         super().__init__(seed, tally)
-        self.server, self.references, self.capacity = server, references, ROOMY
-        self.activations, self.budget = activations, ()
+        self.server, self.capacity = server, ROOMY
+        self.digests = {}  # by all that may decide the output
+        self.calls, self.activations, self.budget = calls, activations, ()
+        self.vram_budgets = ()  # of each card
         self.story.append("start")
         self.branch = self.new_branch()
         self.story.clear()
@@ -42,6 +79,7 @@ class HostUse(Walk):
 
     def new_branch(self):
         model = {"name": self.pick(*MODELS), "on_demand": self.pick(True, False)}
+        model |= {"cards": self.pick("main", *CARDS), "counts": self.pick(True, False)}
         return model | {"policy": self.new_policy()} | self.new_lora()
 
     def queue(self, *branches, fault=None):
@@ -49,41 +87,70 @@ class HostUse(Walk):
         self.say(*branches, fault or "", self.budget)
         graph, latents = budgeted(*self.budget) if self.budget else Graph(), []
         for branch in branches:
-            model = model_chain(graph, **branch)
-            if fault:
-                model = graph.add("ProbeFault", model=model, fault=fault, nonce=next(NONCES))
-            if latents:
-                model = graph.add("ProbeAfter", value=model, after=latents[-1])
-            steps = {"steps": 2} if fault else {}  # the fault comes in the second
-            latents.append(sample(graph, model, branch["name"], **ONE_CALL | steps))
-        before = self.server.call("machine", capacity=self.capacity)["used"]
+            earlier = latents[-1] if latents else None
+            latents.append(sampling(graph, fault=fault, wait_for=earlier, **branch))
+        self.server.call("machine", capacity=self.capacity, second_capacity=self.capacity)
+        before, digests = self.server.call("cards"), None
         try:
             digests = self.server.digests(graph, *latents)
         except PromptError:
             self.server.call("recount", collect=True)  # the host keeps its errors in cycles
             raise
         finally:
-            self.check_peak(before, branches)
+            self.check_peaks(before, branches)
+            self.check_calls(branches, is_complete=digests is not None)
         for branch, digest in zip(branches, digests, strict=True):
             if branch["policy"] or branch["on_demand"] or self.budget or self.capacity == ROOMY:
-                strength = branch["before"] or branch["after"]
-                assert digest == self.references[branch["name"], strength], branch
+                cards = "split" if branch["cards"] == "split" else "main"
+                kind = branch["name"], cards, branch["counts"], branch["before"] or branch["after"]
+                assert digest == self.digests.setdefault(kind, digest), branch
                 self.tally["compared"] += 1
 
-    def check_peak(self, before, branches):
-        figures = self.server.call("machine")
-        assert figures["races"] == []
+    def compare_with_stock(self):
+        """Only at the end, since these prompts would push the walk's models out of the cache."""
+        self.server.unload()
+        self.server.call("machine", capacity=ROOMY, second_capacity=ROOMY)
+        for (*kind, strength), digest in self.digests.items():
+            graph = Graph()
+            (stock,) = self.server.digests(graph, sampling(graph, *kind, before=strength))
+            assert digest == stock, (kind, strength, self.story)
+        self.server.call("seen")
+        whole = [digest for kind, digest in self.digests.items() if kind[1] == "main"]
+        assert len(set(whole)) == len(whole)
+
+    def check_calls(self, branches, is_complete):
+        """A prompt that fails has made the first of stock's calls, and none of them twice."""
+        seen, wanted = self.server.call("seen"), collections.defaultdict(list)
+        for branch in (branch for branch in branches if branch["counts"]):
+            for card in CARDS[branch["cards"]]:
+                wanted[card] += self.calls[branch["name"]]
+        if not is_complete:
+            wanted = {card: wanted[card][: len(calls)] for card, calls in seen.items()}
+        assert seen == wanted
+        self.tally["counted"] += bool(seen)
+
+    def check_peaks(self, before, branches):
+        assert self.server.call("machine")["races"] == []
+        cards = self.server.call("cards")
+        self.tally["on the second card"] += cards[1]["peak"] > before[1]["used"]
         if self.budget:
             total = self.server.stats()["budget"]
             assert total["left_to_host"] == []
-            assert total["peak_vram_bytes"] == figures["peak"]
-            assert self.budget[0] == "auto" or figures["peak"] <= total["vram_bytes"]
+            if all(branch["cards"] == "main" for branch in branches):
+                assert len(total["cards"]) == 1 and cards[1]["peak"] == before[1]["used"]
+            for told, card, was, typed in zip(
+                total["cards"], cards, before, self.vram_budgets, strict=False
+            ):
+                # Until its first model arrives, a card has what earlier prompts left there.
+                assert told["peak_vram_bytes"] == card["peak"] or card["peak"] == was["used"]
+                if typed != "auto":
+                    assert told["peak_vram_bytes"] <= told["vram_bytes"] == kilobytes(typed)
             is_named = any(excess["memory"] == "ram" for excess in total["beyond"])
             assert is_named or total["peak_ram_bytes"] <= total["ram_bytes"]
         budgets = [(branch["policy"] or {}).get("vram_budget", "auto") for branch in branches]
         if "auto" not in budgets:
-            allowed = sum(int(budget.removesuffix(" KB")) * KB for budget in budgets)
-            assert figures["peak"] <= before + allowed + self.activations[branches[0]["name"]]
+            allowed = sum(map(kilobytes, budgets)) + self.activations[branches[0]["name"]]
+            assert all(c["peak"] <= b["used"] + allowed for c, b in zip(cards, before, strict=True))
 
     def queue_through(self, fault, message):
         """A prompt either gives the right output or fails with `message`; the next one works."""
@@ -111,7 +178,10 @@ class HostUse(Walk):
     @action(4)
     def change_budget(self):
         """Each is enough for a `resident` model, and not for two."""
-        vram, ram = (self.pick("auto", f"{self.random.randint(*r)} KB") for r in BUDGETS_KB)
+        first, other, ram = (self.pick("auto", f"{self.random.randint(*r)} KB") for r in BUDGETS_KB)
+        second = self.pick(first, other)
+        vram = first if first == second else f"gpu:0 = {first}; gpu:1 = {second}"
+        self.vram_budgets = first, second
         self.budget = self.pick((), (vram, ram), (vram, ram))
         self.branch["policy"] = self.pick(None, self.branch["policy"])
         self.queue(self.branch)
@@ -127,8 +197,14 @@ class HostUse(Walk):
         self.queue(self.branch)
 
     @action(3)
+    def change_cards(self):
+        self.branch["cards"] = self.pick(*CARDS)
+        self.queue(self.branch)
+
+    @action(3)
     def run_siblings(self):
         sibling = self.branch | self.new_lora() | {"policy": self.pick(None, self.new_policy())}
+        sibling["cards"] = self.pick(self.branch["cards"], *CARDS)
         self.queue(*self.random.sample([self.branch, sibling], 2))
 
     @action(2)
@@ -157,7 +233,7 @@ class HostUse(Walk):
     def resize_the_device(self):
         """On a small one, the host evicts to load."""
         self.capacity = self.pick(ROOMY, self.random.randint(12, 16) * MB)
-        self.capacity = max(self.capacity, self.server.call("machine")["used"] + MB)
+        self.capacity = max(self.capacity, *(c["used"] + MB for c in self.server.call("cards")))
         self.say(self.capacity)
 
     @action(2)
@@ -173,7 +249,9 @@ class HostUse(Walk):
 
     @action(3)
     def run_out_of_memory(self):
+        """The patches show that a step which has run out is not repeated."""
         self.branch |= self.pick({}, self.new_lora(), {"policy": self.new_policy()})
+        self.branch["counts"] = True
         fault = {"name": "failing_allocation", "nth": self.random.randint(1, 1200)}
         self.queue_through(fault, "out of memory")
 
@@ -182,9 +260,10 @@ class HostUse(Walk):
         models = figures["stats"]["models"]
         assert figures["races"] == []
         assert figures["stats"]["ram"]["pinned_bytes"] == figures["pinned"]
-        held = sum(model["held_device_bytes"] for model in models)
         is_all_ours = all(m["owner"] != "comfyui" or not m["held_device_bytes"] for m in models)
-        assert held == pytest.approx(figures["used"], abs=4 * KB if is_all_ours else ROUNDING)
+        for number, card in enumerate(self.server.call("cards")):
+            held = sum(m["held_device_bytes"] for m in models if m["device"] == f"sim:{number}")
+            assert held == pytest.approx(card["used"], abs=4 * KB if is_all_ours else ROUNDING)
         for model in models:
             for memory, budget in (("device", "vram_budget_bytes"), ("ram", "ram_budget_bytes")):
                 if model["owner"] != "comfyui" and model["effective_mode"] is not None:
@@ -192,22 +271,28 @@ class HostUse(Walk):
 
 
 def test_random_use(request, sim):
-    references, activations = {}, {}
+    calls, activations = {}, {}
     for name in MODELS:
-        for strength in STRENGTHS:
-            references[name, strength] = sampled(sim, name, sampler=ONE_CALL, before=strength)
+        graph = Graph()
+        sim.digests(graph, sampling(graph, name, counts=True, before=STRENGTHS[-1]))
+        calls[name] = sim.call("seen")["sim:0"]
         loaded = sim.call("machine", capacity=ROOMY)["used"]
         sampled(sim, name, sampler=ONE_CALL | {"steps": 2}, before=STRENGTHS[-1])
         activations[name] = sim.call("machine")["peak"] - loaded  # as stock needs, all loaded
     print(activations)
-    assert len(set(references.values())) == len(references)
 
     @contextlib.contextmanager
     def start(seed, tally):
         sim.unload()
-        yield HostUse(seed, tally, sim, references, activations)
-        sim.unload()
-        figures = sim.call("machine")
-        assert (figures["used"], figures["pinned"], sim.stats()["models"]) == (0, 0, [])
+        sim.call("machine", second_capacity=ROOMY)
+        try:
+            yield (walk := HostUse(seed, tally, sim, calls, activations))
+            walk.compare_with_stock()
+        finally:
+            sim.unload()
+            pinned = sim.call("machine", second_capacity=0)["pinned"]
+        used = [card["used"] for card in sim.call("cards")]
+        assert (used, pinned, sim.stats()["models"]) == ([0, 0], 0, [])
 
-    assert wander(request.config, 20, start)["compared"]
+    tally = wander(request.config, 20, start)
+    assert tally["compared"] and tally["counted"] and tally["on the second card"]

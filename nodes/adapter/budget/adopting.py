@@ -5,6 +5,7 @@ The node cache holds these very objects, so a budget can come and go without rer
 
 from __future__ import annotations
 
+import copy
 import itertools
 import logging
 import uuid
@@ -53,8 +54,8 @@ def is_adopted(patcher: Any) -> bool:
 def why_unsuited(patcher: Any, owner: Any) -> str | None:
     """`owner` is the object that holds the patcher, if the prompt shows one."""
     stock, kind = comfy.model_patcher.ModelPatcher, type(patcher)
-    if patcher.load_device not in (CPU, MANAGER.compute_device().target):
-        return f"it runs on {patcher.load_device}, and the budget is for the main device"
+    if patcher.load_device.type not in (CPU.type, MANAGER.compute_device().target.type):
+        return f"it runs on {patcher.load_device}, which ComfyUI itself does not use"
     if patcher.is_dynamic():
         is_the_hosts = kind.__module__ == stock.__module__
         if is_the_hosts and hasattr(patcher.model, "decode") and not hasattr(owner, "vae_dtype"):
@@ -173,6 +174,23 @@ def cloning(original: Callable[..., Any], patcher: Any, *args: Any, **kwargs: An
     twin = original(patcher)
     _make_stock(twin, patcher.attachment.adoption)
     return twin.clone(*args, **kwargs)
+
+
+def running_the_loaded_copy(
+    original: Callable[..., Any], clip: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """After Select CLIP Device, the host loads a copy on that card but runs the first module.
+
+    That one has no room there. It also lacks the copy's patches, so a patched copy cannot stand in.
+    """
+    patcher, first = clip.patcher, clip.cond_stage_model
+    if patcher.model is not first and type(patcher.model) is type(first):
+        replaced = patcher.object_patches.keys() - {"manual_cast_dtype"}
+        changes = patcher.patches, patcher.hook_patches, patcher.injections, replaced
+        if not any(changes):
+            clip = copy.copy(clip)
+            clip.cond_stage_model = patcher.model
+    return original(clip, *args, **kwargs)
 
 
 def adopted_patchers() -> list[Any]:

@@ -19,6 +19,7 @@ import nodes as stock
 
 from ....backend.manager.labels import Label
 from ....backend.manager.manager import UNLIMITED
+from ....backend.manager.pools import Pool
 from ....backend.monitor.budget import BudgetAccount
 from ....backend.paging.mode import THREAD
 from ....backend.runtime.call import Call
@@ -29,6 +30,7 @@ from ....backend.runtime.serving import ManagedModel
 from ..monitoring.prompts import node_of
 from ..patching.refusals import refusing_beyond_budget
 from ..patching.while_paging import pageable_host
+from .upcoming import models_in
 from .wrapping import wrapped
 
 _IMAGES_FEARED = 64  # a node's temporaries, as a multiple of the images that it is given
@@ -50,19 +52,27 @@ class Bounding:
 
         def node(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             images = sum(value.nbytes for value in kwargs.values() if torch.is_tensor(value))
-            if (feared := _IMAGES_FEARED * images) <= room_now(account.pool):
+            pool, feared = account.pool, _IMAGES_FEARED * images
+            if pool.limit is None or feared <= room_now(pool):
+                return original(*args, **kwargs)
+            # A thread has one pager, which a model on another card may need for itself.
+            cards = {account.pool_of(each.patcher.load_device) for each in models_in(kwargs)}
+            if any(card is not None and card.device != pool.device for card in cards):
                 return original(*args, **kwargs)
             numbers = tuple(value for value in kwargs.values() if isinstance(value, int))
             models = tuple(id(v) for v in kwargs.values() if hasattr(v, "__dict__"))
             kind = name, kind_of(kwargs), numbers, models
-            return self._run(account, title, kind, feared, lambda: original(*args, **kwargs))
+            return self._run(account, pool, title, kind, feared, lambda: original(*args, **kwargs))
 
         def part(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
             tensors = [value for value in args if torch.is_tensor(value)]
             model = getattr(owner, "t2i_model", None)
             kind = kind_of((owner, tensors)), id(model)
             work = functools.partial(original, owner, *args, **kwargs)
-            return self._run(account, title, kind, UNLIMITED, work)
+            pool = account.pool_of(getattr(owner, "device", None) or tensors[0].device)
+            if pool is None or pool.limit is None:
+                return work()
+            return self._run(account, pool, title, kind, UNLIMITED, work)
 
         with contextlib.ExitStack() as stack:
             enter, function = stack.enter_context, vars(node_class).get(method)
@@ -82,6 +92,7 @@ class Bounding:
     def _run(
         self,
         account: BudgetAccount,
+        pool: Pool,
         title: str,
         kind: Hashable,
         feared: int,
@@ -89,7 +100,7 @@ class Bounding:
     ) -> Any:
         if THREAD.pager is not None:
             return work()
-        pool, module = account.pool, torch.nn.Module()
+        module = torch.nn.Module()
         model = ManagedModel(module, pool, Label(title), Rules())
 
         def decide(call: Call) -> None:

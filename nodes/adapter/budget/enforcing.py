@@ -1,29 +1,33 @@
 """Puts a prompt's Memory Budget in force, and takes it away again.
 
 ComfyUI has no extension point that reaches every model in every cache mode, so while a budget is
-on we wrap a few of its functions, on the prompt's thread only. Each is undone with the prompt.
+on we wrap a few of its functions, on the prompt's thread and for the work that it hands to other
+cards' threads. Each is undone with the prompt.
 """
 
 from __future__ import annotations
 
 import gc
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
+import comfy.sd
 import torch
 from comfy_execution.graph import ExecutionList
 
 from ....backend.api.manual_cast import cleanup_cache
 from ....backend.api.scope import following_modules, stop_following
 from ....backend.errors import MemoryModeError
+from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
-from ....backend.manager.manager import MANAGER, UNLIMITED
-from ....backend.manager.pools import Pool
-from ....backend.monitor.budget import BudgetAccount, with_the_panels
+from ....backend.manager.manager import MANAGER
+from ....backend.monitor.budget import BudgetAccount
 from ....backend.monitor.watcher import Watcher
 from .. import private
 from ..following import Listener
@@ -32,16 +36,19 @@ from ..monitoring.prompts import node_of
 from ..monitoring.showing import show
 from ..patching.demands import RESERVE_SHARE
 from ..patching.patcher import ManagedPatcher
-from .adopting import cloning, give_all_back
+from .adopting import cloning, give_all_back, running_the_loaded_copy
 from .bounding import Bounding
 from .foreseeing import Foresight
 from .reloading import reload_changed_files, reload_copies
 from .sharing import Sharing
 from .upcoming import Upcoming
-from .wishes import budget_nodes, wish_of
-from .wrapping import wrapped
+from .wishes import wishes_in
+from .wrapping import with_our_wraps, wrapped
 
 log = logging.getLogger("memory_mode")
+
+_IS_OFF = "Both budgets are off, so this workflow runs as it does without Memory Mode."
+_IS_SET = "The budget is set. It applies to each node that has to run."
 
 
 class Enforcer(Listener):
@@ -51,7 +58,9 @@ class Enforcer(Listener):
         self._watcher = watcher
         self._graph: Any = None
         self._bounding = Bounding()
+        self._account: BudgetAccount | None = None  # of the running prompt, if it has a budget
         self._sharing: Sharing | None = None
+        self._node_ids: list[str] = []  # of its Memory Budget nodes
         self._is_due = False  # it is put in force in the first node, whose error a refusal is
         self._has_worked = self._has_failed = False
         self._prompt, self._node = ExitStack(), ExitStack()
@@ -65,11 +74,10 @@ class Enforcer(Listener):
             self._begin()
 
     def _begin(self) -> None:
-        graph, enter = self._graph, self._prompt.enter_context
-        wishes = [wish_of(graph, node_id) for node_id in budget_nodes(graph)]
-        wishes = with_the_panels(wishes, lambda: self._watcher.saved.with_known_budgets())
-        management, last_limit, self._ram_limit = comfy.model_management, self._ram_limit, None
-        if not wishes:
+        graph, enter, management = self._graph, self._prompt.enter_context, comfy.model_management
+        account = BudgetAccount(MANAGER, wishes_in(graph), self._watcher.saved.with_known_budgets)
+        self._node_ids, last_limit, self._ram_limit = account.node_ids, self._ram_limit, None
+        if account.is_off:
             with because(Why.BUDGET_CHANGED):
                 give_all_back()
                 stop_following(MANAGER)
@@ -79,57 +87,66 @@ class Enforcer(Listener):
             return
         private.check_host()
         private.check_host(private.NEEDED_FOR_BUDGET)
-        account = BudgetAccount.latest = BudgetAccount(
-            wishes, MANAGER.pool(MANAGER.compute_device())
-        )
-        needs = Upcoming(graph, builds_models_first=account.has_figures or account.ram is not None)
-        sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
+        if self._has_failed:  # the host keeps an error, and with it a call's tensors, in a cycle
+            gc.collect()
+        if account.has_vram_figures:
+            MANAGER.host.drop_buffers()
         MANAGER.budget = account.budget
         self._prompt.callback(setattr, MANAGER, "budget", None)
+        account.start()
+        self._ram_limit = account.budget.ram_limit
+        if self._ram_limit and self._ram_limit != last_limit and MANAGER.ram.free_bytes() < 0:
+            with because(Why.BUDGET_CHANGED):
+                reload_copies()
+        account.measure_ram()
+        self._account = BudgetAccount.latest = account
+        needs = Upcoming(graph, builds_models_first=account.has_figures or account.ram is not None)
+        sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
         self._prompt.callback(sharing.stop_reading)
+        stock = comfy.model_patcher.ModelPatcher
         enter(wrapped(ExecutionList, "ux_friendly_pick_node", needs.pick))
         enter(wrapped(management.LoadedModel, "__init__", sharing.asked_for))
         enter(wrapped(management.LoadedModel, "model_load", sharing.load))
         enter(wrapped(management, "free_memory", sharing.free_memory))
-        enter(wrapped(comfy.model_patcher.ModelPatcher, "clone", sharing.clone))
+        enter(wrapped(stock, "clone", sharing.clone))
         enter(wrapped(ManagedPatcher, "clone", cloning))
-        if account.vram is not None:
+        if account.has_vram:
             enter(wrapped(torch.nn.Module, "to", sharing.move))
             enter(wrapped(torch.nn.Module, "cuda", sharing.move))
-        if account.vram is not None and account.vram.limit is not None:
-            reserve = _reserve_inside(account.pool, account.vram.limit)
-            enter(wrapped(management, "extra_reserved_memory", lambda original: reserve))
-            enter(wrapped(management, "get_free_memory", _within_budget))
+        if account.has_vram_figures:
+            enter(wrapped(management, "extra_reserved_memory", partial(_reserve, account, {})))
+            enter(wrapped(management, "get_free_memory", partial(_within_budget, account)))
             enter(wrapped(management, "get_total_memory", sharing.total_memory))
-        if self._has_failed:  # the host keeps an error, and with it a call's tensors, in a cycle
-            gc.collect()
-        with because(Why.BUDGET_CHANGED):
-            _come_down_to(account)
-            self._ram_limit = account.budget.ram_limit
-            if self._ram_limit != last_limit and MANAGER.ram.limit and MANAGER.ram.free_bytes() < 0:
-                reload_copies()
-        account.start_measuring()
+        if len(account.pools) > 1 and hasattr(stock, "deepclone_multigpu"):  # older hosts use one
+            enter(wrapped(stock, "deepclone_multigpu", sharing.load_again))
+            for method in ("encode_from_tokens", "generate"):
+                enter(wrapped(comfy.sd.CLIP, method, running_the_loaded_copy))
+            if threads := getattr(sys.modules.get("comfy.multigpu"), "MultiGPUThreadPool", None):
+                enter(wrapped(threads, "submit", _submitting))
         self._is_due = False
 
     def node_started(self, node_id: str) -> None:
         if self._is_due:
             self._prompt.close()
             self._begin()
-        sharing, account = self._sharing, BudgetAccount.latest
-        if sharing is None or account is None or node_id in account.node_ids:
+        sharing, account = self._sharing, self._account
+        if node_id in self._node_ids:
+            show(_IS_OFF if account is None else _IS_SET, node_id)
+        if sharing is None or account is None or node_id in self._node_ids:
             return
         sharing.node_id, self._has_worked = node_id, True
-        if account.vram is not None:
-            self._node.callback(account.device.empty_cache)
+        if account.has_vram:
+            self._node.callback(account.pool.device.empty_cache)  # which serves all cards
             self._node.callback(cleanup_cache)
-            self._node.enter_context(following_modules(account.pool, node_id))
-        if account.pool.limit is not None and account.device.has_streams:
+            for pool in account.pools.values():
+                self._node.enter_context(following_modules(pool, node_id))
+        if account.has_vram_figures and account.pool.device.has_streams:
             self._node.enter_context(self._bounding.around_node(account, self._graph, node_id))
         if is_loader(self._graph, node_id):
             sharing.start_loading()
 
     def node_stopped(self, node_id: str, finished: bool) -> None:
-        sharing, account, self._has_failed = self._sharing, BudgetAccount.latest, not finished
+        sharing, account, self._has_failed = self._sharing, self._account, not finished
         if sharing is None or account is None or sharing.node_id is None:
             return
         try:
@@ -141,49 +158,45 @@ class Enforcer(Listener):
             account.measure(f"Beyond the budget, {node_of(self._graph, node_id)}")
 
     def prompt_ended(self) -> None:
-        account, run = BudgetAccount.latest, self._watcher.run
-        self._graph = self._sharing = None
+        account, run = self._account, self._watcher.run
+        self._graph = self._account = self._sharing = None
         self._prompt.close()
         if account is not None and self._has_worked and not account.budget.has_refused:
-            for line in account.breaches():
+            for line in account.warnings():
                 log.warning("Memory Mode: %s", line)
             for node_id in account.node_ids:
                 show(account.summary(run.uses if run else []), node_id)
 
 
-def _come_down_to(account: BudgetAccount) -> None:
-    """Frees what earlier prompts hold beyond this budget."""
-    pool, device = account.pool, account.device
-    if (limit := pool.limit) is not None:
-        for hosted in pool.manager.host.holders():
-            if hosted.device == device and hosted.evictable_bytes:
-                hosted.evict(UNLIMITED)
-        pool.manager.host.drop_buffers()
-        for holder in pool.idle():
-            if (excess := account.device_bytes() - limit) > 0:
-                holder.evict(excess)
-        device.empty_cache()
-    pool.manager.ram.make_room(0)
+def _reserve(account: BudgetAccount, known: dict[Device, int], original: Callable[[], Any]) -> Any:
+    """What the budget leaves of the current card serves as the host's reserve, but for a margin."""
+    pool = account.pool_of(account.pool.device.target.type)
+    if pool is None or (limit := pool.limit) is None:
+        return original()
+    if (device := pool.device) not in known:
+        reserve = int(original())
+        outside = device.free_bytes() + (device.allocated_bytes() or 0) - limit
+        known[device] = max(reserve - max(outside, 0), min(reserve, limit // RESERVE_SHARE))
+    return known[device]
 
 
-def _reserve_inside(pool: Pool, limit: int) -> int:
-    """What the budget leaves of the card serves as the host's reserve, but for a small margin."""
-    reserve = int(comfy.model_management.extra_reserved_memory())
-    outside = pool.device.free_bytes() + (pool.device.allocated_bytes() or 0) - limit
-    return max(reserve - max(outside, 0), min(reserve, limit // RESERVE_SHARE))
-
-
-def _within_budget(original: Callable[..., Any], dev: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _within_budget(
+    account: BudgetAccount, original: Callable[..., Any], dev: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """The host chooses its batches and tiles by this. It divides by it, so it is never 0."""
-    answer, device = original(dev, *args, **kwargs), MANAGER.compute_device()
-    if dev is not None and (torch.device(dev).type, torch.device(dev).index or 0) != (
-        device.target.type,
-        device.target.index or 0,
-    ):
+    answer = original(dev, *args, **kwargs)
+    if (pool := account.pool_of(account.pool.device.target.type if dev is None else dev)) is None:
         return answer
     free, *cached = answer if isinstance(answer, tuple) else (answer,)
-    free = max(MANAGER.pool(device).within_limit(free), 1)
+    free = max(pool.within_limit(free), 1)
     return (free, min(free, *cached)) if cached else free
+
+
+def _submitting(
+    original: Callable[..., None], threads: Any, device: Any, work: Any, *args: Any, **kwargs: Any
+) -> None:
+    """MultiGPU CFG Split runs each card's part of a step on a thread of its own."""
+    original(threads, device, with_our_wraps(work), *args, **kwargs)
 
 
 def _reading_first(original: Callable[..., None], loaded: Any, patcher: Any) -> None:

@@ -63,7 +63,7 @@ class Sharing:
         self.is_host_moving = False
         self._waiting: list[Any] = []  # asked for in one call of the host's, and not yet loaded
         self._upcoming: list[ModelInput] = []
-        self._experts: weakref.WeakValueDictionary[tuple[type, int], ManagedModel]
+        self._experts: weakref.WeakValueDictionary[tuple[type, int, Device], ManagedModel]
         self._experts = weakref.WeakValueDictionary()
         self._reading: ReadAhead | None = None
 
@@ -71,6 +71,7 @@ class Sharing:
         """With no figure to hold, Dynamic VRAM does as well as we would."""
         if isinstance(patcher, ManagedPatcher) or not _has_weights(patcher):
             return
+        self._account.open(patcher.load_device)
         if self.loading is not None:
             self.loading.note(patcher)
         if patcher.is_dynamic() and not self._account.has_figures:
@@ -78,10 +79,11 @@ class Sharing:
         elif reason := adopt(patcher, owner):
             self._leave_to_host(patcher, reason)
 
-    def start_loading(self) -> None:
+    def start_loading(self) -> Loading:
         account = self._account
         takes_models = account.has_figures or not comfy.memory_management.aimdo_enabled
         self.loading = Loading(defers=takes_models and account.ram is not None)
+        return self.loading
 
     def stop_loading(self, is_complete: bool) -> None:
         """A model is adopted when it is first needed, or now if the host lists it as loaded.
@@ -103,13 +105,20 @@ class Sharing:
     def clone(self, original: Callable[..., Any], patcher: Any, *args: Any, **kwargs: Any) -> Any:
         """To leave Dynamic VRAM, as hooks and `torch.compile` must, the host loads a file again."""
         leaves = clone_options(*args, **kwargs) == CloneOptions(disable_dynamic=True)
-        if not (leaves and patcher.is_dynamic()) or self.loading is not None:
-            return original(patcher, *args, **kwargs)
-        self.start_loading()
-        twin = None
+        if leaves and patcher.is_dynamic():
+            return self.load_again(original, patcher, *args, **kwargs)
+        return original(patcher, *args, **kwargs)
+
+    def load_again(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Around a clone that reads its file again, as one for another card does."""
+        if self.loading is not None:
+            return original(*args, **kwargs)
+        loading, twin = self.start_loading(), None
         try:
-            twin = original(patcher, *args, **kwargs)
+            twin = original(*args, **kwargs)
         finally:
+            # Other modules' patchers are cloned on the way, and did not come from this file.
+            loading.patchers[:] = [each for each in loading.patchers if each.parent is None]
             self.stop_loading(is_complete=twin is not None)
         return twin
 
@@ -122,6 +131,7 @@ class Sharing:
 
     def asked_for(self, original: Callable[..., None], loaded: Any, patcher: Any) -> None:
         """The host makes an entry for each model of a call before it loads the first."""
+        self._account.open(patcher.load_device)
         is_being_built = self.loading is not None and patcher in self.loading.patchers
         if _has_weights(patcher) and not (is_being_built and patcher.load_device.type == "cpu"):
             self._prepare(patcher)
@@ -168,12 +178,15 @@ class Sharing:
                 self._check_ram(patcher, model)
                 if model.device.has_streams and (foresight := self._foresight):
                     self._foresight = None
-                    foresight.check(model.pool)
+                    for card in dict.fromkeys([model.device, *self._budget.cards]):
+                        foresight.check(MANAGER.pool(card))
                 offered = self._share(patcher, offered)
             elif offered and _has_weights(patcher) and must_load_whole(patcher):
                 inference = comfy.model_management.minimum_inference_memory()
-                offered = max(offered, self._account.device.free_bytes() - inference)
-            result = original(loaded, offered, *args, **kwargs)
+                offered = max(offered, Device.of(loaded.device).free_bytes() - inference)
+            # The host's reserve is that of the card which is current.
+            with model.device.as_current() if model else contextlib.nullcontext():
+                result = original(loaded, offered, *args, **kwargs)
         except BaseException:
             self._waiting = []
             raise
@@ -185,7 +198,8 @@ class Sharing:
 
     def _pass_on_needs(self, patcher: Any, model: ManagedModel) -> None:
         """A second expert starts from what the first one's steps needed, and not from a guess."""
-        earlier = self._experts.setdefault((type(patcher.model), patcher.stock_size()), model)
+        kind = type(patcher.model), patcher.stock_size(), model.device
+        earlier = self._experts.setdefault(kind, model)
         model.needs, model.headroom = earlier.needs, model.headroom or earlier.headroom
 
     def _check_ram(self, patcher: Any, model: ManagedModel) -> None:
@@ -211,10 +225,11 @@ class Sharing:
         for other, model in mates.items():
             fair = (self._budget.ram_limit or 0) * other.stock_size() // whole
             self._budget.in_use[model] = max(min(fair, other.stock_size()), model.least_ram_bytes)
-        if not mates or not offered:  # 0 asks for a full load
+        beside = [other for other in mates if other.load_device == patcher.load_device]
+        if not beside or not offered:  # 0 asks for a full load
             return offered
-        held = patcher.loaded_size()
-        room = offered + held + sum(other.loaded_size() for other in mates)
+        held, whole = patcher.loaded_size(), size + sum(other.stock_size() for other in beside)
+        room = offered + held + sum(other.loaded_size() for other in beside)
         return offered if room >= whole else (room * size / whole - held) or 0.1
 
     def free_memory(
@@ -258,17 +273,16 @@ class Sharing:
         )
 
     def move(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        """Another pack is moving a model of its own, perhaps to the device. Ours make way."""
-        device = self._account.device
-        named = (value for value in (*args, kwargs.get("device")) if value is not None)
-        target = next((v for v in named if isinstance(v, str | torch.device | int)), None)
-        is_arriving = original.__name__ == "cuda" or str(target).startswith(device.target.type)
-        if is_arriving and not (self.is_host_moving or MANAGER.host.owns(module)):
+        """Another pack is moving a model of its own, perhaps to a card. Ours make way."""
+        named = (v for v in (*args, *kwargs.values()) if type(v) in (str, torch.device, int))
+        pool = self._account.pool_of(next(named, "cuda" if original.__name__ == "cuda" else "cpu"))
+        if pool is not None and not (self.is_host_moving or MANAGER.host.owns(module)):
             tensors = (*module.parameters(), *module.buffers())
-            if nbytes := sum(t.nbytes for t in tensors if t.device != device.target):
+            if nbytes := sum(t.nbytes for t in tensors if t.device != pool.device.target):
+                self._account.open(pool.device.target)
                 inference = int(comfy.model_management.minimum_inference_memory())
                 with because(Why.ROOM_FOR_MODEL, type(module).__name__):
-                    make_room_for_module(nbytes, inference, self._account.pool, ours_only=True)
+                    make_room_for_module(nbytes, inference, pool, ours_only=True)
         return original(module, *args, **kwargs)
 
     def _read_ahead(self, running: ManagedModel) -> None:

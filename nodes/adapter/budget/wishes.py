@@ -7,22 +7,22 @@ from typing import Any
 from comfy_execution.graph_utils import is_link
 
 from ....backend.errors import PolicyError
-from ....backend.monitor.budget import Wish
+from ....backend.manager.wishes import RAM, VRAM, Wish
 from ..monitoring.prompts import node_of
 from ..monitoring.showing import refusing
 
 NODE_CLASS = "MemoryModeBudget"
 
 
-def budget_nodes(graph: Any) -> list[str]:
-    node_ids = sorted(graph.all_node_ids())
-    return [key for key in node_ids if graph.get_node(key).get("class_type") == NODE_CLASS]
-
-
-def wish_of(graph: Any, node_id: str) -> Wish:
-    with refusing(node_id):
-        inputs = graph.get_node(node_id)["inputs"]
-        return Wish.of({name: _typed(graph, name, v) for name, v in inputs.items()}, node_id)
+def wishes_in(graph: Any) -> list[Wish]:
+    wishes = []
+    for node_id in sorted(graph.all_node_ids()):
+        if (node := graph.get_node(node_id)).get("class_type") == NODE_CLASS:
+            with refusing(node_id):
+                for name in (VRAM, RAM):
+                    text = _typed(graph, name, node["inputs"].get(name, ""))
+                    wishes.append(Wish.of(name, text, node_id))
+    return wishes
 
 
 def _typed(graph: Any, name: str, value: Any) -> Any:

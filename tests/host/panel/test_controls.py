@@ -33,7 +33,8 @@ def test_settings_are_saved_refused_by_their_label_and_followed(frontend, sim):
 
 
 def test_the_peaks_are_drawn_against_the_budgets_with_what_broke_them(frontend):
-    budget = {"source": "node", "vram_bytes": 6 * GB, "peak_vram_bytes": 3 * GB}
+    card = {"device": "cuda:0", "vram_bytes": 6 * GB, "peak_vram_bytes": 3 * GB}
+    budget = {"source": "node", "cards": [card], "absent_cards": ["gpu:3"]}
     budget |= {"ram_bytes": GB, "peak_ram_bytes": GB + 512 * MB}
     budget["beyond"] = [{"name": "<b>a.ckpt</b>", "bytes": 700 * MB, "memory": "ram"}]
     budget["left_to_host"] = [{"name": "b.pth", "reason": "it is compiled"}]
@@ -48,6 +49,7 @@ def test_the_peaks_are_drawn_against_the_budgets_with_what_broke_them(frontend):
             "peaked at 3 GB of its 6 GB",
             "peaked at 1.5 GB, which is 512 MB over its 1 GB",
             "had a Memory Budget node",
+            "has no gpu:3",
             "<b>a.ckpt</b> held 700 MB of RAM",
             "b.pth was left to ComfyUI: it is compiled.",
         ):
@@ -111,3 +113,23 @@ def test_a_budget_typed_in_the_panel_holds_and_its_peak_is_drawn(frontend, sim):
             expect(bar).to_contain_text(f"peaked at {peak} of its {limit}")
     sampled(sim, sampler={"steps": 1})
     expect(shown).not_to_contain_text("peaked")
+
+
+def test_each_card_has_its_figure_and_its_bar(frontend, sim):
+    shown, graph = frontend.panel.locator('[data-budget="vram"]'), Graph()
+    model = graph.add("SelectModelDevice", model=unet(graph, "flux"), device="gpu:1")
+    sim.call("machine", second_capacity=GB)
+    try:
+        with settings(sim):
+            expect(shown).to_contain_text("A size applies to each card.")
+            field = frontend.enter_setting("VRAM budget", "cuda:0=9 MB, cuda:1=6 MB")
+            expect(field.locator("input")).to_have_value("gpu:0 = 9 MB; gpu:1 = 6 MB")
+            assert field.locator("input").evaluate("it => it.scrollWidth <= it.clientWidth")
+            sim.digests(graph, sample(graph, model, steps=1))
+            peak = format_size(sim.call("cards")[1]["peak"])
+            expect(shown).to_contain_text(f"On gpu:1, the latest run peaked at {peak} of its 6 MB")
+            expect(shown.locator(".mm-bar")).to_have_count(2)
+    finally:
+        sim.unload()
+        sim.call("machine", second_capacity=0)
+    sampled(sim, sampler={"steps": 1})

@@ -198,6 +198,8 @@ NODE_CLASS_MAPPINGS |= loaders.NODES | other_pack.NODES | step_cache.NODES
 if DEVICE == "stand-in":
     importlib.import_module("support.stand_in.host").avoid_the_driver()
     NODE_CLASS_MAPPINGS |= on_stand_in.NODES
+elif machine:
+    NODE_CLASS_MAPPINGS |= importlib.import_module(".cards", __name__).NODES
 
 
 async def until_idle():
