@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import operator
 import pkgutil
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,9 +89,7 @@ CHILDREN = _attribute(_MODULE, "_modules", STREAMING, SCOPES)
 APPLY = _attribute(_MODULE, "_apply", STREAMING, SCOPES)
 parameters_of, buffers_of, children_of = map(operator.attrgetter, (PARAMETERS, BUFFERS, CHILDREN))
 get_frame = _find("sys:_getframe", STREAMING, PAGING)
-is_owned: Callable[[Any], bool] = operator.methodcaller(
-    _attribute(threading.RLock(), "_is_owned", STREAMING)
-)
+is_owned: Callable[[Any], bool] = _find("_thread:RLock._is_owned", STREAMING)
 schema_of = _getter(_OPERATOR, "_schema", STREAMING, PAGING)
 storage_key = _getter(torch.UntypedStorage, "_cdata", STREAMING, PAGING, SCOPES)
 storage_users = _find("torch:_C._storage_Use_Count", STREAMING, PAGING)
