@@ -267,7 +267,8 @@ class Model:
             self._adopt(plan, progress)
             self.manager.host.announce(self._client)
             line = decision_line(self.stats(), self.label)
-            log.log(logging.DEBUG if line == self._last_logged else logging.INFO, "%s", line)
+            is_news = line != self._last_logged and self.inventory.units
+            log.log(logging.INFO if is_news else logging.DEBUG, "%s", line)
             self._last_logged = line
 
     def _make_room(self) -> int:
