@@ -129,7 +129,8 @@ class Foresight:
         chain, latent = [], None
         while node_id not in known and (source := next(self._sources(node_id, "LATENT"), None)):
             chain.append(node_id)
-            latent, node_id = self._needs.inputs_of(node_id).get(source[0]), source[1]
+            given, node_id = self._needs.inputs_of(node_id).get(source[0]), source[1]
+            latent = given[0] if given else None  # the host keeps each output as a list
             if latent is not None or "Sampler" not in self._graph.get_node(node_id)["class_type"]:
                 break
         else:
