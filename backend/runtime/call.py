@@ -50,6 +50,7 @@ class Call:
         self.is_watched = False
         self.least_bytes = 0  # what other calls of its kind may take, whatever this one does
         self.has_result = True  # if not, it was no use of the model, and teaches nothing
+        self.bytes_afterwards = 0  # what its caller needs free, to work on its result
         self._divided_room = 0
 
     @property
@@ -80,12 +81,20 @@ class Call:
                 with self._watched() if self.is_watched else self._bare():
                     yield
                 has_succeeded = self.has_result
+                if self.bytes_afterwards and model.device.has_streams:
+                    make_room(model, model.pool.headroom(self.bytes_afterwards))
             except KeyboardInterrupt:
                 model.interrupted()
                 raise
             finally:
                 model.last_used = time.perf_counter()
                 model.end_call(has_succeeded)
+
+    def _ran_out(self, room: int, may_page: bool) -> MemoryModeError:
+        """Nothing says how much was missing, so the next call gets a good part of the weights'."""
+        model, spare = self.model, evictable_bytes(self.model)
+        self.need.exceed(room + min(max(spare // 3, model.device.total_bytes() // 16), spare) + 1)
+        return explain_shortage(model, may_page)
 
     @contextlib.contextmanager
     def _bare(self) -> Iterator[None]:
@@ -102,10 +111,7 @@ class Call:
         except RuntimeError as error:
             if isinstance(error, MemoryModeError) or not device.is_out_of_memory(error):
                 raise
-            spare = evictable_bytes(model)
-            more = min(max(spare // 3, device.total_bytes() // 16), spare)
-            self.need.exceed(room + more + 1)
-            raise explain_shortage(model, may_page=self.can_watch) from error
+            raise self._ran_out(room, self.can_watch) from error
         highest = device.usage().highest_since(before)
         may_choose = model.policy.mode not in (Mode.RESIDENT, Mode.SWAP)
         reserves = model.pool.reserve() * (may_choose and model.policy.vram_budget.is_auto)
@@ -126,7 +132,7 @@ class Call:
                 format_size(most_room(model)),
             )
         pager = calls.pager(model.hold_pages)
-        first = pager.table.history.count
+        first, room = pager.table.history.count, room_now(model.pool)
         try:
             with paging(pager, _PagersRoom(model, not self._divided_room), calls.is_moving_weights):
                 yield
@@ -136,7 +142,7 @@ class Call:
             if isinstance(error, RamFullError):
                 raise explain_full_ram(model, need, pager.swap.ram_limit) from error
             if type(error) is torch.OutOfMemoryError:
-                raise explain_shortage(model, may_page=False) from error
+                raise self._ran_out(room, may_page=False) from error
             raise
         need.measure(pager.unpaged_bytes, self.least_bytes)
         need.is_compiled |= pager.has_met_compiled_code

@@ -23,6 +23,11 @@ def recorded_bytes() -> int:
     return 0 if graph is None else int(graph.physical_bytes)
 
 
+def compiles_allocations(device: Any) -> bool:
+    is_enabled = _optional("comfy.model_prefetch", "malloc_graph_enabled")
+    return is_enabled is not None and bool(is_enabled(device))
+
+
 def drop_recording() -> None:
     """Frees what the allocation compiler keeps from earlier steps."""
     if (clean_up := _optional("comfy.model_prefetch", "cleanup_malloc_graph")) is not None:

@@ -35,7 +35,7 @@ def test_int8_weights_are_merged_although_the_lora_was_to_run_beside_them(cpu):
 def test_a_budget_with_no_room_to_merge_is_refused_with_one_that_gives_stocks_bits(sim, name):
     def run(budget):
         policy = {"mode": "auto", "vram_budget": budget}
-        return sampled(sim, name, policy, ONE_STEP, on_demand=True, after=1.0)
+        return sampled(sim, name, policy, ONE_STEP, on_demand=True, before=1.0)
 
     with pytest.raises(PromptError, match="merge its LoRAs") as refusal:
         run("300 KB")
@@ -44,13 +44,18 @@ def test_a_budget_with_no_room_to_merge_is_refused_with_one_that_gives_stocks_bi
 
 
 def test_running_out_of_memory_names_the_model_that_took_the_room(sim):
-    sim.call("machine", capacity=80 * MB)
-    graph = Graph()
-    first = sample(graph, model_chain(graph, "flux_deep"), **ONE_STEP)
-    least = {"mode": "layer", "vram_budget": "1.2 MB"}
-    model = graph.add("ProbeAfter", value=model_chain(graph, "flux", least), after=first)
-    model = graph.add("ProbeFault", model=model, fault="always_run_out", nonce=next(NONCES))
-    with pytest.raises(PromptError, match=r"MB went to flux_deep\.safetensors") as failure:
+    def run():
+        graph = Graph()
+        first = sample(graph, model_chain(graph, "flux_deep"), **ONE_STEP)
+        model = model_chain(graph, "flux", {"mode": "auto"})
+        model = graph.add("ProbeAfter", value=model, after=first)
+        model = graph.add("ProbeFault", model=model, fault="always_run_out", nonce=next(NONCES))
         sim.digests(graph, sample(graph, model))
+
+    sim.call("machine", capacity=80 * MB)
+    for _ in range(4):  # each leaves more room, until no weight is left to go
+        with pytest.raises(PromptError) as failure:
+            run()
+    assert "MB went to flux_deep.safetensors" in failure.value.message
     assert "Give flux_deep.safetensors a lower budget" in failure.value.message
     assert "activations alone" not in failure.value.message

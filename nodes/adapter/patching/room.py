@@ -24,11 +24,13 @@ from ....backend.paging.swap import DoesNotFitError
 from ....backend.planning.policy import Mode, Policy
 from ....backend.runtime.call import Call
 from ....backend.runtime.dividing import make_room, most_room, pagers_part, room_now
+from ....backend.runtime.model import State
 from ....backend.runtime.needs import Evidence, Need, kind_of
 from ....backend.runtime.scoped import keep_for_steps
 from ....backend.runtime.serving import ManagedModel
 from ....backend.runtime.shortage import explain_full_ram
 from ....backend.runtime.tracing import has_replaced_methods
+from ..dynamic_vram import compiles_allocations, recorded_bytes
 from ..monitoring.showing import refusing_for
 from .activations import STEP, has_fused_attention, hosts_estimate, recording_of
 from .refusals import fits_the_limit, refusing_beyond_budget
@@ -111,6 +113,9 @@ class RoomGuard:
             ):
                 result = function(*args, **kwargs)
                 call.has_result = not isinstance(result, int | float | None)
+                if model.label.kind == "module":  # a ControlNet's outputs are scaled and added up
+                    tensors = filter(torch.is_tensor, tree_leaves(result))
+                    call.bytes_afterwards = sum(tensor.nbytes for tensor in tensors)
                 return result
         except torch.OutOfMemoryError:
             if model.label.kind == "vae":
@@ -124,6 +129,8 @@ class RoomGuard:
         call.may_page = True
         if not model.held_bytes and not fits_the_limit(model):
             raise DoesNotFitError(f"The fewest weights of {model.label.name} do not fit.")
+        if model.state is State.SHRUNK:  # others may have taken the room of its ring since
+            make_room(model, 0)
         model.ensure_loaded()
         kind = self._kind(method, args, kwargs)
         need, call.may_page = model.needs.of(kind), kind not in self._spilling
@@ -176,7 +183,12 @@ class RoomGuard:
         if need.evidence is Evidence.SHORTAGE:
             return estimate, UNLIMITED
         if need.evidence is Evidence.MEASUREMENT:
-            return estimate * (not has_fused_attention()), pool.with_margin(need.nbytes)
+            # The allocation compiler shows what it takes only in a step that is not watched.
+            if method == STEP and compiles_allocations(model.device.target):
+                estimate = recorded + need.nbytes if (recorded := recorded_bytes()) else estimate
+            elif has_fused_attention():
+                estimate = 0
+            return estimate, pool.with_margin(need.nbytes)
         if method != STEP:
             return 0, self._feared_beside_the_estimate(args)
         # Tracing takes about a second, so a model with plenty of room and no limit is spared it.
