@@ -28,7 +28,8 @@ from ..patching.refusals import refuse
 from ..patching.session import open_session
 from .upcoming import Upcoming
 
-_SURE_SHARE = 3 / 4  # of a trace, since a step's text may be shorter than the one that is traced
+_SURE_SHARE = 3 / 4  # of a trace, since a call may take less than its shapes show
+_FEWEST_TOKENS = 8
 _TILE, _TILE_FRAMES = 32, 2  # of a latent, the least that the host falls back to decoding
 _HARMLESS = {"model_sampling", "manual_cast_dtype"}  # object patches that change no step's size
 
@@ -65,7 +66,7 @@ class Foresight:
             demand = _of_weights(patcher)
             if latent is not None and hasattr(patcher.model, STEP):
                 if _is_plain(patcher) and demand.floor.vram + _peak(patcher, latent) > memory.vram:
-                    demand = _of_sampling(patcher, latent)
+                    demand = _of_sampling(patcher, latent, is_least=True)
             elif latent is not None:
                 tile = _first(latent, _TILE_FRAMES)[..., :_TILE, :_TILE]
                 if owner.memory_used_decode(tile.shape, owner.vae_dtype) > memory.vram:
@@ -84,7 +85,7 @@ class Foresight:
         steps, others, beside = [], [], 0
         for patcher, owner, latent in self._uses(pool):
             if latent is not None and hasattr(patcher.model, STEP):
-                steps.append(_of_sampling(patcher, latent, may_batch=True))
+                steps.append(_of_sampling(patcher, latent, is_least=False))
                 continue
             others.append(demand := _of_weights(patcher))
             if latent is not None:  # a clip is decoded a few frames at a time, or else in tiles
@@ -159,29 +160,31 @@ def _of_weights(patcher: Any) -> Demand:
     return Demand(patcher.attachment.label.title, floor)
 
 
-def _step(patcher: Any, latent: torch.Tensor, passes: int = 1) -> Recording | None:
+def _step(
+    patcher: Any, latent: torch.Tensor, tokens: int | None, passes: int = 1
+) -> Recording | None:
     twin, device_type = twin_as_patched(patcher), patcher.load_device.type
-    return recording_before_sampling(twin, latent, None, device_type, passes)
+    return recording_before_sampling(twin, latent, tokens, device_type, passes)
 
 
 def _peak(patcher: Any, latent: torch.Tensor) -> int:
     """A trace takes a second, so its peak is kept for later prompts."""
     need = open_session(patcher, patcher.attachment).model.needs.of(latent.shape)
     if not need.is_traced:
-        recording, need.is_traced = _step(patcher, latent), True
+        recording, need.is_traced = _step(patcher, latent, _FEWEST_TOKENS), True
         need.traced_bytes = recording.peak_bytes if recording else 0
     return need.traced_bytes
 
 
-def _of_sampling(patcher: Any, latent: torch.Tensor, may_batch: bool = False) -> Demand:
-    """The host batches the two passes of a step if its own estimate says that they fit."""
+def _of_sampling(patcher: Any, latent: torch.Tensor, is_least: bool) -> Demand:
+    """Its text is not known yet. The host batches two passes if its own estimate lets it."""
     module, demand = patcher.model, _of_weights(patcher)
     demand.floor = demand.floor._replace(vram=demand.floor.vram + sampler_bytes(module, latent))
-    demand.recording = _step(patcher, latent)
+    demand.recording = _step(patcher, latent, _FEWEST_TOKENS if is_least else None)
     demand.size_at = functools.partial(size_at, module, latent.shape)
     estimate = int(module.memory_required([2 * len(latent), *latent.shape[1:]]))
     if demand.recording is None:
         demand.guess = estimate
-    elif may_batch and estimate < demand.recording.peak_bytes:
-        demand.recording = _step(patcher, latent, passes=2)
+    elif not is_least and estimate < demand.recording.peak_bytes:
+        demand.recording = _step(patcher, latent, None, passes=2)
     return demand

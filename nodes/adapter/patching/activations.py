@@ -167,7 +167,7 @@ def sampler_bytes(model: Any, latent: torch.Tensor) -> int:
 def recording_before_sampling(
     model: Any, latent: torch.Tensor, conditioning: Any, device_type: str, passes: int = 1
 ) -> Recording | None:
-    """The host batches the positive and the negative pass only if they fit together."""
+    """`conditioning` may also be a number of tokens, or None for the usual number."""
     x = _batch_of(model, latent, passes)
     conditions = _if_traceable(model, lambda: _conditions(model, x, conditioning))
     if conditions is None:
@@ -187,13 +187,13 @@ def bytes_before_sampling(
 
 def _conditions(model: Any, x: torch.Tensor, conditioning: Any) -> dict[str, Any]:
     config = model.model_config.unet_config
-    if conditioning:
+    if conditioning and not isinstance(conditioning, int):
         context, extras = conditioning[0]
     else:
         sizes = (
             config.get(key) or getattr(model.diffusion_model, key, None) for key in _CONTEXT_KEYS
         )
-        tokens = _CLIP_TOKENS if "model_channels" in config else _USUAL_TOKENS
+        tokens = conditioning or (_CLIP_TOKENS if "model_channels" in config else _USUAL_TOKENS)
         context = torch.zeros(1, tokens, next(size for size in sizes if size))
         extras = {"pooled_output": torch.zeros(1, config.get("vec_in_dim") or 1280)}
     noise = torch.zeros(()).expand(1, *x.shape[1:])
