@@ -30,7 +30,8 @@ def evictable_bytes(model: ManagedModel) -> int:
         return 0
     running = {model, *calling(model.pool)}
     idle = model.pool.idle(running, ours_only=True)
-    return sum(one.spare_bytes for one in running) + sum(other.evictable_bytes for other in idle)
+    own = sum(one.plan_spare_bytes for one in running)
+    return own + sum(other.evictable_bytes for other in idle)
 
 
 def most_room(model: ManagedModel) -> int:
@@ -44,8 +45,8 @@ def make_room(model: ManagedModel, nbytes: int) -> None:
     with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
         pool.make_room(nbytes + sum(one.unclaimed_bytes for one in running), ours_only=True)
         for one in running:
-            if (own := min(nbytes - room_now(pool), one.spare_bytes)) > 0:
-                one.shrink(own)
+            if (own := min(nbytes - room_now(pool), one.plan_spare_bytes)) > 0:
+                one.cut_plan(own)
 
 
 def pagers_part(pool: Pool, policy: Policy, room: int) -> int:

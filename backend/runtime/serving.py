@@ -91,7 +91,11 @@ class ManagedModel(YieldingModel):
         self.ensure_loaded()
         schedule = self.schedule
         if stopwatch or (schedule.skips_blocks and self._by_block and not schedule.is_compiled):
+            plan = self.plan
             self.replan()
+            if self.plan is not plan:  # the new one may take more of the room
+                make_room()
+                self.ensure_loaded()
         if streamer := self.store.streamer:
             is_timed = schedule.wants_timing(input_size, last_size)
             streamer.begin_call(is_timed and not schedule.is_compiled)

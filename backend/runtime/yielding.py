@@ -45,7 +45,16 @@ class YieldingModel(Model):
     @property
     def spare_bytes(self) -> int:
         """What it could give up and still run."""
+        return max(self.held_bytes + self._merge_bytes - self._running_bytes, 0)
+
+    @property
+    def plan_spare_bytes(self) -> int:
+        """The same, of all that its plan counts on."""
         return max(self.held_bytes + self.unclaimed_bytes - self._running_bytes, 0)
+
+    @property
+    def _merge_bytes(self) -> int:
+        return self.plan.work_bytes if self.plan else 0
 
     @property
     def _running_bytes(self) -> int:
@@ -134,12 +143,16 @@ class YieldingModel(Model):
         if plan is None or self.device.is_cpu or nbytes > self.spare_bytes or not before:
             return self._leave(keep_ram=not self.device.is_cpu)
         try:
-            plan = self._cut_down(plan, before + self.unclaimed_bytes - nbytes, plan.limits.ram)
+            plan = self._cut_down(plan, before + self._merge_bytes - nbytes, plan.limits.ram)
         except BudgetError:  # its weights have outgrown the budget; its next load says so
             return self._leave(keep_ram=True)
         cause = current_cause(Cause(Why.OTHER_WORK))
         self._trim_for(self._because(plan, str(cause)), State.SHRUNK)
         return before - self.held_bytes
+
+    def cut_plan(self, nbytes: int) -> None:
+        """A ring that it has yet to allocate counts as given up too."""
+        self.shrink(min(nbytes - self.unclaimed_bytes + self._merge_bytes, self.spare_bytes))
 
     def _cut_down(self, plan: Plan, device_bytes: int, ram: Limit) -> Plan:
         mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
