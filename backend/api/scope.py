@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..hardware.device import DeviceLike
+from ..internals import APPLY, SCOPES
 from ..manager.events import Why, because
 from ..manager.manager import MANAGER, UNLIMITED, MemoryManager
 from ..manager.pools import Pool
@@ -56,7 +57,7 @@ def _recording(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _replacements() -> list[Replacement]:
     # `cuda`, `xpu` and `to_empty` skip `to`, and go straight to `_apply`.
-    return [(nn.Module, name, _recording) for name in ("__init__", "to", "_apply")]
+    return [(nn.Module, name, _recording) for name in ("__init__", "to", APPLY)]
 
 
 _PATCH: ThreadPatch[Scope] = ThreadPatch(_replacements)
@@ -81,6 +82,7 @@ def automatic_memory_management(
 def _managing(
     memory_required: float | str, device: DeviceLike | None, node_id: str | None
 ) -> Iterator[Scope]:
+    SCOPES.require()
     pool = MANAGER.pool(resolve_device(device))
     with because(Why.SCOPE_BEGAN):
         free_memory(memory_required, pool.device.target)
@@ -121,7 +123,8 @@ def following_modules(pool: Pool, node_id: str | None) -> Iterator[Scope]:
         with _PATCH.active(scope):
             yield scope
     finally:
-        if pool.device.topology is Topology.DISCRETE:  # elsewhere, leaving for RAM frees nothing
+        # On any other kind of device, leaving for RAM frees nothing.
+        if pool.device.topology is Topology.DISCRETE and SCOPES.is_available:
             for root in roots_on(pool, outermost(scope.modules, scope.modules)):
                 _follow(root, pool, node_id)
 

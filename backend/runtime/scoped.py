@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..hardware import ram
 from ..hardware.storages import as_bytes, empty_out, refill
+from ..internals import no_dispatch_modes
 from ..manager.events import Recorder, Why, because
 from ..manager.labels import Label
 from ..manager.manager import MemoryManager
@@ -187,7 +187,7 @@ class ScopedModule:
             return 0
         before = self.device_bytes
         try:
-            with _disable_current_modes():
+            with no_dispatch_modes():
                 self._leave()
         except Exception as error:  # noqa: BLE001 - other people's modules may fail in any way
             name, target = self.label.name, self.device.target
@@ -226,7 +226,7 @@ class ScopedModule:
 
     @never_compiled
     def come_back(self) -> None:
-        with self.lock, _disable_current_modes():
+        with self.lock, no_dispatch_modes():
             if not self._is_away:
                 return
             self.is_in_use = True

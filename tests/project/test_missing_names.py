@@ -32,6 +32,11 @@ def compiled():
     return managed(lambda model: torch.compile(model, backend="eager"))
 
 
+def scope():
+    with memory_mode.automatic_memory_management(0):
+        return True
+
+
 def outcome(use):
     try:
         return use()
@@ -56,10 +61,11 @@ def test_this_torch_has_every_name():
 
 
 def test_the_names_of_other_features_are_logged_once_and_a_model_still_runs():
-    hidden = ["_RestorePython", "_len_torch", "set_eval_frame", "_scaled_mm"]
-    outcomes, log = without("|".join(hidden), "managed")
-    assert outcomes == [True]
-    assert [sum(name in line for line in log) for name in hidden] == [1] * len(log)
+    hidden = ["_len_torch", "_disable_current", "set_eval_frame", "_scaled_mm"]
+    (plain, refusal), log = without("|".join(hidden), "managed", "scope")
+    assert plain is True and "cannot move the modules" in refusal and refusal in log
+    # Paging and scopes share the second.
+    assert [sum(name in line for line in log) for name in hidden] == [1, 2, 1, 1] and len(log) == 5
 
 
 def test_with_none_of_the_names_the_pack_imports_and_refuses_by_name():

@@ -5,7 +5,6 @@ import ast
 from support.hosts import CHECKOUT
 
 DOORS = {"backend/internals.py", "nodes/adapter/private.py"}
-DOORS |= {"backend/runtime/scoped.py", "nodes/adapter/monitoring/pausing.py"}  # yet to move
 # Public in spite of their spelling: the methods of named tuples, and a documented module.
 PUBLIC = {"_replace", "_fields", "_asdict", "_thread"}
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from ....backend.internals import CONDITION_WAITERS
+
 _TIDYING_PATIENCE_SECONDS = 30.0
 
 _moving = threading.RLock()  # taken before the queue's lock, never after it
@@ -36,7 +38,7 @@ def _worker_is_waiting(queue: Any) -> bool:
 
     The host keeps no flag for that, but its condition variable knows who waits on it.
     """
-    return bool(getattr(queue.not_empty, "_waiters", True))
+    return bool(getattr(queue.not_empty, CONDITION_WAITERS, True))
 
 
 @contextmanager
