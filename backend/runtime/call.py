@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ..errors import MemoryModeError
+from ..internals import PAGING
 from ..manager.events import Why, because
 from ..paging.mode import THREAD, paging
 from ..paging.planner import room_to_spare
@@ -56,7 +57,7 @@ class Call:
     @property
     def can_watch(self) -> bool:
         is_free = self.may_page and THREAD.pager is None and not torch.is_grad_enabled()
-        return is_free and self.model.device.has_streams
+        return is_free and self.model.device.has_streams and PAGING.is_available
 
     def watch(self) -> None:
         """A call that is known to page first has the weights cut down to what is worth keeping."""

@@ -15,7 +15,7 @@ from ....backend.weights.formats.safetensors import is_safetensors
 from ....backend.weights.heap import instances_of
 from ..loading.builders import is_another_packs
 from ..loading.deferring import has_module
-from ..patching.attachment import OPENED, source_paths
+from ..patching.attachment import OPENED, attachment_of, source_paths
 from ..patching.describing import mapped_files
 from .adopting import adopted_patchers
 from .upcoming import models_in
@@ -44,7 +44,8 @@ def reload_copies() -> None:
     """Loaders that ran without a RAM budget hold whole models, which under one they would not."""
 
     def holds_a_copy(patcher: Any) -> bool:
-        opened, paths = OPENED.get(patcher.model), source_paths(patcher)
+        attachment, paths = attachment_of(patcher), source_paths(patcher)
+        opened = (attachment and attachment.opened) or OPENED.get(patcher.model)
         could_defer = bool(paths) and all(map(is_safetensors, paths))
         return could_defer and not (opened and opened.is_deferred) and not is_another_packs(patcher)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from ....backend.hardware import ram
+from ....backend.internals import PAGING
 from ....backend.manager.pools import Pool
 from ....backend.paging.mode import paging, set_aside
 from ....backend.paging.pager import FixedRoom, Pager
@@ -25,7 +26,8 @@ def most_merge_bytes(pool: Pool, policy: Policy) -> int | None:
     """Half of what the model can ever have, so that weights and activations keep the rest."""
     total = pool.device.total_bytes()
     limits = (total, pool.limit, policy.vram_budget.resolve(total))
-    return min(filter(None, limits)) // 2 if pool.device.has_streams else None
+    can_page = pool.device.has_streams and PAGING.is_available
+    return min(filter(None, limits)) // 2 if can_page else None
 
 
 def within_room(
