@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 
 import pytest
 
@@ -17,13 +18,11 @@ from support.workflows import (
     inputs,
     model_chain,
     sample,
-    sampled,
     scenario,
 )
 
 MODELS = ("flux", "flux_fp8", "wan")
 STRENGTHS = (None, 0.5, 1.0)
-ONE_CALL = {"steps": 1, "cfg": 1.0}
 ROOMY = 1 << 30
 BUDGETS_KB = (12_500, 16_000), (12_500, 16_000), (12_000, 24_000)
 ROUNDING = 96 * KB  # the host counts its own weights without the allocator's rounding
@@ -149,8 +148,9 @@ class HostUse(Walk):
             assert is_named or total["peak_ram_bytes"] <= total["ram_bytes"]
         budgets = [(branch["policy"] or {}).get("vram_budget", "auto") for branch in branches]
         if "auto" not in budgets:
-            allowed = sum(map(kilobytes, budgets)) + self.activations[branches[0]["name"]]
-            assert all(c["peak"] <= b["used"] + allowed for c, b in zip(cards, before, strict=True))
+            activations = max(self.activations[b["name"], b["cards"] == "split"] for b in branches)
+            for card, was in zip(cards, before, strict=True):
+                assert card["peak"] <= was["used"] + sum(map(kilobytes, budgets)) + activations
 
     def queue_through(self, fault, message):
         """A prompt either gives the right output or fails with `message`; the next one works."""
@@ -272,13 +272,13 @@ class HostUse(Walk):
 
 def test_random_use(request, sim):
     calls, activations = {}, {}
-    for name in MODELS:
-        graph = Graph()
-        sim.digests(graph, sampling(graph, name, counts=True, before=STRENGTHS[-1]))
-        calls[name] = sim.call("seen")["sim:0"]
-        loaded = sim.call("machine", capacity=ROOMY)["used"]
-        sampled(sim, name, sampler=ONE_CALL | {"steps": 2}, before=STRENGTHS[-1])
-        activations[name] = sim.call("machine")["peak"] - loaded  # as stock needs, all loaded
+    for name, cards in itertools.product(MODELS, ("main", "split")):
+        for _ in range(2):  # the second run finds all loaded
+            sim.call("machine", capacity=ROOMY, second_capacity=ROOMY)
+            graph, loaded = Graph(), sim.call("machine")["used"]
+            sim.digests(graph, sampling(graph, name, cards, counts=True, before=STRENGTHS[-1]))
+            calls[name] = sim.call("seen")["sim:0"]
+        activations[name, cards == "split"] = sim.call("machine")["peak"] - loaded
     print(activations)
 
     @contextlib.contextmanager
