@@ -93,6 +93,8 @@ class Enforcer(Listener):
             MANAGER.host.drop_buffers()
         MANAGER.budget = account.budget
         self._prompt.callback(setattr, MANAGER, "budget", None)
+        # The account outlives the prompt, and its foresight would keep the host's cache alive.
+        self._prompt.callback(setattr, account.budget, "foresee", account.budget.foresee)
         account.start()
         self._ram_limit = account.budget.ram_limit
         if self._ram_limit and self._ram_limit != last_limit and MANAGER.ram.free_bytes() < 0:

@@ -22,6 +22,7 @@ def two(request, sim):
     yield server
     server.unload()
     assert [card["used"] for card in server.call("cards")] == [0, 0]
+    assert server.stats()["models"] == []
     assert server.call("machine", second_capacity=0)["races"] == []
 
 
