@@ -84,6 +84,10 @@ class HostUse(Walk):
     def queue(self, *branches, fault=None):
         """Samples the branches in turn. Branches of one loader share its module."""
         self.say(*branches, fault or "", self.budget)
+        if any(branch["cards"] == "split" for branch in branches):
+            # Split patchers die in cycles, and leave entries on which the host's own node crashes.
+            if self.server.call("dead_entries"):
+                self.server.unload()
         graph, latents = budgeted(*self.budget) if self.budget else Graph(), []
         for branch in branches:
             earlier = latents[-1] if latents else None
@@ -273,6 +277,7 @@ class HostUse(Walk):
 def test_random_use(request, sim):
     calls, activations = {}, {}
     for name, cards in itertools.product(MODELS, ("main", "split")):
+        sim.unload()
         for _ in range(2):  # the second run finds all loaded
             sim.call("machine", capacity=ROOMY, second_capacity=ROOMY)
             graph, loaded = Graph(), sim.call("machine")["used"]

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+import comfy.model_management
 import torch
 from aiohttp import web
 from server import PromptServer
@@ -59,6 +60,11 @@ class ProbeOnCard(Node):
 @PromptServer.instance.routes.post("/probe/seen")
 async def take_seen(request):
     return web.json_response({device: seen.pop(device) for device in list(seen)})
+
+
+@PromptServer.instance.routes.post("/probe/dead_entries")
+async def dead_entries(request):
+    return web.json_response([None] * comfy.model_management.loaded_models().count(None))
 
 
 @PromptServer.instance.routes.post("/probe/cards")
