@@ -29,7 +29,7 @@ from ....backend.runtime.needs import Evidence, Needs, kind_of
 from ....backend.runtime.serving import ManagedModel
 from ..monitoring.prompts import node_of
 from ..patching.refusals import refusing_beyond_budget
-from ..patching.while_paging import pageable_host
+from ..patching.while_paging import pageable_host, turn_to_watch
 from .upcoming import models_in
 from .wrapping import wrapped
 
@@ -72,7 +72,8 @@ class Bounding:
             pool = account.pool_of(getattr(owner, "device", None) or tensors[0].device)
             if pool is None or pool.limit is None:
                 return work()
-            return self._run(account, pool, title, kind, UNLIMITED, work)
+            with turn_to_watch():
+                return self._run(account, pool, title, kind, UNLIMITED, work)
 
         with contextlib.ExitStack() as stack:
             enter, function = stack.enter_context, vars(node_class).get(method)

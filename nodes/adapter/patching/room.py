@@ -34,7 +34,7 @@ from ..dynamic_vram import compiles_allocations, recorded_bytes
 from ..monitoring.showing import refusing_for
 from .activations import STEP, has_fused_attention, hosts_estimate, recording_of
 from .refusals import fits_the_limit, refusing_beyond_budget
-from .while_paging import pageable_host
+from .while_paging import pageable_host, turn_to_watch
 
 _ESTIMATES_ERROR = 4  # the host's estimate is trusted to within this factor
 _TRACES_ERROR = 2  # and a trace to within this one
@@ -106,11 +106,14 @@ class RoomGuard:
         call, decide = Call(model), functools.partial(self._decide, method, args, kwargs)
         try:
             with (
+                turn_to_watch() as turn,
                 refusing_for(model.label),
                 refusing_beyond_budget(call, method, args, kwargs),
                 call.running(args, decide),
                 pageable_host() if THREAD.pager else contextlib.nullcontext(),
             ):
+                if not call.is_watched:
+                    turn.close()
                 result = function(*args, **kwargs)
                 call.has_result = not isinstance(result, int | float | None)
                 if model.label.kind == "module":  # a ControlNet's outputs are scaled and added up

@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from comfy_execution.utils import get_executing_context
 
 from ..budget.wrapping import wrapped
 from ..dynamic_vram import drop_recording
+
+_watching = threading.RLock()
 
 
 def _int8_linear_as_operator(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -21,6 +25,18 @@ def _int8_linear_as_operator(function: Callable[..., Any], *args: Any, **kwargs:
     dtype = call.arguments.pop("out_dtype") or torch.bfloat16
     code = sys.modules["comfy_kitchen"].DTYPE_TO_CODE[dtype]
     return torch.ops.comfy_kitchen.int8_linear(**call.arguments, output_dtype_code=code)
+
+
+def turn_to_watch() -> contextlib.ExitStack:
+    """MultiGPU CFG Split calls models on several threads at once, but only one may be watched.
+
+    A dispatch mode changes settings of the whole process, which overlapping ones would leave wrong.
+    The prompt's thread takes no turn, since it waits for the others.
+    """
+    turn = contextlib.ExitStack()
+    if get_executing_context() is None:
+        turn.enter_context(_watching)
+    return turn
 
 
 @contextlib.contextmanager

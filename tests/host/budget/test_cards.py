@@ -1,10 +1,11 @@
 """Each card on which a workflow runs a model has a budget of its own, and no other is touched."""
 
 import functools
+import itertools
 
 import pytest
 
-from memory_mode.backend.planning.sizes import GB, MB
+from memory_mode.backend.planning.sizes import GB, KB, MB
 from support.budgets import account, run, shown
 from support.fixtures import thorough
 from support.server import PromptError, output, side_models
@@ -166,6 +167,23 @@ def test_a_step_that_is_split_over_threads_stays_inside_on_each_card(two, sim):
         assert account(two)["beyond"] == account(two)["left_to_host"] == []
     assert run(two, build) == want or two is not sim
     two.call("seen")
+
+
+def test_split_steps_that_are_paged_take_turns(two):
+    """Two that overlap would each put back the other's setting of the compiler, for good."""
+
+    def build(graph):
+        model = split(graph, unet(graph, "flux"))
+        model = graph.add("ProbeTurns", model=model, nonce=next(NONCES))
+        return [sample(graph, model, steps=1, shape="1 16 32 32")]
+
+    got, peaks = measured(two, build, "2500 KB")
+    order = two.call("seen")["watched"]
+    assert sorted(card for card, _ in itertools.groupby(order)) == [0, 1]
+    # The second card's result, one latent, arrives on the first whenever it is ready.
+    assert peaks[0] <= (2500 + 64) * KB and peaks[1] <= 2500 * KB
+    assert sum(bool(model["paged_bytes"]) for model in two.stats()["models"]) == 2
+    assert "can change the output's last bits" in shown(two)["text"] or got == run(two, build)
 
 
 @pytest.mark.thorough

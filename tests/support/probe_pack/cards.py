@@ -47,6 +47,23 @@ class ProbeCountingPatches(Node):
         return (model,)
 
 
+class ProbeTurns(Node):
+    """Notes in which order the cards' attention runs under a dispatch mode."""
+
+    RETURN_TYPES = ("MODEL",)
+    inputs = {"model": ("MODEL",)}  # noqa: RUF012
+
+    def run(self, model, nonce):
+        def attention(original, q, *args, **kwargs):
+            if torch._C._len_torch_dispatch_stack():
+                seen["watched"].append(q.device.index)
+            return original(q, *args, **kwargs)
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = attention
+        return (model,)
+
+
 class ProbeOnCard(Node):
     """Runs a module of 4 MB on that card, as a pack with a choice of device does."""
 
@@ -72,4 +89,4 @@ async def cards(request):
     return web.json_response([dataclasses.asdict(card) for card in install().cards])
 
 
-NODES = {node.__name__: node for node in (ProbeCountingPatches, ProbeOnCard)}
+NODES = {node.__name__: node for node in (ProbeCountingPatches, ProbeTurns, ProbeOnCard)}
