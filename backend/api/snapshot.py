@@ -12,7 +12,6 @@ from ..hardware import ram
 from ..hardware.device import Device, default_device
 from ..hardware.pinning import pinned_bytes
 from ..manager.manager import MANAGER, MemoryManager
-from ..monitor.budget import BudgetAccount
 from ..transfer.cleanup import finish_cleanup
 
 T = TypeVar("T")
@@ -88,7 +87,7 @@ def snapshot(
         "devices": devices,
         "ram": ram_entry(manager),
         "models": [holder.stats() for holder in holders],
-        "budget": BudgetAccount.latest and BudgetAccount.latest.entry(),
+        "budget": manager.budget_entry(),
     }
 
 

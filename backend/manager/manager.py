@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
@@ -31,6 +31,7 @@ class MemoryManager:
         self.host = Host()
         self.reserved_device_bytes = 0  # the user's: what `auto` budgets leave for other programs
         self.budget: PromptBudget | None = None  # while a prompt runs under one
+        self.budget_entry: Callable[[], object] = lambda: None  # for the stats; it outlasts that
         self.ram = RamPool(self)
         self._lock = threading.RLock()
         self._clients: list[weakref.ref[Client]] = []

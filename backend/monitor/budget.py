@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -56,8 +56,6 @@ class BudgetAccount:
     A card is opened when the prompt first has a model for it. Until then it is not even asked what
     is free, since that would make a context of some 400 MB on it.
     """
-
-    latest: ClassVar[BudgetAccount | None] = None  # of the running or the last prompt
 
     def __init__(
         self, manager: MemoryManager, in_nodes: Sequence[Wish], panel: Callable[[], Settings]

@@ -68,7 +68,7 @@ class Enforcer(Listener):
 
     def prompt_started(self, graph: Any) -> None:
         self._graph, self._is_due, self._has_worked = graph, True, False
-        BudgetAccount.latest = None
+        MANAGER.budget_entry = lambda: None
         reload_changed_files()
         with suppress(MemoryModeError):
             self._begin()
@@ -101,7 +101,7 @@ class Enforcer(Listener):
             with because(Why.BUDGET_CHANGED):
                 reload_copies()
         account.measure_ram()
-        self._account = BudgetAccount.latest = account
+        self._account, MANAGER.budget_entry = account, account.entry
         needs = Upcoming(graph, builds_models_first=account.has_figures or account.ram is not None)
         sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
         self._prompt.callback(sharing.stop_reading)
