@@ -40,7 +40,7 @@ def _raised(pace: Pace, name: str, limit: Limit) -> Iterator[Suggestion]:
     elif total := _total(use, name):
         most = limit.free + _free_beyond_total(use, name)
         for nbytes, gain in _enough(pace, name, most, lambda n: Limit(None, n)):
-            yield Suggestion(_set_total(name, total, total.nbytes + nbytes - limit.free), gain)
+            yield Suggestion(_set_total(use, total, total.nbytes + nbytes - limit.free), gain)
 
 
 def _enough(
@@ -77,7 +77,7 @@ def without_paging(use: ModelUse) -> Iterator[Suggestion]:
         return
     needed = use.pool.headroom(use.decision.unpaged_bytes)
     if total.nbytes < needed <= total.nbytes + _free_beyond_total(use, VRAM):
-        deed = f"{_set_total(VRAM, total, needed)} The activations of {use.label.title} then fit."
+        deed = f"{_set_total(use, total, needed)} The activations of {use.label.title} then fit."
         yield Suggestion(deed, use.paged_wait_seconds)
 
 
@@ -95,8 +95,11 @@ def _free_beyond_total(use: ModelUse, name: str) -> int:
     return max(beyond - use.pool.manager.reserved_device_bytes, 0)
 
 
-def _set_total(name: str, total: Total, nbytes: int) -> str:
+def _set_total(use: ModelUse, total: Total, nbytes: int) -> str:
+    budget, name = use.pool.manager.budget, total.wish.name
+    assert budget is not None
+    text = budget.retyped(total, nbytes)
     if total.node_id is not None:
-        return f"Set {name} to {at_least(nbytes)} on the Memory Budget node."
+        return f"Set {name} to {text} on the Memory Budget node."
     label = "VRAM budget" if name == VRAM else "RAM budget"
-    return f"Set the {label} to {at_least(nbytes)} in the Memory panel."
+    return f"Set the {label} to {text} in the Memory panel."
