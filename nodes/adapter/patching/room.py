@@ -183,15 +183,15 @@ class RoomGuard:
         """The host's estimate if that still counts, and the room in which the call clearly fits."""
         model, pool = self._model, self._model.pool
         estimate = hosts_estimate(model.module, *args, **kwargs) if method == STEP else 0
+        # Split attention takes what it finds, and the allocation compiler is off while we watch.
+        is_unseen = not has_fused_attention()
+        if method == STEP and compiles_allocations(model.device.target):
+            is_unseen, recorded = True, recorded_bytes()
+            estimate = recorded + pool.with_margin(need.nbytes) if recorded else estimate
         if need.evidence is Evidence.SHORTAGE:
             return estimate, UNLIMITED
         if need.evidence is Evidence.MEASUREMENT:
-            # The allocation compiler shows what it takes only in a step that is not watched.
-            if method == STEP and compiles_allocations(model.device.target):
-                estimate = recorded + need.nbytes if (recorded := recorded_bytes()) else estimate
-            elif has_fused_attention():
-                estimate = 0
-            return estimate, pool.with_margin(need.nbytes)
+            return estimate * is_unseen, pool.with_margin(need.nbytes)
         if method != STEP:
             return 0, self._feared_beside_the_estimate(args)
         # Tracing takes about a second, so a model with plenty of room and no limit is spared it.
@@ -204,8 +204,7 @@ class RoomGuard:
                 need.evidence = Evidence.TRACE
         if need.evidence is Evidence.NONE:
             return estimate, _ESTIMATES_ERROR * estimate
-        is_whole_story = has_fused_attention() and not is_foreign
-        return estimate * (not is_whole_story), _TRACES_ERROR * need.nbytes
+        return estimate * (is_unseen or is_foreign), _TRACES_ERROR * need.nbytes
 
     def _feared_beside_the_estimate(self, args: Any) -> int:
         """The host's estimate is for one item of a batch, and for a text it is a constant."""
