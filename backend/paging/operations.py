@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -216,8 +217,19 @@ def describe(traits: Traits, args: Any, kwargs: Any, device: torch.device) -> Op
         query, mask = named["query"].geometry, named["attn_mask"]
         work += aligned(query.nbytes // query.dtype.itemsize // max(query.shape[-1], 1) * 4)
         work += aligned(mask.geometry._replace(dtype=query.dtype).nbytes) if mask else 0
+    if traits.name in CONVOLUTIONS and traits.device_type == "cuda" and outputs:
+        work += _convolution_bytes(named, operands[0].geometry, operands[1].geometry, outputs[0])
     sizes = [aligned(output.nbytes) for output in outputs] if target == device else []
     return Operation(traits, named, operands, outputs, sizes, work, bound)
+
+
+def _convolution_bytes(named: Mapping[str, Any], x: Geometry, weight: Geometry, y: Geometry) -> int:
+    """cuDNN may copy all three with their channels last. Torch's own kernels unfold one item."""
+    if torch.backends.cudnn.enabled:
+        return sum(aligned(one.nbytes) for one in (x, weight, y))
+    places = math.prod((x if named.get("transposed") else y).shape[2:])
+    is_direct = weight.shape[1] == 1 or (math.prod(weight.shape[2:]) == 1 and len(x.shape) == 4)
+    return 0 if is_direct else aligned(math.prod(weight.shape[1:]) * places * x.dtype.itemsize)
 
 
 def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometry], int, set[int]]:

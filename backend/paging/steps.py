@@ -53,7 +53,7 @@ class Catalogue:
 
     def cut(self, operation: Operation, pages: Pages, room: int) -> Cut | None:
         """None if no pieces of it fit, or only tiny ones."""
-        if whole_bytes(operation, pages) > self._most_excess * max(room, 1):
+        if whole_bytes(operation, pages) - operation.work_bytes > self._most_excess * max(room, 1):
             return None
         staying = distinct([pages[number] for number in operation.bound])
         room = max(room - sum(aligned(page.nbytes) for page in staying), 0)

@@ -105,6 +105,7 @@ class Bounding:
         model = ManagedModel(module, pool, Label(title), Rules())
 
         def decide(call: Call) -> None:
+            model.ensure_loaded()
             call.need, call.may_page = self._needs.of(kind), True
             wanted = pool.with_margin(call.need.nbytes)
             # An adapter does nothing outside its range of steps.
