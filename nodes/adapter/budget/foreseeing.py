@@ -59,25 +59,20 @@ class Foresight:
     def __init__(self, graph: Any, needs: Upcoming) -> None:
         self._graph, self._needs = graph, needs
 
-    def check(self, pool: Pool) -> None:
-        """It refuses only what surely cannot run."""
+    def check(self, pool: Pool, node_id: str | None = None) -> None:
+        """Of one node, or of all. It refuses only what surely cannot run, or would crawl."""
         memory = allowed_memory(pool)
-        for patcher, owner, latent in self._uses(pool):
+        for patcher, owner, latent in self._uses(pool, node_id):
             demand = _of_weights(patcher)
+            room = memory.vram - demand.floor.vram
             if latent is not None and hasattr(patcher.model, STEP):
-                if _is_plain(patcher) and demand.floor.vram + _peak(patcher, latent) > memory.vram:
+                if _is_plain(patcher) and _peak(patcher, latent) > room:
                     demand = _of_sampling(patcher, latent, is_least=True)
-            elif latent is not None:
-                tile = _first(latent, _TILE_FRAMES)[..., :_TILE, :_TILE]
-                if owner.memory_used_decode(tile.shape, owner.vae_dtype) > memory.vram:
-                    demand.recording = recording_before_decoding(
-                        owner, tile, pool.device.target.type
-                    )
+            elif latent is not None and _pages_in_tiles(owner, latent, room):
+                demand.recording = _decoding(owner, _first(latent, _TILE_FRAMES + 1))
             if name := demand.shortage(memory, _SURE_SHARE):
-                traced = demand.recording.peak_bytes if demand.recording else 0
-                if pool.limit is not None or not pool.device.can_allocate(
-                    demand.floor.vram + traced
-                ):
+                whole = demand.floor.vram + (demand.recording.peak_bytes if demand.recording else 0)
+                if pool.limit is not None or not pool.device.can_allocate(whole):
                     refuse(pool, refusal(pool, demand, name, at_least=0))
 
     def demands(self, pool: Pool) -> list[Demand]:
@@ -89,8 +84,7 @@ class Foresight:
                 continue
             others.append(demand := _of_weights(patcher))
             if latent is not None:  # a clip is decoded a few frames at a time, or else in tiles
-                part = _first(latent, _TILE_FRAMES + 1)
-                demand.recording = recording_before_decoding(owner, part, pool.device.target.type)
+                demand.recording = _decoding(owner, _first(latent, _TILE_FRAMES + 1))
             if demand.recording is None and not hasattr(patcher.model, STEP):
                 demand.guess = guess_from_weights(patcher.model)
             if hasattr(owner, "get_control"):
@@ -100,19 +94,20 @@ class Foresight:
             step.floor = step.floor._replace(vram=step.floor.vram + beside + outputs)
         return [*steps, *others]
 
-    def _uses(self, pool: Pool) -> list[tuple[Any, Any, torch.Tensor | None]]:
-        """Each model, its holder, and each latent that it is known to sample or to decode."""
+    def _uses(
+        self, pool: Pool, only: str | None = None
+    ) -> list[tuple[Any, Any, torch.Tensor | None]]:
+        """Each model, its holder, and each latent that it is known to sample or to decode whole."""
         latents: dict[str, Mapping[str, Any] | None] = {}
-        uses = {}
-        for node_id in self._needs.pending():
+        uses, target = {}, pool.device.target
+        for node_id in [only] if only else self._needs.pending():
             # A guider that has yet to be made already shows its model.
             holders = [node_id, *(source for _, source in self._sources(node_id, "GUIDER"))]
+            is_tiled = "tile_size" in self._graph.get_node(node_id)["inputs"]
             for patcher, owner in (use for key in holders for use in self._needs.of_node(key)):
-                if (
-                    isinstance(patcher, ManagedPatcher)
-                    and patcher.load_device == pool.device.target
-                ):
-                    latent = _as_given_to(patcher, owner, self._latent_of(node_id, latents))
+                if isinstance(patcher, ManagedPatcher) and patcher.load_device == target:
+                    given = None if is_tiled else self._latent_of(node_id, latents)
+                    latent = _as_given_to(patcher, owner, given)
                     shape = None if latent is None else latent.shape
                     uses[id(patcher.model), patcher.patches_uuid, shape] = patcher, owner, latent
         return list(uses.values())
@@ -151,6 +146,19 @@ def _as_given_to(patcher: Any, owner: Any, latent: Mapping[str, Any] | None) -> 
     samples = _rescaled(latent, owner.spacial_compression_decode())
     frames = [1] * (owner.latent_dim + 2 - samples.dim())
     return samples.new_empty(len(samples), owner.latent_channels, *frames, *samples.shape[2:])
+
+
+def _decoding(vae: Any, latent: torch.Tensor) -> Recording | None:
+    return recording_before_decoding(vae, latent, vae.patcher.load_device.type)
+
+
+def _pages_in_tiles(vae: Any, latent: torch.Tensor, room: int) -> bool:
+    """Tiles are then no way out: each of hundreds would run in pieces."""
+    tile = _first(latent, _TILE_FRAMES)[..., :_TILE, :_TILE]
+    recording = (
+        _decoding(vae, tile) if vae.memory_used_decode(tile.shape, vae.vae_dtype) > room else None
+    )
+    return recording is not None and recording.peak_bytes * _SURE_SHARE > room
 
 
 def _of_weights(patcher: Any) -> Demand:

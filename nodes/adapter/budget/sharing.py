@@ -55,7 +55,7 @@ class Sharing:
     """Stands around the host's loading of models, for one prompt."""
 
     def __init__(self, account: BudgetAccount, needs: Upcoming, foresight: Foresight) -> None:
-        self._foresight: Foresight | None = foresight  # until it has checked the prompt
+        self._foresight, self._has_foreseen = foresight, False
         account.budget.foresee = foresight.demands
         self._account, self._budget, self._needs = account, account.budget, needs
         self.node_id: str | None = None
@@ -176,10 +176,7 @@ class Sharing:
             if model is not None:
                 self._pass_on_needs(patcher, model)
                 self._check_ram(patcher, model)
-                if model.device.has_streams and (foresight := self._foresight):
-                    self._foresight = None
-                    for card in dict.fromkeys([model.device, *self._budget.cards]):
-                        foresight.check(MANAGER.pool(card))
+                self._foresee(model)
                 offered = self._share(patcher, offered)
             elif offered and _has_weights(patcher) and must_load_whole(patcher):
                 inference = comfy.model_management.minimum_inference_memory()
@@ -195,6 +192,15 @@ class Sharing:
         if model is not None and not self._waiting:
             self._read_ahead(model)
         return result
+
+    def _foresee(self, model: ManagedModel) -> None:
+        """The whole prompt at its first load. A VAE's latent may be known only in its own node."""
+        if model.device.has_streams and not self._has_foreseen:
+            self._has_foreseen = True
+            for card in dict.fromkeys([model.device, *self._budget.cards]):
+                self._foresight.check(model.manager.pool(card))
+        elif model.device.has_streams and model.label.kind == "vae" and self.node_id:
+            self._foresight.check(model.pool, self.node_id)
 
     def _pass_on_needs(self, patcher: Any, model: ManagedModel) -> None:
         """A second expert starts from what the first one's steps needed, and not from a guess."""
