@@ -51,6 +51,7 @@ class PagingForecast(NamedTuple):
     ram_bytes: int  # the most that waits in RAM at once
     split: dict[str, bool]  # the operations that run in pieces, and whether exactly
     too_large: list[str]  # those that neither fit nor can be split
+    pieces: float  # for each operation, on average
 
 
 class Recording(DispatchMode):  # type: ignore[misc]
@@ -116,6 +117,7 @@ class Recording(DispatchMode):  # type: ignore[misc]
         steps: list[Step] = []
         split: dict[str, bool] = {}
         too_large: dict[str, None] = {}
+        pieces = 0
         for number, ran in enumerate(self._ran):
             operation, name, cut = ran.operation, ran.operation.traits.name, None
             pages = [one if one and is_large(one.nbytes) else None for one in ran.operands]
@@ -126,5 +128,5 @@ class Recording(DispatchMode):  # type: ignore[misc]
                 elif cut.is_worth_naming:
                     split[name] = split.get(name, True) and cut.is_exact
             steps.append(step_of(operation, cut, pages, number, is_large))
-            steps[-1].freed = ran.freed
-        return PagingForecast(*traffic(steps, room), split, list(too_large))
+            steps[-1].freed, pieces = ran.freed, pieces + (cut.count if cut else 1)
+        return PagingForecast(*traffic(steps, room), split, list(too_large), pieces / max(len(steps), 1))

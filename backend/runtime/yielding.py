@@ -142,17 +142,24 @@ class YieldingModel(Model):
         before, plan = self.held_bytes, self.plan
         if plan is None or self.device.is_cpu or nbytes > self.spare_bytes or not before:
             return self._leave(keep_ram=not self.device.is_cpu)
-        try:
-            plan = self._cut_down(plan, before + self._merge_bytes - nbytes, plan.limits.ram)
-        except BudgetError:  # its weights have outgrown the budget; its next load says so
-            return self._leave(keep_ram=True)
-        cause = current_cause(Cause(Why.OTHER_WORK))
-        self._trim_for(self._because(plan, str(cause)), State.SHRUNK)
+        self._shrink_to(plan, before + self._merge_bytes - nbytes)
         return before - self.held_bytes
 
+    @locked
     def cut_plan(self, nbytes: int) -> None:
-        """A ring that it has yet to allocate counts as given up too."""
-        self.shrink(min(nbytes - self.unclaimed_bytes + self._merge_bytes, self.spare_bytes))
+        """During its own call. A ring that it has yet to allocate counts as given up too."""
+        self.refresh()
+        if self.plan is not None:
+            self._shrink_to(self.plan, self.held_bytes + self.unclaimed_bytes - nbytes)
+
+    def _shrink_to(self, plan: Plan, device_bytes: int) -> None:
+        try:
+            plan = self._cut_down(plan, device_bytes, plan.limits.ram)
+        except BudgetError:  # its weights have outgrown the budget; its next load says so
+            self._leave(keep_ram=True)
+        else:
+            cause = current_cause(Cause(Why.OTHER_WORK))
+            self._trim_for(self._because(plan, str(cause)), State.SHRUNK)
 
     def _cut_down(self, plan: Plan, device_bytes: int, ram: Limit) -> Plan:
         mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM

@@ -18,6 +18,7 @@ from ....backend.runtime.dividing import ram_for
 RESERVE_SHARE = 16  # of a typed budget, left free for what the allocator's pool rounds up
 _UNSEEN = 1.5  # a real call also has small tensors and temporaries, which its trace leaves out
 _HALVINGS = 7
+_CRAWLING, _PRACTICAL = 32, 8  # pieces for each operation, on average
 
 
 class Memory(NamedTuple):
@@ -45,7 +46,7 @@ class Demand:
         if self.recording is None or self.recording.peak_bytes * share <= room:
             return None
         paged = self.recording.forecast(max(int(room / share), 1))
-        if paged.too_large:
+        if paged.too_large or paged.pieces > _CRAWLING:
             return VRAM
         return RAM if paged.ram_bytes * share > memory.ram - self.floor.ram else None
 
@@ -54,7 +55,8 @@ class Demand:
 
         def suits(paged: PagingForecast) -> bool:
             has_ram = paged.ram_bytes * _UNSEEN <= max(ram_bytes - self.floor.ram, 0)
-            return has_ram and not paged.too_large and all(paged.split.values())
+            is_practical = not paged.too_large and paged.pieces <= _PRACTICAL
+            return has_ram and is_practical and all(paged.split.values())
 
         traced = self.recording.least_room(suits) * _UNSEEN if self.recording else 0
         needed = self.floor.vram + max(int(traced), self.guess)

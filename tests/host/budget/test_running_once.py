@@ -23,7 +23,7 @@ def holds(sim, build, share, **machine):
     want, peak = measured(sim, build, **machine)
     budget = int(peak * share)
     got, peak = measured(sim, build, f"{budget} B", **machine)
-    assert peak <= budget and account(sim)["beyond"] == []
+    assert peak <= budget and account(sim)["beyond"] == [], sim.log()[-2000:]
     return got == want
 
 
