@@ -129,4 +129,6 @@ class Recording(DispatchMode):  # type: ignore[misc]
                     split[name] = split.get(name, True) and cut.is_exact
             steps.append(step_of(operation, cut, pages, number, is_large))
             steps[-1].freed, pieces = ran.freed, pieces + (cut.count if cut else 1)
-        return PagingForecast(*traffic(steps, room), split, list(too_large), pieces / max(len(steps), 1))
+        return PagingForecast(
+            *traffic(steps, room), split, list(too_large), pieces / max(len(steps), 1)
+        )
