@@ -119,7 +119,7 @@ class Call:
         if device.has_streams and (taken := highest - besides - weights) > max(room - reserves, 0):
             # Windows lets an allocation spill into RAM instead of failing, and a budget is no wall.
             device.empty_cache()
-            self.need.exceed(taken)
+            self.need.measure(taken)
             make_room(model, model.pool.headroom(taken) + reserves)
 
     @contextlib.contextmanager
@@ -134,8 +134,9 @@ class Call:
             )
         pager = calls.pager(model.hold_pages)
         first, room = pager.table.history.count, room_now(model.pool)
+        before, shared = model.device.usage(), _PagersRoom(model, need, not self._divided_room)
         try:
-            with paging(pager, _PagersRoom(model, not self._divided_room), calls.is_moving_weights):
+            with paging(pager, shared, calls.is_moving_weights):
                 yield
         except BaseException as error:
             if pager.unpaged_bytes > need.nbytes:
@@ -145,7 +146,9 @@ class Call:
             if type(error) is torch.OutOfMemoryError:
                 raise self._ran_out(room, may_page=False) from error
             raise
-        need.measure(pager.unpaged_bytes, self.least_bytes)
+        if (limit := model.pool.limit) and before.reserved <= limit:
+            need.unseen_bytes += max(model.device.usage().highest_since(before) - limit, 0)
+        need.measure(pager.unpaged_bytes + need.unseen_bytes, self.least_bytes)
         need.is_compiled |= pager.has_met_compiled_code
         notes = [_UNCOMPILED] * need.is_compiled + [
             f"{name} did not fit, so the model's own fallback ran, which can change the output"
@@ -165,8 +168,8 @@ class Call:
 class _PagersRoom:
     """What a watched call's pager may have, on the device and in RAM, and how it gets more."""
 
-    def __init__(self, model: ManagedModel, can_grow: bool) -> None:
-        self._model, self.can_grow = model, can_grow
+    def __init__(self, model: ManagedModel, need: Need, can_grow: bool) -> None:
+        self._model, self._unseen_bytes, self.can_grow = model, need.unseen_bytes, can_grow
         self.is_strict = model.pool.outside_bytes() > 0
         # A decoded clip may be larger than the room, and its caller moves it to RAM next.
         self.may_leave_in_ram = model.label.kind == "vae"
@@ -175,9 +178,10 @@ class _PagersRoom:
         model, pool = self._model, self._model.pool
         if wanted_bytes and self.can_grow:
             wanted = pool.headroom(wanted_bytes + wanted_bytes // _AHEAD) + pool.reserve()
-            make_room(model, wanted - held_bytes)
+            make_room(model, wanted + self._unseen_bytes - held_bytes)
             self.can_grow = evictable_bytes(model) > 0
         room = room_now(pool) + held_bytes
+        room -= min(self._unseen_bytes, room // 2)
         budget = max(pagers_part(pool, model.policy, room), 1)
         return budget, max(room - pool.reserve() - budget, 0) * 7 // 8
 

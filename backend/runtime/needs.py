@@ -23,10 +23,10 @@ class Evidence(Enum):
     """A run on shapes, which misses what patches and custom kernels allocate."""
 
     MEASUREMENT = auto()
-    """A watched call."""
+    """A watched call, or torch's counters after one that went beyond its room."""
 
     SHORTAGE = auto()
-    """A call that took more than it was left, so the figure is only a lower bound."""
+    """A call that failed for lack of memory, so the figure is only a guess."""
 
 
 @dataclass
@@ -37,12 +37,15 @@ class Need:
     evidence: Evidence = Evidence.NONE
     is_traced: bool = False  # that has been tried
     traced_bytes: int = 0
+    unseen_bytes: int = 0  # of kernels' workspace, by which a watched call passed the budget
     is_compiled: bool = False  # a watched call met compiled code
     spare_bytes: int = 0  # when it pages: what saves more transfers if it holds weights,
     spare_of: int = 0  # out of this room
 
     def measure(self, nbytes: int, at_least: int = 0) -> None:
-        earlier = self.nbytes if self.evidence is Evidence.MEASUREMENT else 0
+        """Far below a shortage, it shows that the shortage had a cause which has passed."""
+        is_near = self.evidence is Evidence.SHORTAGE and 2 * nbytes > self.nbytes
+        earlier = self.nbytes if is_near or self.evidence is Evidence.MEASUREMENT else 0
         self.nbytes, self.evidence = max(nbytes, earlier, at_least), Evidence.MEASUREMENT
 
     def exceed(self, nbytes: int) -> None:

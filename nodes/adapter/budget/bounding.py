@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import comfy.controlnet
@@ -36,6 +36,12 @@ from .wrapping import wrapped
 _IMAGES_FEARED = 64  # a node's temporaries, as a multiple of the images that it is given
 
 
+def _tensors_in(inputs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Images and masks, and the tensors of a mesh or a splat. A latent goes to a model's calls."""
+    held = (each for value in inputs.values() for each in getattr(value, "__dict__", {}).values())
+    return [value for value in (*inputs.values(), *held) if type(value) is torch.Tensor]
+
+
 class Bounding:
     """Runs such work as a call into a model that has no weights."""
 
@@ -51,8 +57,8 @@ class Bounding:
         method = "execute" if hasattr(node_class, "define_schema") else node_class.FUNCTION
 
         def node(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            images = sum(value.nbytes for value in kwargs.values() if torch.is_tensor(value))
-            pool, feared = account.pool, _IMAGES_FEARED * images
+            tensors = _tensors_in(kwargs)
+            pool, feared = account.pool, _IMAGES_FEARED * sum(tensor.nbytes for tensor in tensors)
             if pool.limit is None or feared <= room_now(pool):
                 return original(*args, **kwargs)
             # A thread has one pager, which a model on another card may need for itself.
@@ -61,7 +67,7 @@ class Bounding:
                 return original(*args, **kwargs)
             numbers = tuple(value for value in kwargs.values() if isinstance(value, int))
             models = tuple(id(v) for v in kwargs.values() if hasattr(v, "__dict__"))
-            kind = name, kind_of(kwargs), numbers, models
+            kind = name, kind_of((kwargs, tensors)), numbers, models
             return self._run(account, pool, title, kind, feared, lambda: original(*args, **kwargs))
 
         def part(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,6 @@ from ....backend.api.scope import following_modules, stop_following
 from ....backend.errors import MemoryModeError
 from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
-from ....backend.manager.manager import MANAGER
 from ....backend.monitor.budget import BudgetAccount
 from ....backend.monitor.watcher import Watcher
 from .. import private
@@ -55,7 +54,7 @@ class Enforcer(Listener):
     """Decides whether a prompt has a budget, and wraps the prompt and each node if it has."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+        self._watcher, self._manager = watcher, watcher.manager
         self._graph: Any = None
         self._bounding = Bounding()
         self._account: BudgetAccount | None = None  # of the running prompt, if it has a budget
@@ -68,19 +67,21 @@ class Enforcer(Listener):
 
     def prompt_started(self, graph: Any) -> None:
         self._graph, self._is_due, self._has_worked = graph, True, False
-        MANAGER.budget_entry = lambda: None
+        self._manager.budget_entry = lambda: None
         reload_changed_files()
         with suppress(MemoryModeError):
             self._begin()
 
     def _begin(self) -> None:
         graph, enter, management = self._graph, self._prompt.enter_context, comfy.model_management
-        account = BudgetAccount(MANAGER, wishes_in(graph), self._watcher.saved.with_known_budgets)
+        account = BudgetAccount(
+            self._manager, wishes_in(graph), self._watcher.saved.with_known_budgets
+        )
         self._node_ids, last_limit, self._ram_limit = account.node_ids, self._ram_limit, None
         if account.is_off:
             with because(Why.BUDGET_CHANGED):
                 give_all_back()
-                stop_following(MANAGER)
+                stop_following(self._manager)
             if has_deferred_modules():
                 enter(wrapped(management.LoadedModel, "__init__", _reading_first))
             self._is_due = False
@@ -90,18 +91,18 @@ class Enforcer(Listener):
         if self._has_failed:  # the host keeps an error, and with it a call's tensors, in a cycle
             gc.collect()
         if account.has_vram_figures:
-            MANAGER.host.drop_buffers()
-        MANAGER.budget = account.budget
-        self._prompt.callback(setattr, MANAGER, "budget", None)
+            self._manager.host.drop_buffers()
+        self._manager.budget = account.budget
+        self._prompt.callback(setattr, self._manager, "budget", None)
         # The account outlives the prompt, and its foresight would keep the host's cache alive.
         self._prompt.callback(setattr, account.budget, "foresee", account.budget.foresee)
         account.start()
         self._ram_limit = account.budget.ram_limit
-        if self._ram_limit and self._ram_limit != last_limit and MANAGER.ram.free_bytes() < 0:
+        if self._ram_limit and self._ram_limit != last_limit and self._manager.ram.free_bytes() < 0:
             with because(Why.BUDGET_CHANGED):
                 reload_copies()
         account.measure_ram()
-        self._account, MANAGER.budget_entry = account, account.entry
+        self._account, self._manager.budget_entry = account, account.entry
         needs = Upcoming(graph, builds_models_first=account.has_figures or account.ram is not None)
         sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
         self._prompt.callback(sharing.stop_reading)

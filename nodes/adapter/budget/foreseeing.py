@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from ....backend.paging.forecast import Recording
 from ....backend.planning.planner import smallest_device_bytes, smallest_ram_bytes
 from ..loading.deferring import input_type
 from ..patching.activations import (
+    ESTIMATES_ERROR,
     STEP,
     guess_from_weights,
+    if_traceable,
     recording_before_decoding,
     recording_before_sampling,
     sampler_bytes,
@@ -63,32 +65,20 @@ class Foresight:
         """Of one node, or of all. It refuses only what surely cannot run, or would crawl."""
         memory = allowed_memory(pool)
         for patcher, owner, latent in self._uses(pool, node_id):
-            demand = _of_weights(patcher)
-            room = memory.vram - demand.floor.vram
-            if latent is not None and hasattr(patcher.model, STEP):
-                if _is_plain(patcher) and _peak(patcher, latent) > room:
-                    demand = _of_sampling(patcher, latent, is_least=True)
-            elif latent is not None and _pages_in_tiles(owner, latent, room):
-                demand.recording = _decoding(owner, _first(latent, _TILE_FRAMES + 1))
-            if name := demand.shortage(memory, _SURE_SHARE):
+            demand = if_traceable(patcher.model, partial(_least, patcher, owner, latent, memory))
+            if demand is not None and (name := demand.shortage(memory, _SURE_SHARE)):
                 whole = demand.floor.vram + (demand.recording.peak_bytes if demand.recording else 0)
                 if pool.limit is not None or not pool.device.can_allocate(whole):
                     refuse(pool, refusal(pool, demand, name, at_least=0))
 
     def demands(self, pool: Pool) -> list[Demand]:
         """For an offer, which must run all of them."""
-        steps, others, beside = [], [], 0
+        steps: list[Demand] = []
+        others, beside = list[Demand](), 0
         for patcher, owner, latent in self._uses(pool):
-            if latent is not None and hasattr(patcher.model, STEP):
-                steps.append(_of_sampling(patcher, latent, is_least=False))
-                continue
-            others.append(demand := _of_weights(patcher))
-            if latent is not None:  # a clip is decoded a few frames at a time, or else in tiles
-                demand.recording = _decoding(owner, _first(latent, _TILE_FRAMES + 1))
-            if demand.recording is None and not hasattr(patcher.model, STEP):
-                demand.guess = guess_from_weights(patcher.model)
-            if hasattr(owner, "get_control"):
-                beside += demand.floor.vram
+            if demand := if_traceable(patcher.model, partial(_likely, patcher, owner, latent)):
+                (steps if demand.size_at else others).append(demand)
+                beside += demand.floor.vram if hasattr(owner, "get_control") else 0
         for step in steps if beside else ():  # a ControlNet's outputs stay for the whole step
             outputs = step.recording.peak_bytes if step.recording else step.guess
             step.floor = step.floor._replace(vram=step.floor.vram + beside + outputs)
@@ -107,7 +97,9 @@ class Foresight:
             for patcher, owner in (use for key in holders for use in self._needs.of_node(key)):
                 if isinstance(patcher, ManagedPatcher) and patcher.load_device == target:
                     given = None if is_tiled else self._latent_of(node_id, latents)
-                    latent = _as_given_to(patcher, owner, given)
+                    latent = if_traceable(
+                        patcher.model, partial(_as_given_to, patcher, owner, given)
+                    )
                     shape = None if latent is None else latent.shape
                     uses[id(patcher.model), patcher.patches_uuid, shape] = patcher, owner, latent
         return list(uses.values())
@@ -146,6 +138,30 @@ def _as_given_to(patcher: Any, owner: Any, latent: Mapping[str, Any] | None) -> 
     samples = _rescaled(latent, owner.spacial_compression_decode())
     frames = [1] * (owner.latent_dim + 2 - samples.dim())
     return samples.new_empty(len(samples), owner.latent_channels, *frames, *samples.shape[2:])
+
+
+def _least(patcher: Any, owner: Any, latent: torch.Tensor | None, memory: Memory) -> Demand:
+    """Its activations count only if they are in doubt, since a trace takes a second."""
+    module, demand = patcher.model, _of_weights(patcher)
+    room = memory.vram - demand.floor.vram
+    if latent is not None and hasattr(module, STEP):
+        is_in_doubt = ESTIMATES_ERROR * module.memory_required(list(latent.shape)) > room
+        if is_in_doubt and _is_plain(patcher) and _peak(patcher, latent) > room:
+            return _of_sampling(patcher, latent, is_least=True)
+    elif latent is not None and _pages_in_tiles(owner, latent, room):
+        demand.recording = _decoding(owner, _first(latent, _TILE_FRAMES + 1))
+    return demand
+
+
+def _likely(patcher: Any, owner: Any, latent: torch.Tensor | None) -> Demand:
+    if latent is not None and hasattr(patcher.model, STEP):
+        return _of_sampling(patcher, latent, is_least=False)
+    demand = _of_weights(patcher)
+    if latent is not None:  # a clip is decoded a few frames at a time, or else in tiles
+        demand.recording = _decoding(owner, _first(latent, _TILE_FRAMES + 1))
+    if demand.recording is None and not hasattr(patcher.model, STEP):
+        demand.guess = guess_from_weights(patcher.model)
+    return demand
 
 
 def _decoding(vae: Any, latent: torch.Tensor) -> Recording | None:
@@ -189,7 +205,7 @@ def _of_sampling(patcher: Any, latent: torch.Tensor, is_least: bool) -> Demand:
     module, demand = patcher.model, _of_weights(patcher)
     demand.floor = demand.floor._replace(vram=demand.floor.vram + sampler_bytes(module, latent))
     demand.recording = _step(patcher, latent, _FEWEST_TOKENS if is_least else None)
-    demand.size_at = functools.partial(size_at, module, latent.shape)
+    demand.size_at = partial(size_at, module, latent.shape)
     estimate = int(module.memory_required([2 * len(latent), *latent.shape[1:]]))
     if demand.recording is None:
         demand.guess = estimate

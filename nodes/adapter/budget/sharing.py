@@ -15,7 +15,7 @@ import torch
 from ....backend.errors import MemoryModeError
 from ....backend.hardware.device import Device
 from ....backend.manager.events import Why, because
-from ....backend.manager.manager import MANAGER, UNLIMITED
+from ....backend.manager.manager import UNLIMITED
 from ....backend.monitor.budget import BudgetAccount
 from ....backend.runtime.read_ahead import ReadAhead, reads_at_each_step
 from ....backend.runtime.scoped import make_room_for_module
@@ -57,6 +57,7 @@ class Sharing:
     def __init__(self, account: BudgetAccount, needs: Upcoming, foresight: Foresight) -> None:
         self._foresight, self._has_foreseen = foresight, False
         account.budget.foresee = foresight.demands
+        self._manager = account.pool.manager
         self._account, self._budget, self._needs = account, account.budget, needs
         self.node_id: str | None = None
         self.loading: Loading | None = None
@@ -142,7 +143,7 @@ class Sharing:
             self._budget.in_use.clear()
             self._upcoming = self._needs.after(self.node_id or "")
             modules = (need.patcher.model for need in self._upcoming)
-            self._budget.upcoming = list(map(MANAGER.id_of, modules))
+            self._budget.upcoming = list(map(self._manager.id_of, modules))
         session = session_of(patcher.model)
         if session and self._reading and self._reading.wants(session.model):
             self.stop_reading()
@@ -254,9 +255,9 @@ class Sharing:
             needed = self._budget.upcoming if memory_required < UNLIMITED else ()
             for count in range(len(needed), -1, -1):
                 alive = (entry for entry in loaded_models() if has_module(entry.model))
-                spared = [e for e in alive if MANAGER.id_of(e.model.model) in needed[:count]]
+                spared = [e for e in alive if self._manager.id_of(e.model.model) in needed[:count]]
                 if spared or not count:
-                    with MANAGER.moving():
+                    with self._manager.moving():
                         unloaded += original(
                             memory_required, device, keep + spared, *args[1:], **kwargs
                         )
@@ -269,20 +270,17 @@ class Sharing:
     ) -> Any:
         """The host sizes a video's tiles by it. A loader chooses dtypes by it, and is cached."""
         answer = original(dev, *args, **kwargs)
-        device = MANAGER.compute_device() if dev is None else Device.of(dev)
-        if self.loading is not None or (limit := self._budget.limit_of(device)) is None:
+        pool = self._account.pool_of(self._account.pool.device.target.type if dev is None else dev)
+        if self.loading is not None or pool is None or (limit := pool.limit) is None:
             return answer
-        return (
-            (min(answer[0], limit), *answer[1:])
-            if isinstance(answer, tuple)
-            else min(answer, limit)
-        )
+        total, *cached = answer if isinstance(answer, tuple) else (answer,)
+        return (min(total, limit), *cached) if cached else min(total, limit)
 
     def move(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         """Another pack is moving a model of its own, perhaps to a card. Ours make way."""
         named = (v for v in (*args, *kwargs.values()) if type(v) in (str, torch.device, int))
         pool = self._account.pool_of(next(named, "cuda" if original.__name__ == "cuda" else "cpu"))
-        if pool is not None and not (self.is_host_moving or MANAGER.host.owns(module)):
+        if pool is not None and not (self.is_host_moving or self._manager.host.owns(module)):
             tensors = (*module.parameters(), *module.buffers())
             if nbytes := sum(t.nbytes for t in tensors if t.device != pool.device.target):
                 self._account.open(pool.device.target)

@@ -22,6 +22,7 @@ log = logging.getLogger("memory_mode")
 T = TypeVar("T")
 
 STEP = "apply_model"  # the method by which samplers call a diffusion model
+ESTIMATES_ERROR = 4  # the host's estimate of a call's activations is trusted to within this factor
 
 _CONTEXT_KEYS = ("context_dim", "context_in_dim", "text_dim", "cap_feat_dim", "joint_attention_dim")
 _SAMPLER_LATENTS = 10  # its noise, inputs, sums and weights, which a step finds already there
@@ -61,7 +62,8 @@ def _step_on_shapes(
     return step
 
 
-def _if_traceable(model: Any, trace: Callable[[], T]) -> T | None:
+def if_traceable(model: Any, trace: Callable[[], T]) -> T | None:
+    """Any model may fail on shapes alone, in any way, and must then still run."""
     try:
         return trace()
     except Exception:
@@ -72,7 +74,7 @@ def _if_traceable(model: Any, trace: Callable[[], T]) -> T | None:
 def _recording(
     model: Any, x: torch.Tensor, sigma: Any, conditions: Mapping[str, Any], device_type: str
 ) -> Recording | None:
-    return _if_traceable(
+    return if_traceable(
         model, lambda: Recording(_step_on_shapes(model, x, sigma, conditions), device_type)
     )
 
@@ -100,7 +102,7 @@ def _traced(
             given, named = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
         return Recording(lambda: call(*given, **named), device_type)
 
-    return _if_traceable(module, trace)
+    return if_traceable(module, trace)
 
 
 def guess_from_weights(module: Any) -> int:
@@ -169,7 +171,7 @@ def recording_before_sampling(
 ) -> Recording | None:
     """`conditioning` may also be a number of tokens, or None for the usual number."""
     x = _batch_of(model, latent, passes)
-    conditions = _if_traceable(model, lambda: _conditions(model, x, conditioning))
+    conditions = if_traceable(model, lambda: _conditions(model, x, conditioning))
     if conditions is None:
         return None
     return _recording(model, x, x.new_empty(len(x)), conditions, device_type)

@@ -32,12 +32,11 @@ from ....backend.runtime.shortage import explain_full_ram
 from ....backend.runtime.tracing import has_replaced_methods
 from ..dynamic_vram import compiles_allocations, recorded_bytes
 from ..monitoring.showing import refusing_for
-from .activations import STEP, has_fused_attention, hosts_estimate, recording_of
+from .activations import ESTIMATES_ERROR, STEP, has_fused_attention, hosts_estimate, recording_of
 from .refusals import fits_the_limit, refusing_beyond_budget
 from .while_paging import pageable_host, turn_to_watch
 
-_ESTIMATES_ERROR = 4  # the host's estimate is trusted to within this factor
-_TRACES_ERROR = 2  # and a trace to within this one
+_TRACES_ERROR = 2  # a trace is trusted to within this factor
 _WAVER_SHARE = 32  # extra room, so that a wavering figure does not move weights at every step
 _TILED = "it did not fit even with paging, so ComfyUI worked in tiles, which can leave seams"
 
@@ -166,7 +165,9 @@ class RoomGuard:
         numbers = () if has_tensors else tuple(v for v in kwargs.values() if isinstance(v, int))
         rules = self._model.inventory.rules
         patches = len(rules.patches), len(rules.adapters), self._has_replaced_methods
-        return method, kind_of((args, kwargs)), numbers, patches, rules.options
+        options = dict(kwargs.get("transformer_options") or {}, sample_sigmas=None)  # of all steps
+        shapes = kind_of((args, {**kwargs, "transformer_options": options}))
+        return method, shapes, numbers, patches, rules.options
 
     @functools.cached_property
     def _has_replaced_methods(self) -> bool:
@@ -196,14 +197,14 @@ class RoomGuard:
             return 0, self._feared_beside_the_estimate(args)
         # Tracing takes about a second, so a model with plenty of room and no limit is spared it.
         could_grow = model.policy.vram_budget.is_auto and model.store.streamer is not None
-        is_short = could_grow or pool.limit or _ESTIMATES_ERROR * estimate > room_now(pool)
+        is_short = could_grow or pool.limit or ESTIMATES_ERROR * estimate > room_now(pool)
         if is_short and not need.is_traced:
             recording, need.is_traced = recording_of(model, method, args, kwargs), True
             if recording is not None:
                 need.nbytes = need.traced_bytes = recording.peak_bytes
                 need.evidence = Evidence.TRACE
         if need.evidence is Evidence.NONE:
-            return estimate, _ESTIMATES_ERROR * estimate
+            return estimate, ESTIMATES_ERROR * estimate
         return estimate * (is_unseen or is_foreign), _TRACES_ERROR * need.nbytes
 
     def _feared_beside_the_estimate(self, args: Any) -> int:
@@ -214,7 +215,7 @@ class RoomGuard:
         estimate = self._estimate or int(comfy.model_management.minimum_inference_memory())
         items = len(args[0]) if args and torch.is_tensor(args[0]) and args[0].dim() else 1
         weights = sum(size.total for size in model.inventory.sizes)
-        return max(_ESTIMATES_ERROR * estimate * items, 2 * weights * has_limit)
+        return max(ESTIMATES_ERROR * estimate * items, 2 * weights * has_limit)
 
     def _has_ram_for_pages(self, call: Call, kind: Hashable, is_foreign: bool) -> bool:
         """False where the driver would spill into RAM instead, slowly. Otherwise it may refuse."""
