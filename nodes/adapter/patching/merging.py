@@ -65,13 +65,13 @@ def loras_of(patcher: Any, layers: Layers, at_runtime: bool, fit: Fit) -> Loras:
                 work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
                 shape=shape if is_resized else None,
             )
-            is_plain = all(plain_factors(entry[1]) for entry in entries)
-            least = 9 * math.prod(shape) // 2 + 4 * _factors(entries)
-            loras.merged[key] = fit(patch, least) if is_plain else patch
+            loras.merged[key] = fit(patch, _least_bytes(patch, math.prod(shape), entries))
     return loras
 
 
-def with_hooks(patcher: Any, merged: Mapping[str, Patch], hooks: HookPatches) -> dict[str, Patch]:
+def with_hooks(
+    patcher: Any, merged: Mapping[str, Patch], hooks: HookPatches, fit: Fit
+) -> dict[str, Patch]:
     """As on stock, a hook LoRA is merged into the weight that the ordinary ones have made."""
     patches = dict(merged)
     merger = _merger(patcher, patcher.stock_class) if hooks else None
@@ -83,12 +83,14 @@ def with_hooks(patcher: Any, merged: Mapping[str, Patch], hooks: HookPatches) ->
         work = (
             _work_bytes(weight, weight.numel(), entries, patcher.load_device) + 6 * weight.numel()
         )
-        patches[key] = Patch(
+        patch = Patch(
             identity=(base and base.identity, "hooks", *map(_identity, entries)),
             function=functools.partial(_hook, merger, weakref.ref(layer), key, base, list(entries)),
             work_bytes=max(aligned(work), base.work_bytes if base else 0),
             shape=base.shape if base else None,
         )
+        least = max(_least_bytes(patch, weight.numel(), entries), base.work_bytes if base else 0)
+        patches[key] = fit(patch, least)
     return patches
 
 
@@ -199,6 +201,12 @@ def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device
     if weight.dtype.itemsize == 1 or hasattr(weight, "__tensor_flatten__"):
         per_element = max(per_element, working + 20)
     return aligned(numel * per_element + 4 * _factors(entries)) + 8 * aligned(1)
+
+
+def _least_bytes(patch: Patch, numel: int, entries: Sequence[Any]) -> int:
+    """If its temporaries are paged: the fp32 product whole, and an eighth more for pieces."""
+    is_plain = all(plain_factors(entry[1]) for entry in entries)
+    return 9 * numel // 2 + 4 * _factors(entries) if is_plain else patch.work_bytes
 
 
 def _factors(entries: Sequence[Any]) -> int:

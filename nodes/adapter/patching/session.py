@@ -98,7 +98,7 @@ def rules_for(
     return Rules(
         borrowed=True,
         describe=Describer(attachment, pool.device, guess),
-        patches=with_hooks(patcher, loras.merged, hooks),
+        patches=with_hooks(patcher, loras.merged, hooks, fit),
         adapters=loras.beside,
         is_plain_linear=_is_plain_linear,
     )
