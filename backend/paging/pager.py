@@ -35,7 +35,7 @@ class Room(Protocol):
     may_leave_in_ram: bool  # results that have no room at the end become CPU tensors
 
     def on_device(self, held_bytes: int, wanted_bytes: int) -> tuple[int, int]:
-        """The budget, and an overdraft for an operation whose pieces would not be exact."""
+        """The budget, and an overdraft that spares the call paging, or an operation inexact pieces."""
 
     def in_ram(self, wanted_bytes: int) -> int: ...
 
@@ -77,7 +77,7 @@ class Pager:
         self.split: dict[str, bool] = {}  # the operations that ran in pieces, and whether exactly
         self.refused: dict[str, None] = {}  # those that did not fit at all, in the last call
         self.has_met_compiled_code = False  # in the last call, where it ran uncompiled
-        self._overdraft = 0
+        self._overdraft, self._has_grown = 0, False
         self.is_moving = False  # the operations that it sees are its own
         self._catalogue = Catalogue(self.device.target, most_excess)
         self._kernels: list[_Kernel] = []
@@ -96,7 +96,7 @@ class Pager:
 
     def begin(self, room: Room) -> None:
         self.room, self.unpaged_bytes, self._kernels = room, 0, []
-        self.refused, self.has_met_compiled_code = {}, False
+        self.refused, self.has_met_compiled_code, self._has_grown = {}, False, False
         self._stream = self._current_stream(self.device.target.index)
         self.ask_for_room(0)
         self.swap.prepare(self.table.budget, room.in_ram)
@@ -233,8 +233,12 @@ class Pager:
         table.bury_dead()
         unpaged = table.live_bytes + operation.work_bytes + sum(operation.output_bytes)
         self.unpaged_bytes = max(self.unpaged_bytes, unpaged)
-        if unpaged > table.budget and self.room.can_grow:
+        # After weights have made way, the block that was running still gives back its old ring.
+        if unpaged > table.budget and (self.room.can_grow or self._has_grown):
+            self._has_grown = True
             self.ask_for_room(unpaged)
+        if 0 < (missing := unpaged - table.budget) <= self._overdraft and not self.swap.ram_bytes:
+            table.budget, self._overdraft = unpaged, self._overdraft - missing
 
     def _run_in_budget(
         self, traits: Traits, args: Any, kwargs: Any, tensors: Any, pages: list[Page | None]

@@ -28,6 +28,8 @@ from .dividing import (
     evictable_bytes,
     make_room,
     most_room,
+    must_page,
+    overdraft,
     pagers_part,
     ram_for,
     room_now,
@@ -62,7 +64,7 @@ class Call:
     def watch(self) -> None:
         """A call that is known to page first has the weights cut down to what is worth keeping."""
         model, self.is_watched = self.model, True
-        if self.need.nbytes > pagers_part(model.pool, model.policy, most_room(model)):
+        if must_page(model, self.need):
             self._divided_room = divide_room(model, self.need)
 
     @contextlib.contextmanager
@@ -182,8 +184,7 @@ class _PagersRoom:
             self.can_grow = evictable_bytes(model) > 0
         room = room_now(pool) + held_bytes
         room -= min(self._unseen_bytes, room // 2)
-        budget = max(pagers_part(pool, model.policy, room), 1)
-        return budget, max(room - pool.reserve() - budget, 0) * 7 // 8
+        return max(pagers_part(pool, model.policy, room), 1), overdraft(pool, model.policy, room)
 
     def in_ram(self, wanted_bytes: int) -> int:
         model = self._model

@@ -45,8 +45,10 @@ def make_room(model: ManagedModel, nbytes: int) -> None:
     with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
         pool.make_room(nbytes + sum(one.unclaimed_bytes for one in running), ours_only=True)
         for one in running:
-            if (own := min(nbytes - room_now(pool), one.plan_spare_bytes)) > 0:
-                one.cut_plan(own)
+            # A block that is running holds its old ring, so one cut may free too little.
+            for _ in range(2):
+                if (own := min(nbytes - room_now(pool), one.plan_spare_bytes)) > 0:
+                    one.cut_plan(own)
 
 
 def pagers_part(pool: Pool, policy: Policy, room: int) -> int:
@@ -54,6 +56,16 @@ def pagers_part(pool: Pool, policy: Policy, room: int) -> int:
     reserves = max(pool.headroom(0) - pool.outside_bytes(), 0)
     reserves += pool.reserve() * policy.vram_budget.is_auto
     return max(room - max(reserves, room // _PAGER_MARGIN), room // 2)
+
+
+def overdraft(pool: Pool, policy: Policy, room: int) -> int:
+    """Most of the rest, which a call may use if that spares it paging or inexact pieces."""
+    return max(room - pool.reserve() - pagers_part(pool, policy, room), 0) * 7 // 8
+
+
+def must_page(model: ManagedModel, need: Need) -> bool:
+    pool, policy, room = model.pool, model.policy, most_room(model)
+    return need.nbytes > pagers_part(pool, policy, room) + overdraft(pool, policy, room)
 
 
 def ram_for(activation_bytes: int) -> int:

@@ -23,7 +23,7 @@ from ....backend.paging.mode import THREAD
 from ....backend.paging.swap import DoesNotFitError
 from ....backend.planning.policy import Mode, Policy
 from ....backend.runtime.call import Call
-from ....backend.runtime.dividing import make_room, most_room, pagers_part, room_now
+from ....backend.runtime.dividing import make_room, most_room, must_page, room_now
 from ....backend.runtime.model import State
 from ....backend.runtime.needs import Evidence, Need, kind_of
 from ....backend.runtime.scoped import keep_for_steps
@@ -32,7 +32,14 @@ from ....backend.runtime.shortage import explain_full_ram
 from ....backend.runtime.tracing import has_replaced_methods
 from ..dynamic_vram import compiles_allocations, recorded_bytes
 from ..monitoring.showing import refusing_for
-from .activations import ESTIMATES_ERROR, STEP, has_fused_attention, hosts_estimate, recording_of
+from .activations import (
+    ESTIMATES_ERROR,
+    STEP,
+    guess_from_weights,
+    has_fused_attention,
+    hosts_estimate,
+    recording_of,
+)
 from .refusals import fits_the_limit, refusing_beyond_budget
 from .while_paging import pageable_host, turn_to_watch
 
@@ -144,7 +151,7 @@ class RoomGuard:
         model.unpaged_bytes, most = need.nbytes, most_room(model)
         # Compiled code runs uncompiled while it is watched, and other packs' kernels may not run.
         may_watch = call.can_watch and (need.nbytes > most if is_compiled else True)
-        if may_watch and feared > most and need.nbytes > pagers_part(pool, model.policy, most):
+        if may_watch and feared > most and must_page(model, need):
             if self._has_ram_for_pages(call, kind, is_foreign):
                 model.headroom = pool.headroom(need.nbytes)
                 call.watch()
@@ -174,6 +181,11 @@ class RoomGuard:
         module = self._model.module
         return module is not None and has_replaced_methods(module)
 
+    @functools.cached_property
+    def _guess(self) -> int:
+        """Weights that leave before a call free more than those that leave inside a block."""
+        return min(guess_from_weights(self._model.module), most_room(self._model) // 2)
+
     def _is_compiled(self, options: Mapping[str, Any]) -> bool:
         is_wrapped = any("torch.compile" in keys for keys in options.get("wrappers", {}).values())
         return is_wrapped or self._model.schedule.is_compiled
@@ -194,7 +206,7 @@ class RoomGuard:
         if need.evidence is Evidence.MEASUREMENT:
             return estimate * is_unseen, pool.with_margin(need.nbytes)
         if method != STEP:
-            return 0, self._feared_beside_the_estimate(args)
+            return self._guess, self._feared_beside_the_estimate(args)
         # Tracing takes about a second, so a model with plenty of room and no limit is spared it.
         could_grow = model.policy.vram_budget.is_auto and model.store.streamer is not None
         is_short = could_grow or pool.limit or ESTIMATES_ERROR * estimate > room_now(pool)
