@@ -35,7 +35,7 @@ class Room(Protocol):
     may_leave_in_ram: bool  # results that have no room at the end become CPU tensors
 
     def on_device(self, held_bytes: int, wanted_bytes: int) -> tuple[int, int]:
-        """The budget, and an overdraft that spares the call paging, or an operation inexact pieces."""
+        """The budget, and an overdraft for when that avoids paging or inexact pieces."""
 
     def in_ram(self, wanted_bytes: int) -> int: ...
 

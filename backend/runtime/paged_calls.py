@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, cast
 
@@ -41,9 +42,12 @@ class PagedCalls:
         return self.ram_bytes > 0
 
     def pager(self, hold_ram: Callable[[int], None]) -> Pager:
+        """It outlasts the call, and must not keep a model alive that is dropped after it."""
+        this, holder = weakref.proxy(self), weakref.WeakMethod(hold_ram)
+
         def on_ram(nbytes: int) -> None:
-            hold_ram(nbytes)
-            self._peak_ram_bytes = max(self._peak_ram_bytes, nbytes)
+            cast(Any, holder())(nbytes)
+            this._peak_ram_bytes = max(this._peak_ram_bytes, nbytes)
 
         if self._pager is None:
             device, manager = self._pool.device, self._pool.manager

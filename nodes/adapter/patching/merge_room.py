@@ -34,7 +34,9 @@ def within_room(
     model: Callable[[], ManagedModel], most: int | None, patch: Patch, least_bytes: int
 ) -> Patch:
     """`least_bytes` hold the product of its factors, which would have other bits in pieces."""
-    if most is None or (room := aligned(max(most, least_bytes))) >= patch.work_bytes:
+    # Its figure is a bound that few merges reach, and its pages would take RAM from weights.
+    is_worth_it = most is not None and 2 * patch.work_bytes > 3 * most
+    if not is_worth_it or (room := aligned(max(most or 0, least_bytes))) >= patch.work_bytes:
         return patch
     return replace(
         patch,

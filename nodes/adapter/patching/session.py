@@ -143,8 +143,8 @@ class Session:
         self._merge_room: int | None = None
         self._layers = LayerState()
         self._guards: list[Interception] = []
-        this = weakref.proxy(self)
-        self.model.on_change = lambda: this._tell_host()
+        this = weakref.ref(self)
+        self.model.on_change = lambda: session._tell_host() if (session := this()) else None
         vars(module)[_ATTRIBUTE] = self
 
     def follow(self, lineage: Lineage) -> None:
