@@ -15,6 +15,7 @@ from ..paging.mode import THREAD
 from ..paging.pager import Pager
 from ..paging.steps import MOST_EXCESS
 from ..paging.swap import Swap
+from ..transfer.cleanup import clean_up_soon
 from ..transfer.meter import Meter
 
 
@@ -53,6 +54,8 @@ class PagedCalls:
             device, manager = self._pool.device, self._pool.manager
             swap = Swap(device, manager, on_ram, manager.check_cancel)
             self._pager = Pager(swap, most_excess=MOST_EXCESS)
+            self._abandon = weakref.finalize(self, clean_up_soon, swap.release)
+            self._abandon.atexit = False
         return self._pager
 
     @property
@@ -88,6 +91,7 @@ class PagedCalls:
         if pager is not None:
             self._count(pager, 1)
             self._split = _joined(self._split, pager.split)
+            self._abandon.detach()
             pager.swap.release()
             self._meter.hold("pages")
         self._is_over = True
