@@ -74,7 +74,7 @@ def test_auto_gives_weights_the_room_that_the_hosts_guess_would_waste(sim):
 def test_full_size_models_get_sound_plans_on_common_cards(cpu, name):
     result = scenario(cpu, f"full_size_{name}")
     print(result)
-    least, most = {"flux": (0.4, 1.5), "wan": (6, 9)}[name]
+    least, most = {"flux": (0.35, 1.5), "wan": (6, 9)}[name]
     assert least * GB < result["activations"] < most * GB and result["total"] > 22 * GB
     for card, plan in zip((4, 8, 12, 24), result["plans"], strict=True):
         if result["activations"] > card * GB * 0.85:

@@ -7,7 +7,7 @@ import pytest
 from memory_mode.backend.planning.sizes import GB, MB
 from support.budgets import account, deep_flux, run, shown
 from support.fixtures import thorough
-from support.server import PromptError, output, published_models
+from support.server import PromptError, output
 from support.workflows import NONCES, budgeted, inputs, sample, unet
 
 
@@ -65,7 +65,6 @@ def long_clip(graph, frames):
 
 @pytest.mark.thorough
 def test_when_no_budget_would_do_it_names_a_length_that_runs(stand_in):
-    stand_in.add_models(published_models(stand_in.host))
     stand_in.call("machine", capacity=4 * GB, skips_downloads=True, ram_bytes=12 * GB)
     with pytest.raises(PromptError, match="under any budget") as refusal:
         stand_in.run(long_clip(budgeted("3 GB", "4 GB"), 481))
