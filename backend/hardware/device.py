@@ -136,25 +136,27 @@ class Device:
         except RuntimeError:
             return None
 
-    def _allocated_and_reserved(self) -> tuple[int | None, int | None]:
+    def _counts(self) -> tuple[int | None, int | None, int | None]:
+        """The bytes allocated and reserved, and the most that were ever allocated."""
         if self.target.type == "mps":
-            return self.counter("current_allocated_memory"), self.counter("driver_allocated_memory")
+            names = "current_allocated_memory", "driver_allocated_memory"
+            return self.counter(names[0]), self.counter(names[1]), None
         # torch's own functions flatten and sort over a hundred counters to give one.
         with contextlib.suppress(AttributeError, KeyError, RuntimeError):
             stats = self.module.memory_stats_as_nested_dict(self.target)
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-            return allocated["current"], reserved["current"]
-        return self.counter("memory_allocated"), self.counter("memory_reserved")
+            return allocated["current"], reserved["current"], allocated["peak"]
+        peak = self.counter("max_memory_allocated")
+        return self.counter("memory_allocated"), self.counter("memory_reserved"), peak
 
     def allocated_bytes(self) -> int | None:
-        return self._allocated_and_reserved()[0]
+        return self._counts()[0]
 
     def reserved_bytes(self) -> int | None:
-        return self._allocated_and_reserved()[1]
+        return self._counts()[1]
 
     def usage(self) -> Counters:
-        allocated, reserved = self._allocated_and_reserved()
-        return Counters(allocated or 0, reserved or 0, self.counter("max_memory_allocated") or 0)
+        return Counters(*(count or 0 for count in self._counts()))
 
     def total_bytes(self) -> int:
         if self.topology is Topology.DISCRETE:
@@ -206,7 +208,7 @@ class Device:
         """What torch could allocate now: the driver's free memory and its own idle cache."""
         if self.is_cpu:
             return ram.available_bytes()
-        allocated, reserved = (count or 0 for count in self._allocated_and_reserved())
+        allocated, reserved, _ = self.usage()
         idle_cache = max(reserved - allocated, 0)
         if self.topology is Topology.UNIFIED:
             free, allowed = ram.available_bytes(), self.total_bytes()
