@@ -27,7 +27,6 @@ from .dividing import (
     divide_room,
     evictable_bytes,
     make_room,
-    most_room,
     must_page,
     overdraft,
     pagers_part,
@@ -127,13 +126,9 @@ class Call:
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         model, calls, need = self.model, self.model.paging, self.need
-        if self._divided_room and not calls.is_paging:
+        was_paging = calls.is_paging
+        if self._divided_room and not was_paging:
             model.device.empty_cache()  # of blocks that earlier work has cut up
-            log.info(
-                "Memory Mode: the activations of %s do not fit in %s, so some wait in RAM.",
-                model.label.name,
-                format_size(most_room(model)),
-            )
         pager = calls.pager(model.hold_pages)
         first, room = pager.table.history.count, room_now(model.pool)
         before, shared = model.device.usage(), _PagersRoom(model, need, not self._divided_room)
@@ -148,6 +143,15 @@ class Call:
             if type(error) is torch.OutOfMemoryError:
                 raise self._ran_out(room, may_page=False) from error
             raise
+        if not calls.is_paging:
+            calls.ram_reserve = 0  # weights may have that RAM back
+        elif not was_paging:
+            name, size = model.label.name, format_size(pager.table.budget)
+            log.info(
+                "Memory Mode: the activations of %s do not fit in %s, so some wait in RAM.",
+                name,
+                size,
+            )
         if (limit := model.pool.limit) and before.reserved <= limit:
             need.unseen_bytes += max(model.device.usage().highest_since(before) - limit, 0)
         need.measure(pager.unpaged_bytes + need.unseen_bytes, self.least_bytes)
