@@ -69,12 +69,12 @@ class _Entry:
         model, pager, call.need = self.model, THREAD.pager, self._need
         is_named = pager is not None and isinstance(pager.room, FixedRoom) and pager.room.is_strict
         named = pager.table.budget - pager.table.device_bytes if pager and is_named else 0
-        model.headroom = max(self._need.nbytes, named)
+        model.needs.headroom = max(self._need.nbytes, named)
         if model.plan is not model.wanted_plan:
             model.load()
-        if model.headroom and not model.device.is_cpu:
+        if model.needs.headroom and not model.device.is_cpu:
             model.ensure_loaded()
-            make_room(model, model.headroom + model.pool.reserve())
+            make_room(model, model.needs.headroom + model.pool.reserve())
 
 
 class _PartInterception(Interception):

@@ -67,7 +67,7 @@ class _Mode(DispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pager, kwargs = self._pager, kwargs or {}
         if types and any(map(_dispatches, types)):
-            return NotImplemented  # a subclass goes first, and we see what it does to plain tensors
+            return self._for_a_subclass(func, args, kwargs)
         if has_torch_function(args):  # it has had its turn, or torch meant it to have none
             with NoTorchFunction():
                 return self.__torch_dispatch__(func, types, args, kwargs)
@@ -101,6 +101,21 @@ class _Mode(DispatchMode):  # type: ignore[misc]
             finally:
                 pager.leave_kernel()
         return unwatched(pager.run, traits, args, kwargs)
+
+    def _for_a_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """It goes first, and we see what it does to plain tensors.
+
+        Outside inference mode, autograd would have taken an operation such as `linear` apart before
+        the subclass saw it, and a quantised weight computes the parts in another way.
+        """
+        if torch.is_inference_mode_enabled() or isinstance(func, HigherOrderOperator):
+            return NotImplemented
+        traits, tensors = traits_of(func, self._device_type), tensors_in((*args, *kwargs.values()))
+        with NoTorchFunction():
+            if not traits.is_composite or all(tensor.is_inference() for tensor in tensors):
+                return NotImplemented
+            with self, traits.in_parts():
+                return kernel_caller(func)(COMPOSITE, *args, **kwargs)
 
     def _is_ours(self, args: Any, kwargs: Any) -> bool:
         """Whether it uses our device, or names it as the place for its result."""

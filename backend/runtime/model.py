@@ -90,7 +90,6 @@ class Model:
         self.wiring = Wiring(self.inventory, self.store)
         self.plan: Plan | None = None  # the last one to be in force
         self.wanted_plan: Plan | None = None  # the last that its limits allowed, while it is valid
-        self.headroom = 0  # what its latest calls wanted free, or 0 if that is not known
         self.unpaged_bytes = 0  # what the latest one takes with nothing paged, if that is known
         self.group: object | None = None  # one model of a group is loaded at a time
         self.on_change: Callable[[], None] | None = None
@@ -276,7 +275,7 @@ class Model:
             return 0
         pool = self.pool
         usual = pool.headroom()
-        headroom = max(usual, self.headroom)
+        headroom = max(usual, self.needs.headroom)
         if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
                 pool.make_room(wanted + headroom + pool.reserve(), [self._client])

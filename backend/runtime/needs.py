@@ -59,6 +59,7 @@ class Needs:
     """The needs of the latest kinds of call."""
 
     def __init__(self) -> None:
+        self.headroom = 0  # what the latest calls wanted free, or 0 if that is not known
         self._by_kind: dict[Hashable, Need] = {}
 
     def of(self, kind: Hashable) -> Need:

@@ -439,3 +439,29 @@ def test_on_a_cpu_it_does_nothing():
     with paged_activations("1 KB", "cpu") as paged:
         assert torch.ones(1 << 16).sum() == 1 << 16
     assert (paged.peak_bytes, paged.moved_bytes, paged.split_operations) == (0, 0, [])
+
+
+class Packed(torch.Tensor):
+    """As a quantised weight does, it computes `linear` and the parts of it in different ways."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        packed = cls._make_wrapper_subclass(cls, inner.shape, device=inner.device)
+        packed.inner = inner
+        return packed
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        result = func(*(getattr(value, "inner", value) for value in args), **(kwargs or {}))
+        return result + 1 if func is torch.ops.aten.linear.default else result
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_subclass_is_shown_the_operations_that_it_sees_without_paging(gpu, mode):
+    with torch.inference_mode(False), mode():
+        x, weight = torch.ones(4, 8, device=gpu.device), Packed(torch.ones(2, 8, device=gpu.device))
+        want = nn.functional.linear(x, weight).cpu()
+        with paged_activations("1 MB", gpu.device):
+            assert nn.functional.linear(x, weight).cpu().equal(want)
+    assert want[0, 0] == 8 + (mode is torch.inference_mode)

@@ -69,3 +69,10 @@ def test_a_paged_step_stays_out_of_the_allocation_compiler_and_has_its_memory(ne
     assert sampled_here() == want and scenario(newer, "recorded_bytes") == 0
     sampled_here(shape="1 16 8 8")
     assert scenario(newer, "recorded_bytes") > 0  # a step that fits is recorded again
+
+
+@pytest.mark.thorough
+def test_a_merge_that_is_paged_at_each_step_stays_out_of_the_allocation_compiler(newer):
+    policy = {"mode": "disk", "vram_budget": "1.2 MB"}
+    want = sampled(newer, "flux", before=1.0)
+    assert sampled(newer, "flux", policy, on_demand=True, after=1.0) == want

@@ -96,6 +96,7 @@ def test_a_patched_step_that_runs_out_unforeseen_works_when_it_is_queued_again(s
     policy = {"mode": "stream", "vram_budget": "4 MB"}
     with pytest.raises(PromptError, match="Run it again"):
         sampled(sim, "wan", policy, **PATCHED)
+    sim.unload()  # as under --cache-none, the model is built again
     assert sampled(sim, "wan", policy, **PATCHED) == want
 
 

@@ -27,7 +27,7 @@ from ....backend.runtime.dividing import make_room, most_room, room_now
 from ....backend.runtime.inventory import Rules
 from ....backend.runtime.needs import Evidence, Needs, kind_of
 from ....backend.runtime.serving import ManagedModel
-from ..monitoring.prompts import node_of
+from ..monitoring.prompts import is_the_hosts, node_of
 from ..patching.refusals import refusing_beyond_budget
 from ..patching.while_paging import pageable_host, turn_to_watch
 from .upcoming import models_in
@@ -53,7 +53,6 @@ class Bounding:
         """Another pack's node is only measured, as its code may not bear being watched."""
         name, title = graph.get_node(node_id)["class_type"], str(node_of(graph, node_id))
         node_class = stock.NODE_CLASS_MAPPINGS[name]
-        is_the_hosts = not getattr(node_class, "RELATIVE_PYTHON_MODULE", "").startswith("custom_")
         method = "execute" if hasattr(node_class, "define_schema") else node_class.FUNCTION
 
         def node(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -65,9 +64,9 @@ class Bounding:
             cards = {account.pool_of(each.patcher.load_device) for each in models_in(kwargs)}
             if any(card is not None and card.device != pool.device for card in cards):
                 return original(*args, **kwargs)
-            numbers = tuple(value for value in kwargs.values() if isinstance(value, int))
-            models = tuple(id(v) for v in kwargs.values() if hasattr(v, "__dict__"))
-            kind = name, kind_of((kwargs, tensors)), numbers, models
+            options = tuple(v for v in kwargs.values() if isinstance(v, int | float | str))
+            models = tuple(id(each.patcher.model) for each in models_in(kwargs))
+            kind = name, kind_of((kwargs, tensors)), options, models
             return self._run(account, pool, title, kind, feared, lambda: original(*args, **kwargs))
 
         def part(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +88,7 @@ class Bounding:
             enter(wrapped(latent_preview.TAEHVPreviewerImpl, "decode_latent_to_preview", part))
             # Asynchronous nodes share this thread, and would watch each other.
             if (
-                is_the_hosts
+                is_the_hosts(name)
                 and inspect.isfunction(plain)
                 and not inspect.iscoroutinefunction(plain)
             ):

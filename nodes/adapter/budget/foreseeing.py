@@ -13,6 +13,7 @@ from ....backend.manager.pools import Pool
 from ....backend.paging.forecast import Recording
 from ....backend.planning.planner import smallest_device_bytes, smallest_ram_bytes
 from ..loading.deferring import input_type
+from ..monitoring.prompts import is_the_hosts
 from ..patching.activations import (
     ESTIMATES_ERROR,
     STEP,
@@ -33,6 +34,7 @@ from .upcoming import Upcoming
 _SURE_SHARE = 3 / 4  # of a trace, since a call may take less than its shapes show
 _FEWEST_TOKENS = 8
 _TILE, _TILE_FRAMES = 32, 2  # of a latent, the least that the host falls back to decoding
+_IN_PARTS = {"VAEDecodeTiled", "SamplerARVideo"}
 _HARMLESS = {"model_sampling", "manual_cast_dtype"}  # object patches that change no step's size
 
 
@@ -93,16 +95,22 @@ class Foresight:
         for node_id in [only] if only else self._needs.pending():
             # A guider that has yet to be made already shows its model.
             holders = [node_id, *(source for _, source in self._sources(node_id, "GUIDER"))]
-            is_tiled = "tile_size" in self._graph.get_node(node_id)["inputs"]
+            is_in_parts = self._works_in_parts(node_id)
             for patcher, owner in (use for key in holders for use in self._needs.of_node(key)):
                 if isinstance(patcher, ManagedPatcher) and patcher.load_device == target:
-                    given = None if is_tiled else self._latent_of(node_id, latents)
+                    given = None if is_in_parts else self._latent_of(node_id, latents)
                     latent = if_traceable(
                         patcher.model, partial(_as_given_to, patcher, owner, given)
                     )
                     shape = None if latent is None else latent.shape
                     uses[id(patcher.model), patcher.patches_uuid, shape] = patcher, owner, latent
         return list(uses.values())
+
+    def _works_in_parts(self, node_id: str) -> bool:
+        """Another pack's node or sampler may, for all that we know."""
+        makers = [node_id, *(source for _, source in self._sources(node_id, "SAMPLER"))]
+        names = [self._graph.get_node(key)["class_type"] for key in makers]
+        return any(not is_the_hosts(name) or name in _IN_PARTS for name in names)
 
     def _sources(self, node_id: str, kind: str) -> Iterator[tuple[str, str]]:
         """Its inputs of that type, and the nodes that they come from."""

@@ -207,7 +207,7 @@ class Sharing:
         """A second expert starts from what the first one's steps needed, and not from a guess."""
         kind = type(patcher.model), patcher.stock_size(), model.device
         earlier = self._experts.setdefault(kind, model)
-        model.needs, model.headroom = earlier.needs, model.headroom or earlier.headroom
+        model.needs = earlier.needs
 
     def _check_ram(self, patcher: Any, model: ManagedModel) -> None:
         total = self._budget.ram

@@ -11,6 +11,8 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.progress import get_progress_state
 from server import PromptServer
 
+import nodes as stock
+
 from ....backend.monitor.accounts import Node
 
 _LONGEST_TITLE = 200
@@ -25,6 +27,11 @@ def prompt_queue() -> Any:
 def running_graph() -> Any:
     """Of the prompt that is running, or else of the last one."""
     return get_progress_state().dynprompt
+
+
+def is_the_hosts(class_type: str) -> bool:
+    module = getattr(stock.NODE_CLASS_MAPPINGS.get(class_type), "RELATIVE_PYTHON_MODULE", "")
+    return not module.startswith("custom_nodes")
 
 
 def node_of(graph: Any, node_id: str) -> Node:

@@ -12,6 +12,7 @@ import torch
 from ....backend.errors import BudgetError
 from ....backend.manager.budget import RAM, VRAM
 from ....backend.manager.pools import Pool
+from ....backend.paging.mode import THREAD
 from ....backend.paging.swap import DoesNotFitError, RamFullError
 from ....backend.runtime.call import Call
 from ....backend.runtime.serving import ManagedModel
@@ -69,7 +70,7 @@ def refusing_beyond_budget(
         now = allowed_memory(pool)
         failed = now.vram if name == VRAM else max(now.ram, pool.manager.ram.used_bytes())
         missing = error.missing_bytes if isinstance(error, RamFullError) else 0
-        may_tile = call.is_watched and method != STEP
+        may_tile = (call.is_watched or THREAD.pager is not None) and method != STEP
         at_least = failed + max(missing, failed // _LEAST_RISE)
         kind = OverBudgetError if may_tile else BudgetError
         refuse(pool, refusal(pool, demand, name, at_least, kind))

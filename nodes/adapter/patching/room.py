@@ -47,6 +47,9 @@ _TRACES_ERROR = 2  # a trace is trusted to within this factor
 _WAVER_SHARE = 32  # extra room, so that a wavering figure does not move weights at every step
 _TILED = "it did not fit even with paging, so ComfyUI worked in tiles, which can leave seams"
 
+# The need of the last call that ran out, by class and kind. Its loader may build the model again.
+_shortage: dict[Hashable, Need] = {}
+
 
 def is_novram() -> bool:
     management = comfy.model_management
@@ -57,9 +60,10 @@ def entry_points(module: torch.nn.Module) -> list[str]:
     """The methods that may run it. For all but a diffusion model, only their use tells which do."""
     if hasattr(module, STEP):
         return [STEP]
-    methods = inspect.getmembers(type(module), inspect.isfunction)
-    own = (name for name, _ in methods if name == "forward" or not hasattr(torch.nn.Module, name))
-    return [name for name in own if not name.startswith("_")]
+    kind = type(module)
+    own = (name for name in dir(kind) if name == "forward" or not hasattr(torch.nn.Module, name))
+    public = (name for name in own if not name.startswith("_"))
+    return [name for name in public if inspect.isfunction(inspect.getattr_static(kind, name))]
 
 
 def room_at_load(model: ManagedModel, policy: Policy, offered: float) -> int:
@@ -73,9 +77,9 @@ def room_at_load(model: ManagedModel, policy: Policy, offered: float) -> int:
     # Under --novram it offers nothing, and these modes cannot run in less than their size.
     if offered > free or (must_fit and is_novram()):
         offered = free - comfy.model_management.minimum_inference_memory()
-    if must_fit or is_novram() or not model.headroom:
+    if must_fit or is_novram() or not model.needs.headroom:
         return int(offered)
-    known = free - model.headroom
+    known = free - model.needs.headroom
     return known if hasattr(model.module, STEP) else min(known, int(offered))
 
 
@@ -92,6 +96,12 @@ def _is_patched(options: Mapping[str, Any]) -> bool:
     return any((*inside, *patches))
 
 
+def _has_patch_models(options: Mapping[str, Any]) -> bool:
+    replacing = (patches.values() for patches in options.get("patches_replace", {}).values())
+    groups = (*options.get("patches", {}).values(), *replacing)
+    return any(hasattr(patch, "models") for group in groups for patch in group)
+
+
 class RoomGuard:
     """Runs around the entry points of one model, from one of the host's loads to the next."""
 
@@ -100,6 +110,7 @@ class RoomGuard:
         self._model, self._estimate = model, estimate
         self._wanted: dict[Hashable, int] = {}  # the room, by the kind of call
         self._spilling: set[Hashable] = set()
+        self._latest_kind: Hashable = None
 
     def __call__(
         self, method: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -116,7 +127,7 @@ class RoomGuard:
                 refusing_for(model.label),
                 refusing_beyond_budget(call, method, args, kwargs),
                 call.running(args, decide),
-                pageable_host() if THREAD.pager else contextlib.nullcontext(),
+                pageable_host() if self._may_page(options) else contextlib.nullcontext(),
             ):
                 if not call.is_watched:
                     turn.close()
@@ -127,9 +138,22 @@ class RoomGuard:
                     call.bytes_afterwards = sum(tensor.nbytes for tensor in tensors)
                 return result
         except torch.OutOfMemoryError:
+            if call.need.evidence is Evidence.SHORTAGE:
+                _shortage.clear()
+                _shortage[type(model.module), self._latest_kind] = call.need
             if model.label.kind == "vae":
                 model.paging.notes[_TILED] = None
             raise
+
+    def _may_page(self, options: Mapping[str, Any]) -> bool:
+        """A bare step can too: in a LoRA's merge, or in the model of one of its patches."""
+        model = self._model
+        is_merging = bool(model.plan and model.plan.work_bytes) and self._has_paged_merges
+        return THREAD.pager is not None or is_merging or _has_patch_models(options)
+
+    @functools.cached_property
+    def _has_paged_merges(self) -> bool:
+        return any(patch.paged_bytes for patch in self._model.inventory.rules.patches.values())
 
     def _decide(self, method: str, args: Any, kwargs: dict[str, Any], call: Call) -> None:
         model, pool = self._model, self._model.pool
@@ -141,8 +165,10 @@ class RoomGuard:
         if model.state is State.SHRUNK:  # others may have taken the room of its ring since
             make_room(model, 0)
         model.ensure_loaded()
-        kind = self._kind(method, args, kwargs)
+        kind = self._latest_kind = self._kind(method, args, kwargs)
         need, call.may_page = model.needs.of(kind), kind not in self._spilling
+        if _shortage and (earlier := _shortage.pop((type(model.module), kind), None)):
+            need.exceed(earlier.nbytes)
         options = kwargs.get("transformer_options") or {}
         is_compiled = need.is_compiled or self._is_compiled(options)
         is_foreign = is_compiled or _is_patched(options) or self._has_replaced_methods
@@ -153,7 +179,7 @@ class RoomGuard:
         may_watch = call.can_watch and (need.nbytes > most if is_compiled else True)
         if may_watch and feared > most and must_page(model, need):
             if self._has_ram_for_pages(call, kind, is_foreign):
-                model.headroom = pool.headroom(need.nbytes)
+                model.needs.headroom = pool.headroom(need.nbytes)
                 call.watch()
                 return
             may_watch = False
@@ -169,7 +195,11 @@ class RoomGuard:
     def _kind(self, method: str, args: Any, kwargs: Mapping[str, Any]) -> Hashable:
         """With no tensor to go by, numbers such as the length of a text to generate count too."""
         has_tensors = tree_any_only(torch.Tensor, lambda _: True, args) or method == STEP
-        numbers = () if has_tensors else tuple(v for v in kwargs.values() if isinstance(v, int))
+        numbers = (
+            ()
+            if has_tensors
+            else tuple(v for k, v in kwargs.items() if type(v) is int and k != "seed")
+        )
         rules = self._model.inventory.rules
         patches = len(rules.patches), len(rules.adapters), self._has_replaced_methods
         options = dict(kwargs.get("transformer_options") or {}, sample_sigmas=None)  # of all steps
@@ -250,7 +280,7 @@ class RoomGuard:
         if not (wanted := max(self._wanted.values())):
             return
         headroom, free = pool.headroom(wanted), room_now(pool)
-        model.headroom, ample = headroom * is_known, headroom + wanted // _WAVER_SHARE
+        model.needs.headroom, ample = headroom * is_known, headroom + wanted // _WAVER_SHARE
         must_fit = model.policy.mode in (Mode.RESIDENT, Mode.SWAP)
         has_choice = is_step and is_known and model.policy.vram_budget.is_auto
         if headroom > free:

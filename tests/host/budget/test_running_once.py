@@ -8,8 +8,8 @@ from memory_mode.backend.planning.sizes import GB, MB
 from support import side_prompts as side
 from support.budgets import account, run, shown
 from support.fixtures import thorough
-from support.server import side_models, workers
-from support.workflows import NONCES, lora, sample, scenario, unet
+from support.server import output, side_models, workers
+from support.workflows import NONCES, budgeted, inputs, lora, sample, scenario, unet, vae
 
 
 def measured(sim, build, *budget, **machine):
@@ -141,3 +141,22 @@ def test_previews_stay_inside(sim):
     _, without = measured(sim, lambda graph: build(graph, "none"))
     assert measured(sim, build)[1] > without + 4 * MB
     assert holds(sim, build, 0.4)
+
+
+@pytest.mark.thorough
+def test_a_vae_in_a_watched_node_still_falls_back_to_tiles(sim):
+    def build(graph):
+        return [graph.add("VAEEncode", vae=vae(graph, "taesd4"), pixels=frames(graph, "1 4096 16"))]
+
+    want, _ = measured(sim, build, capacity=40 * MB)
+    got, peak = measured(sim, build, "40 MB", "12 MB")
+    assert peak <= 40 * MB and "in tiles" in shown(sim)["text"]
+    assert got == want or "last bits" in shown(sim)["text"]
+
+
+def test_a_static_method_is_no_entry_point(sim):
+    graph = budgeted("64 MB")
+    model = vae(graph, "taesd4")
+    image = graph.add("VAEDecode", vae=model, samples=output(inputs(graph, "1 4 2 2"), 2))
+    used = graph.add("ProbeAfter", value=model, after=image)
+    assert scenario(sim, "scale_latents", graph, value=used) == [0.5]

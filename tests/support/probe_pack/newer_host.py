@@ -65,8 +65,9 @@ def _recording(graphs, forward):
         graphs[threading.get_ident()] = graph
         if graph.is_open:
             raise RuntimeError("aimdo memory compile error")
-        graph.is_open = True
-        output = forward(self, x, *args, **kwargs)
+        graph.is_open, refusal = True, RuntimeError("paging inside the allocation compiler aborts")
+        with mock.patch("memory_mode.backend.paging.pager.Pager.begin", side_effect=refusal):
+            output = forward(self, x, *args, **kwargs)
         graph.is_open = False
         return output
 

@@ -232,6 +232,10 @@ def nothing(machine):
     pass
 
 
+def scale_latents(machine, vae):
+    return vae.first_stage_model.scale_latents(torch.zeros(1)).tolist()
+
+
 def toggle_narrow_qwen(machine):
     if stack := kept.pop("narrow_qwen", None):
         stack.close()
