@@ -446,14 +446,14 @@ class Packed(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, inner):
-        packed = cls._make_wrapper_subclass(cls, inner.shape, device=inner.device)
-        packed.inner = inner
+    def __new__(cls, plain):
+        packed = cls._make_wrapper_subclass(cls, plain.shape, device=plain.device)
+        packed.plain = plain
         return packed
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        result = func(*(getattr(value, "inner", value) for value in args), **(kwargs or {}))
+        result = func(*(getattr(value, "plain", value) for value in args), **(kwargs or {}))
         return result + 1 if func is torch.ops.aten.linear.default else result
 
 

@@ -73,6 +73,6 @@ def test_a_paged_step_stays_out_of_the_allocation_compiler_and_has_its_memory(ne
 
 @pytest.mark.thorough
 def test_a_merge_that_is_paged_at_each_step_stays_out_of_the_allocation_compiler(newer):
-    policy = {"mode": "disk", "vram_budget": "1.2 MB"}
+    policy = {"mode": "disk", "vram_budget": "1.7 MB"}
     want = sampled(newer, "flux", before=1.0)
     assert sampled(newer, "flux", policy, on_demand=True, after=1.0) == want

@@ -47,7 +47,7 @@ _TRACES_ERROR = 2  # a trace is trusted to within this factor
 _WAVER_SHARE = 32  # extra room, so that a wavering figure does not move weights at every step
 _TILED = "it did not fit even with paging, so ComfyUI worked in tiles, which can leave seams"
 
-# The need of the last call that ran out, by class and kind. Its loader may build the model again.
+# The need of the last call that ran out, by name and kind. Its loader may build the model again.
 _shortage: dict[Hashable, Need] = {}
 
 
@@ -140,7 +140,7 @@ class RoomGuard:
         except torch.OutOfMemoryError:
             if call.need.evidence is Evidence.SHORTAGE:
                 _shortage.clear()
-                _shortage[type(model.module), self._latest_kind] = call.need
+                _shortage[model.label.name, self._latest_kind] = call.need
             if model.label.kind == "vae":
                 model.paging.notes[_TILED] = None
             raise
@@ -167,7 +167,7 @@ class RoomGuard:
         model.ensure_loaded()
         kind = self._latest_kind = self._kind(method, args, kwargs)
         need, call.may_page = model.needs.of(kind), kind not in self._spilling
-        if _shortage and (earlier := _shortage.pop((type(model.module), kind), None)):
+        if _shortage and (earlier := _shortage.pop((model.label.name, kind), None)):
             need.exceed(earlier.nbytes)
         options = kwargs.get("transformer_options") or {}
         is_compiled = need.is_compiled or self._is_compiled(options)
