@@ -15,39 +15,43 @@ from ....backend.paging.pager import FixedRoom, Pager
 from ....backend.paging.swap import DoesNotFitError, Swap
 from ....backend.planning.policy import Policy
 from ....backend.planning.sizes import format_size
+from ....backend.runtime.dividing import pagers_part
 from ....backend.runtime.serving import ManagedModel
 from ....backend.weights.sources import aligned
 from ....backend.weights.weight import Patch
+
+_PAGES = 3  # as large as the product: the weight's copy, the scaled product and its cast
 
 Merge = Callable[[torch.Tensor], torch.Tensor]
 
 
 def most_merge_bytes(pool: Pool, policy: Policy) -> int | None:
-    """Half of what the model can ever have, so that weights and activations keep the rest."""
+    """Five eighths of what the model can ever have, so that its weights have the rest."""
     total = pool.device.total_bytes()
     limits = (total, pool.limit, policy.vram_budget.resolve(total))
     can_page = pool.device.has_streams and PAGING.is_available
-    return min(filter(None, limits)) // 2 if can_page else None
+    return min(filter(None, limits)) * 5 // 8 if can_page else None
 
 
 def within_room(
     model: Callable[[], ManagedModel], most: int | None, patch: Patch, least_bytes: int
 ) -> Patch:
     """`least_bytes` hold the product of its factors, which would have other bits in pieces."""
-    # Its figure is a bound that few merges reach, and its pages would take RAM from weights.
-    is_worth_it = most is not None and 2 * patch.work_bytes > 3 * most
-    if not is_worth_it or (room := aligned(max(most or 0, least_bytes))) >= patch.work_bytes:
+    least = aligned(least_bytes)
+    if most is None or patch.work_bytes <= max(most, least):
         return patch
     return replace(
         patch,
-        identity=(patch.identity, room),
-        function=lambda weight: _paged(patch.function, weight, room, model()),
-        work_bytes=room,
-        paged_bytes=patch.work_bytes - room + least_bytes,
+        identity=(patch.identity, "paged"),
+        function=lambda weight: _paged(patch.function, weight, least, model()),
+        work_bytes=least,
+        paged_bytes=min(patch.work_bytes, _PAGES * least),
     )
 
 
 def _paged(merge: Merge, weight: torch.Tensor, room: int, model: ManagedModel) -> torch.Tensor:
+    if model.policy.vram_budget.is_auto:  # it may borrow whatever is free just now
+        room = max(room, pagers_part(model.pool, model.policy, model.pool.free_bytes()))
     manager = model.manager
     swap = Swap(model.device, manager, model.hold_merge_pages, manager.check_cancel)
     pager = Pager(swap)
