@@ -117,6 +117,7 @@ class Patch:
     function: Callable[[torch.Tensor], torch.Tensor] = field(compare=False)  # leaves its input be
     work_bytes: int = field(compare=False)  # its temporaries, the result included
     shape: tuple[int, ...] | None = field(default=None, compare=False)  # if it resizes the weight
+    least_bytes: int = field(default=0, compare=False)  # its room, if the rest can be paged
     paged_bytes: int = field(default=0, compare=False)  # more temporaries, which wait in RAM
 
     def apply(self, loaded: DeviceWeight, key: str) -> DeviceWeight:

@@ -143,7 +143,9 @@ def compare(call, sample, state, place, has_values):
     pager = CpuPager(Swap(Device.of("cpu"), NoPins()))
     if place == "on another device":
         pager.device = types.SimpleNamespace(
-            target=torch.device("meta"), keeping_blocks_whole=contextlib.nullcontext
+            target=torch.device("meta"),
+            keeping_blocks_whole=contextlib.nullcontext,
+            caches_whole_blocks=False,
         )
 
     def crowd_out():

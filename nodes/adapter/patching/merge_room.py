@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -34,19 +34,23 @@ def most_merge_bytes(pool: Pool, policy: Policy) -> int | None:
 
 
 def within_room(
-    model: Callable[[], ManagedModel], most: int | None, patch: Patch, least_bytes: int
-) -> Patch:
-    """`least_bytes` hold the product of its factors, which would have other bits in pieces."""
-    least = aligned(least_bytes)
-    if most is None or patch.work_bytes <= max(most, least):
-        return patch
-    return replace(
-        patch,
-        identity=(patch.identity, "paged"),
-        function=lambda weight: _paged(patch.function, weight, least, model()),
-        work_bytes=least,
-        paged_bytes=min(patch.work_bytes, _PAGES * least),
-    )
+    patches: Mapping[str, Patch], most: int | None, model: Callable[[], ManagedModel]
+) -> Mapping[str, Patch]:
+    """Their room must not grow with the budget, or the one that a refusal offers would fail."""
+    if most is None or all(patch.work_bytes <= most for patch in patches.values()):
+        return patches
+    room = aligned(max(min(p.least_bytes or p.work_bytes, p.work_bytes) for p in patches.values()))
+
+    def paged(patch: Patch) -> Patch:
+        return replace(
+            patch,
+            identity=(patch.identity, room),
+            function=lambda weight: _paged(patch.function, weight, room, model()),
+            work_bytes=room,
+            paged_bytes=min(patch.work_bytes, _PAGES * room),
+        )
+
+    return {key: paged(one) if one.work_bytes > room else one for key, one in patches.items()}
 
 
 def _paged(merge: Merge, weight: torch.Tensor, room: int, model: ManagedModel) -> torch.Tensor:

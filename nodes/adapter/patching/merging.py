@@ -28,7 +28,6 @@ from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
 HookPatches = Mapping[str, Sequence[Any]]  # the entries of the hooks that are on, by key
-Fit = Callable[[Patch, int], Patch]  # into the room for merges, given the least that it needs
 
 
 @dataclass
@@ -39,7 +38,7 @@ class Loras:
     beside: dict[str, Adapters] = field(default_factory=dict)  # added to the layer's output
 
 
-def loras_of(patcher: Any, layers: Layers, at_runtime: bool, fit: Fit) -> Loras:
+def loras_of(patcher: Any, layers: Layers, at_runtime: bool) -> Loras:
     loras = Loras()
     if not patcher.patches:
         return loras
@@ -59,19 +58,17 @@ def loras_of(patcher: Any, layers: Layers, at_runtime: bool, fit: Fit) -> Loras:
                     continue
             shape = tuple(comfy.lora.calculate_shape(entries, weight, key))
             is_resized = shape != tuple(weight.shape)
-            patch = Patch(
+            loras.merged[key] = Patch(
                 identity=tuple(map(_identity, entries)),
                 function=functools.partial(_merge, merger, weakref.ref(layer), key),
                 work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
                 shape=shape if is_resized else None,
+                least_bytes=_least_bytes(math.prod(shape), entries),
             )
-            loras.merged[key] = fit(patch, _least_bytes(patch, math.prod(shape), entries))
     return loras
 
 
-def with_hooks(
-    patcher: Any, merged: Mapping[str, Patch], hooks: HookPatches, fit: Fit
-) -> dict[str, Patch]:
+def with_hooks(patcher: Any, merged: Mapping[str, Patch], hooks: HookPatches) -> dict[str, Patch]:
     """As on stock, a hook LoRA is merged into the weight that the ordinary ones have made."""
     patches = dict(merged)
     merger = _merger(patcher, patcher.stock_class) if hooks else None
@@ -83,14 +80,16 @@ def with_hooks(
         work = (
             _work_bytes(weight, weight.numel(), entries, patcher.load_device) + 6 * weight.numel()
         )
-        patch = Patch(
+        least = _least_bytes(weight.numel(), entries)
+        if least and base:
+            least = max(least, base.least_bytes or base.work_bytes)
+        patches[key] = Patch(
             identity=(base and base.identity, "hooks", *map(_identity, entries)),
             function=functools.partial(_hook, merger, weakref.ref(layer), key, base, list(entries)),
             work_bytes=max(aligned(work), base.work_bytes if base else 0),
             shape=base.shape if base else None,
+            least_bytes=least,
         )
-        least = max(_least_bytes(patch, weight.numel(), entries), base.work_bytes if base else 0)
-        patches[key] = fit(patch, least)
     return patches
 
 
@@ -203,10 +202,10 @@ def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device
     return aligned(numel * per_element + 4 * _factors(entries)) + 8 * aligned(1)
 
 
-def _least_bytes(patch: Patch, numel: int, entries: Sequence[Any]) -> int:
-    """If its temporaries are paged: the fp32 product whole, and an eighth more for pieces."""
+def _least_bytes(numel: int, entries: Sequence[Any]) -> int:
+    """The fp32 product, which would have other bits in pieces, and an eighth more for the rest."""
     is_plain = all(plain_factors(entry[1]) for entry in entries)
-    return 9 * numel // 2 + 4 * _factors(entries) if is_plain else patch.work_bytes
+    return 9 * numel // 2 + 4 * _factors(entries) if is_plain else 0
 
 
 def _factors(entries: Sequence[Any]) -> int:

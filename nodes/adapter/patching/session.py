@@ -93,12 +93,12 @@ def rules_for(
         return session.model
 
     module, pool = weakref.proxy(patcher.model), MANAGER.pool(Device.of(patcher.load_device))
-    fit = functools.partial(within_room, model, most_merge_bytes(pool, attachment.policy))
-    loras = loras_of(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME, fit)
+    loras = loras_of(patcher, layers, attachment.policy.lora is LoraMode.RUNTIME)
+    patches = with_hooks(patcher, loras.merged, hooks)
     return Rules(
         borrowed=True,
         describe=Describer(attachment, pool.device, guess),
-        patches=with_hooks(patcher, loras.merged, hooks, fit),
+        patches=within_room(patches, most_merge_bytes(pool, attachment.policy), model),
         adapters=loras.beside,
         is_plain_linear=_is_plain_linear,
     )
