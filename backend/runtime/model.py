@@ -338,7 +338,13 @@ class Model:
         if old is None or self.state is State.DETACHED:
             return
         is_wanted = old.limits is self._limits
-        plan = self._make_plan(self.policy.mode if is_wanted else old.mode, old.limits)
+        mode, limits = self.policy.mode if is_wanted else old.mode, old.limits
+        plan = self._make_plan(mode, limits)
+        if self.device.has_streams and plan.device_bytes > old.device_bytes:
+            # Other models may have taken the part of its room that it left unused.
+            room = max(self.pool.free_bytes() + self.held_bytes, old.device_bytes)
+            if room < plan.device_bytes:
+                plan = self._make_plan(mode, replace(limits, vram=replace(limits.vram, free=room)))
         if self.state is State.LOADED and plan == old:
             return
         with because(Why.SCHEDULE_CHANGED):
