@@ -65,20 +65,12 @@ def test_a_step_that_clearly_fits_or_was_measured_runs_no_hook(sim):
 
 
 @pytest.mark.thorough
-def test_a_watched_step_goes_on_with_its_controlnet_when_the_card_fills(sim):
-    def run(policy, fault):
-        graph = Graph()
-        given = workflows.inputs(graph, "1 4 24 32")
-        net = graph.add("ControlNetLoader", control_net_name="sd15.safetensors")
-        inputs = {"control_net": net, "image": output(given, 3), "strength": 1.0}
-        positive = graph.add("ControlNetApply", conditioning=given, **inputs)
-        model = patched("ProbeFault", fault=fault)(graph, model_of(graph, "sd15", policy))
-        latent = workflows.sample(graph, model, cfg=1.0, steps=1, positive=positive, given=given)
-        return sim.digests(graph, latent)
-
-    want, peak = on_empty_device(sim, 1 << 31, lambda: run(None, "nothing"))
-    policy = {"mode": "stream", "vram_budget": "12 MB"}
-    assert on_empty_device(sim, peak // 2, lambda: run(policy, "fill_the_device"))[0] == want
+def test_a_watched_step_goes_on_when_another_program_fills_the_card(sim):
+    want, peak = on_stock(sim, "sd15")
+    fills = patched("ProbeFault", fault="fill_the_device")
+    assert (
+        on_empty_device(sim, peak // 2, lambda: sampled(sim, "sd15", AUTO, patch=fills))[0] == want
+    )
     assert our_entry(sim)["paged_bytes"] > 0
 
 
