@@ -70,7 +70,8 @@ def refusing_beyond_budget(
         now = allowed_memory(pool)
         failed = now.vram if name == VRAM else max(now.ram, pool.manager.ram.used_bytes())
         missing = error.missing_bytes if isinstance(error, RamFullError) else 0
-        may_tile = (call.is_watched or THREAD.pager is not None) and method != STEP
+        has_begun = call.is_watched or THREAD.pager is not None
+        may_tile = has_begun and model.label.kind in ("vae", "module")
         at_least = failed + max(missing, failed // _LEAST_RISE)
         kind = OverBudgetError if may_tile else BudgetError
         refuse(pool, refusal(pool, demand, name, at_least, kind))

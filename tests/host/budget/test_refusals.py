@@ -8,6 +8,7 @@ from memory_mode.backend.planning.sizes import GB, MB
 from support.budgets import account, deep_flux, run, shown
 from support.fixtures import thorough
 from support.server import PromptError, output
+from support.side_prompts import clip_l
 from support.workflows import NONCES, budgeted, inputs, sample, unet
 
 
@@ -81,3 +82,13 @@ def test_a_ram_budget_that_is_typed_after_a_run_without_one_holds(sim):
         assert run(sim, deep_flux, "20 MB", "10 MB") == want
         assert account(sim)["beyond"] == [] and account(sim)["peak_ram_bytes"] <= 10 * MB
     assert "will run again" not in sim.log()[logged:]
+
+
+def test_a_text_encoder_that_would_crawl_is_refused_at_once(sim):
+    def build(graph):
+        return [graph.add("CLIPTextEncode", clip=clip_l(graph), text="a red fox")]
+
+    with pytest.raises(PromptError, match=r"too small to run clip_l") as refusal:
+        run(sim, build, "5 MB")
+    assert "ran out of memory" not in refusal.value.message  # which the host would add
+    assert sim.call("machine")["uploaded"] < 20 * MB

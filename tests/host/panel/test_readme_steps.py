@@ -5,8 +5,9 @@ from playwright.sync_api import expect
 
 from memory_mode.backend.planning.sizes import GB
 from support.browser import Frontend
-from support.server import Graph
+from support.server import Graph, PromptError
 from support.watching import settings
+from support.workflows import budgeted
 
 
 def wan_at_720p(graph, file):
@@ -40,3 +41,22 @@ def test_a_budget_typed_into_the_panel_runs_wan_at_720p(stand_in, host, browser,
         budget = stand_in.stats()["budget"]
     assert (budget["source"], budget["beyond"], frontend.errors) == ("setting", [], [])
     assert 2 * GB < stand_in.call("machine")["peak"] <= budget["vram_bytes"] == 3 * GB
+
+
+@pytest.mark.thorough
+def test_a_refused_budget_is_mended_by_its_button_with_the_keyboard(stand_in, browser):
+    stand_in.call("machine", capacity=8 * GB, skips_downloads=True, ram_bytes=32 * GB)
+    frontend, graph = Frontend(browser, stand_in), budgeted()
+    wan_at_720p(graph, "wan14_short_fp8.safetensors")
+    with frontend.page:
+        frontend.build(graph)
+        frontend.enter("1", "vram_budget", "300 MB")
+        with pytest.raises(PromptError, match="too small to run wan14_short"):
+            frontend.run()
+        assert stand_in.call("machine")["uploaded"] < 1000  # no weight has moved
+        frontend.page.keyboard.press("Escape")
+        frontend.box("1").get_by_role("button").press("Enter")
+        frontend.run()
+        budget, entry = stand_in.stats()["budget"], stand_in.entry("wan14_short")
+    assert (budget["beyond"], entry["inexact_operations"], frontend.errors) == ([], [], [])
+    assert 2 * GB < stand_in.call("machine")["peak"] <= budget["vram_bytes"] < 6 * GB
