@@ -91,4 +91,4 @@ def test_a_text_encoder_that_would_crawl_is_refused_at_once(sim):
     with pytest.raises(PromptError, match=r"too small to run clip_l") as refusal:
         run(sim, build, "5 MB")
     assert "ran out of memory" not in refusal.value.message  # which the host would add
-    assert sim.call("machine")["uploaded"] < 20 * MB
+    assert sim.call("machine")["uploaded"] < 30 * MB  # a layer or two of its twelve
