@@ -47,8 +47,8 @@ def files_of(units: Sequence[Unit]) -> set[ReadOnlyFile]:
 def disk_outruns_link(
     policy: Policy, limits: Limits, units: Sequence[Unit], sizes: Sequence[UnitSize], pool: Pool
 ) -> bool:
-    """Only `auto` may choose by speed, and only much streaming repays the measurement."""
-    is_free = policy.mode is Mode.AUTO and not limits.ram.explicit
+    """Only `auto` with no typed RAM budget chooses by speed, and only if it streams much."""
+    is_free = policy.mode is Mode.AUTO and not (limits.ram.explicit or limits.ram.is_capped)
     streamed = sum(size.kept for size in sizes) - limits.vram.usable
     if not is_free or limits.topology is not Topology.DISCRETE or streamed < _TIMED_FROM:
         return False

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import psutil
 import pytest
 
 from memory_mode.backend.planning.sizes import MB
@@ -191,9 +192,14 @@ def test_disk_mode_holds_its_ram_budget_as_the_system_counts_it(server, host, tm
     offer(server, gguf_models(host) / "flux_q4.gguf")
     path = offer(server, gguf_models(host, "large") / "flux_large.gguf")
     sampled(server, "flux_q4", mode="disk")  # imports and thread pools are not the model's
+    process = psutil.Process(server.process.pid)
+    mapped = process.memory_info().shared
     want, stock = server.rise(lambda: sampled(server, "flux_large"))
+    # The system may reclaim some of the mapped file meanwhile, so its size is no measure of that.
+    mapped = process.memory_info().shared - mapped
     got, ours = server.rise(lambda: sampled(server, "flux_large", mode="disk", ram_budget="128 MB"))
-    activations = stock - path.stat().st_size  # with the layer that is being dequantised
+    activations = stock - mapped  # with the layer that is being dequantised
     print(f"ours: {ours / MB:.0f} MB; stock: {stock / MB:.0f} MB; of that {activations / MB:.0f}")
     assert got == want and path.stat().st_size > 512 * MB
     assert ours <= 128 * MB + 16 * MB + max(activations, 0)
+    assert ours < path.stat().st_size // 3
