@@ -28,7 +28,7 @@ def test_the_figures_come_from_one_look_at_torchs_counters(gpu, monkeypatch):
     module = device.module
     want = module.memory_allocated(), module.memory_reserved()
     nested = {
-        f"{name}_bytes": {"all": {"current": count}}
+        f"{name}_bytes": {"all": {"current": count, "peak": count}}
         for name, count in zip(("allocated", "reserved"), want, strict=True)
     }
     look = mock.Mock(wraps=getattr(module, "memory_stats_as_nested_dict", lambda _: nested))

@@ -24,7 +24,8 @@ ROUND = [
 
 def test_nothing_grows_from_prompt_to_prompt(request, sim):
     """Nothing is unloaded between rounds. The first two fill the host's caches."""
-    readings, digests = [], set()
+    sim.unload()
+    readings, digests, logged = [], set(), len(sim.log())
     for number in range(request.config.getoption("--prompts") // len(ROUND)):
         for name, policy, on_demand in ROUND:
             strength = (1.0, 0.5)[number % 2]
@@ -40,7 +41,7 @@ def test_nothing_grows_from_prompt_to_prompt(request, sim):
         # A streaming model starts its threads as it needs them.
         assert later["threads"] <= (READERS + 1) * len(ROUND)
         assert later["all_threads"] - later["threads"] <= first["all_threads"] - first["threads"]
-    assert "memory leak" not in sim.log()
+    assert "memory leak" not in sim.log()[logged:]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs preadv and SIGINT")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from memory_mode import BudgetError
 from memory_mode.backend.planning.plan import Limit, Limits, Profile, Topology, UnitSize
-from memory_mode.backend.planning.planner import largest_merge, make_plan, smallest_device_bytes
+from memory_mode.backend.planning.planner import make_plan, smallest_device_bytes
 from memory_mode.backend.planning.policy import Mode
 from memory_mode.backend.planning.sizes import GB, MB, parse_budget
 
@@ -27,7 +27,6 @@ def unit_sizes(draw):
         read=packed * on_file,
         scratch=size * (packed < size),
         work=3 * size * patched,
-        merge=3 * size * patched,
         patched=patched,
         fixed=draw(st.integers(0, 9)) == 0,
     )
@@ -116,7 +115,7 @@ def test_on_a_cpu_the_reason_says_which_budget_binds():
 
 
 def with_lora(units, work):
-    return [replace(unit, work=work, merge=work, patched=True) for unit in units]
+    return [replace(unit, work=work, patched=True) for unit in units]
 
 
 def test_a_lora_that_waits_merged_in_ram_costs_no_residency():
@@ -124,18 +123,6 @@ def test_a_lora_that_waits_merged_in_ram_costs_no_residency():
     plan = make_plan(with_lora(uniform(100), 24 * MB), Mode.AUTO, limits(50 * MB))
     assert (plan.kept, plan.ring_bytes, plan.work_bytes) == (plain.kept, plain.ring_bytes, 0)
     assert plan.late and plan.peak_bytes <= 50 * MB
-
-
-@pytest.mark.parametrize(
-    ("free", "at_load", "ram", "most"),
-    [(40, 40, GB, 24), (10, 30, GB, 24), (10, 30, 20 * MB, 6), (10, 20, GB, 6), (5, 5, GB, 0)],
-)
-def test_a_merge_may_use_the_room_of_activations_only_if_its_result_can_wait_in_ram(
-    free, at_load, ram, most
-):
-    units = with_lora(uniform(50), 24 * MB) + with_lora(uniform(50), 6 * MB)
-    room = replace(limits(ram=ram, free=free * MB), load_bytes=at_load * MB)
-    assert largest_merge(units, Mode.AUTO, room) == most * MB
 
 
 def blocks_of(count, layers=4):

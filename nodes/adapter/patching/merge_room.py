@@ -22,8 +22,6 @@ from ....backend.weights.weight import Patch
 
 _PAGES = 3  # as large as the product: the weight's copy, the scaled product and its cast
 
-Merge = Callable[[torch.Tensor], torch.Tensor]
-
 
 def most_merge_bytes(pool: Pool, policy: Policy) -> int | None:
     """Five eighths of what the model can ever have, so that its weights have the rest."""
@@ -45,7 +43,7 @@ def within_room(
         return replace(
             patch,
             identity=(patch.identity, room),
-            function=lambda weight: _paged(patch.function, weight, room, model()),
+            function=lambda weight: _paged(patch, weight, room, model()),
             work_bytes=room,
             paged_bytes=min(patch.work_bytes, _PAGES * room),
         )
@@ -53,15 +51,17 @@ def within_room(
     return {key: paged(one) if one.work_bytes > room else one for key, one in patches.items()}
 
 
-def _paged(merge: Merge, weight: torch.Tensor, room: int, model: ManagedModel) -> torch.Tensor:
+def _paged(patch: Patch, weight: torch.Tensor, room: int, model: ManagedModel) -> torch.Tensor:
     if model.policy.vram_budget.is_auto:  # it may borrow whatever is free just now
         room = max(room, pagers_part(model.pool, model.policy, model.pool.free_bytes()))
+    if room >= patch.work_bytes:
+        return patch.function(weight)
     manager = model.manager
     swap = Swap(model.device, manager, model.hold_merge_pages, manager.check_cancel)
     pager = Pager(swap)
     try:
         with set_aside(), paging(pager, FixedRoom(room, ram.available_bytes()), bool):
-            merged = merge(weight)
+            merged = patch.function(weight)
     finally:
         swap.release()
         model.hold_merge_pages(0)

@@ -19,7 +19,7 @@ def measured(server, build, *budget):
     return run(server, build, *budget), server.call("machine")["peak"]
 
 
-@pytest.mark.parametrize("server", ["sim", "dynamic"])
+@pytest.mark.parametrize("server", ["sim", thorough("dynamic")])
 def test_every_kind_of_model_stays_inside_one_budget(request, server):
     server = request.getfixturevalue(server)
     want, unbounded = measured(server, every_kind)
