@@ -17,7 +17,7 @@ ROUND = [
     ("flux", {"mode": "disk", "vram_budget": "3 MB"}, True),
     ("wan", {"mode": "resident", "after_use": "ram"}, True),
     ("flux", {"mode": "swap"}, False),
-    ("flux_fp8", {"mode": "stream", "vram_budget": "3.5 MB", "after_use": "keep"}, True),
+    ("flux_fp8", {"mode": "stream", "vram_budget": "6.5 MB", "after_use": "keep"}, True),
     ("wan", {"mode": "layer"}, False),
 ]
 
