@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .backend.api.scope import automatic_memory_management
     from .backend.api.shim import ModelShim
     from .backend.api.snapshot import stats
+    from .backend.api.spilled import SpilledTensors, spilled_tensors
     from .backend.errors import (
         BudgetError,
         CheckpointError,
@@ -50,6 +51,7 @@ _HOMES = {
     "backend.api.manage": ("Handle", "manage"),
     "backend.api.memory": ("free_memory", "get_torch_device", "soft_empty_cache"),
     "backend.api.snapshot": ("stats",),
+    "backend.api.spilled": ("SpilledTensors", "spilled_tensors"),
 }
 
 __all__ = [
@@ -63,6 +65,7 @@ __all__ = [
     "ModelShim",
     "PagedActivations",
     "PolicyError",
+    "SpilledTensors",
     "UnsupportedError",
     "automatic_memory_management",
     "cleanup_cache",
@@ -74,6 +77,7 @@ __all__ = [
     "paged_activations",
     "shift_manual_cast",
     "soft_empty_cache",
+    "spilled_tensors",
     "stats",
     "using_forge_operations",
     "weights_manual_cast",

@@ -6,6 +6,7 @@ feature is off. Each name is bound once, so using it costs no more than using th
 
 from __future__ import annotations
 
+import importlib
 import logging
 import operator
 import pkgutil
@@ -45,11 +46,12 @@ class Feature:
 STREAMING = Feature("manage a model's weights")
 DEFERRING = Feature("leave a loader's weights in their file")
 PAGING = Feature("page activations")
+SPILLING = Feature("keep tensors in a scratch file")
 COMPILING = Feature("run a compiled model")
 SCOPES = Feature("move the modules of other code")
 CASTING = Feature("build casting layers")
 FP8 = Feature("multiply in fp8")
-FEATURES = STREAMING, DEFERRING, PAGING, COMPILING, SCOPES, CASTING, FP8
+FEATURES = STREAMING, DEFERRING, PAGING, SPILLING, COMPILING, SCOPES, CASTING, FP8
 
 
 def _find(path: str, *features: Feature, otherwise: Any = None) -> Any:
@@ -153,6 +155,21 @@ _CUSTOM_OPERATORS = _find("torch._library.custom_ops:OPDEFS", PAGING, otherwise=
 def python_bodies(name: str) -> dict[str | None, Callable[..., Any]]:
     """By device type, for an operator that is written in Python."""
     return getattr(_CUSTOM_OPERATORS.get(name), "_backend_fns", {})
+
+
+# Spilling, which shares the pager's dispatch mode.
+SPILLING.missing += PAGING.missing + STREAMING.missing
+innermost_mode = _find("torch.utils._python_dispatch:_get_current_dispatch_mode", SPILLING)
+frames_of_threads = _find("sys:_current_frames", SPILLING)
+takes_numbers_as_tensors = _find("torch:_C._should_allow_numbers_as_tensors", SPILLING)
+destroy_library = _find("torch.library:Library._destroy", SPILLING)
+# In an older torch, code that was to be compiled runs uncompiled under any mode.
+SPILLING_BESIDE_COMPILER = hasattr(DispatchMode, "ignore_compile_internals")
+
+
+def import_compiler() -> None:
+    """Before we patch any of torch's methods, since it checks and remembers them as it loads."""
+    importlib.import_module("torch._dynamo")
 
 
 # Compile support: the switches that `torch.compiler.disable` is built on.

@@ -13,7 +13,7 @@ from harness.report import Report
 
 SECTIONS = ("cpu", "cold_file", "paced", "device", "nodes", "lora", "layers", "host_time")
 SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full", "look_ahead")
-SECTIONS += ("paging", "paging_simulated", "paging_lengths")
+SECTIONS += ("paging", "paging_simulated", "paging_lengths", "frames")
 SECTIONS_WITH_PEERS = {"cpu", "device"}
 SCRIPTS = ("storage", "watching")  # run only when named
 

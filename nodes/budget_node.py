@@ -35,8 +35,8 @@ class MemoryModeBudget(io.ComfyNode):
                     "ram_budget",
                     default="auto",
                     optional=True,
-                    tooltip="The most RAM that all models may use together. What does not fit "
-                    "is read from its file when it is needed. Type a size such as 8 GB, off or "
+                    tooltip="The most RAM that this workflow may use, for models and frames "
+                    "together. What does not fit waits on disk. Type a size such as 8 GB, off or "
                     "auto.",
                 ),
             ],

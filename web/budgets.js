@@ -16,7 +16,7 @@ const cardName = (device) => device.replace(/^\w+/, "gpu");
 export class Budgets {
   settings = [
     new Setting("vram_budget", "VRAM budget", "Type a size such as 6 GB, or type auto or off."),
-    new Setting("ram_budget", "RAM budget", "This limits the RAM that the models take."),
+    new Setting("ram_budget", "RAM budget", "Models and frames beyond this wait on disk."),
   ];
   #peaks = { vram: html("div"), ram: html("div") };
   #remarks = html("div", { class: "mm-remarks" });
@@ -37,7 +37,7 @@ export class Budgets {
     );
     this.settings[0].element.classList.toggle("mm-wide", hasCards);
     show(this.#peaks.vram, [...(hasCards ? [note(CARDS_HINT)] : []), ...cards]);
-    show(this.#peaks.ram, budget ? peakBar("ram", budget.ram_bytes, budget.peak_ram_bytes) : []);
+    show(this.#peaks.ram, budget ? inRam(budget) : []);
     show(this.#remarks, budget ? remarks(budget) : []);
   }
 }
@@ -71,8 +71,20 @@ function peakBar(memory, limit, peak, card = "") {
 }
 
 /** @param {BudgetEntry} budget */
-function remarks({ source, beyond, left_to_host, absent_cards }) {
+function inRam({ ram_bytes, peak_ram_bytes, scratch_bytes, written_bytes }) {
+  const onDisk =
+    `It wrote ${size(written_bytes)} of frames and other tensors to disk, ` +
+    `and ${size(scratch_bytes)} wait there now.`;
   return [
+    ...peakBar("ram", ram_bytes, peak_ram_bytes),
+    ...(scratch_bytes || written_bytes ? [note(onDisk)] : []),
+  ];
+}
+
+/** @param {BudgetEntry} budget */
+function remarks({ source, beyond, left_to_host, absent_cards, notes }) {
+  return [
+    ...notes.map((text) => note(text, "mm-error")),
     ...(source === "node"
       ? [note("That run had a Memory Budget node. These settings apply where it says auto.")]
       : []),

@@ -74,6 +74,9 @@ interface BudgetEntry {
   ram_bytes: Bytes;
   peak_vram_bytes: Bytes;
   peak_ram_bytes: Bytes;
+  scratch_bytes: number;
+  written_bytes: number;
+  notes: string[];
   cards: { device: string; vram_bytes: Bytes; peak_vram_bytes: number }[];
   absent_cards: string[];
   beyond: { name: string; bytes: number; memory: "vram" | "ram"; card: string | null }[];

@@ -15,8 +15,8 @@ from torch import nn
 from ..errors import PolicyError
 from ..hardware.device import DeviceLike
 from ..internals import CASTING
+from ..patching import Replacement, ThreadPatch
 from .layers import LAYER_NAMES, CastingLayer, ForgeOperations
-from .patching import Replacement, ThreadPatch
 
 __all__ = ["ForgeOperations", "shift_manual_cast", "using_forge_operations"]
 

@@ -13,7 +13,7 @@ from ..hardware.device import Device
 from ..internals import APPLY, is_owned, tree_any_only, tree_map_only
 from ..paging.mode import THREAD
 from ..paging.pager import FixedRoom
-from ..planning.policy import Mode, Policy
+from ..planning.policy import Policy
 from ..runtime.call import Call
 from ..runtime.dividing import make_room
 from ..runtime.interception import Interception, has_method
@@ -50,9 +50,8 @@ class _Entry:
         inputs = [value for value in (*args, *kwargs.values()) if torch.is_tensor(value)]
         size = sum(tensor.numel() for tensor in inputs)
         numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int)]
-        must_fit = model.policy.mode in (Mode.RESIDENT, Mode.SWAP)
         # What a large call taught would only slow a smaller one, or bar a model that must fit.
-        if size < self._last[0] or (must_fit and (size, numbers) != self._last):
+        if size < self._last[0] or (model.policy.mode.must_fit and (size, numbers) != self._last):
             self._need = Need()
         self._last = size, numbers
         try:

@@ -17,7 +17,7 @@ from ..errors import MemoryModeError
 from ..manager.manager import MemoryManager
 from ..monitor.freeing import FreeRequest
 from ..monitor.results import RESULTS
-from ..monitor.settings import NAMES
+from ..monitor.settings import NAMES, SCRATCH_FOLDER
 from ..monitor.watcher import Watcher
 from . import snapshot
 
@@ -25,6 +25,8 @@ _DEVICE_PATIENCE_SECONDS = 0.25
 _METER_SECONDS = 1.0
 _LARGEST_BODY_BYTES = 65536
 _READ_ONLY = ("reserved_vram_bytes", "problems")  # of the settings' answer
+# A path on the server is neither shown nor set by a route.
+_SHARED = tuple(name for name in NAMES if name != SCRATCH_FOLDER)
 _HEADERS = {"Cache-Control": "no-store"}
 
 
@@ -158,17 +160,21 @@ class _Routes:
 
     async def settings(self, request: web.Request) -> web.Response:
         saved = await asyncio.to_thread(self._watcher.read_settings)
-        unknown = {name: None for problem in saved.problems for name in problem.names}
+        unknown = {name for problem in saved.problems for name in problem.names}
+        values = {n: None if n in unknown else getattr(saved.settings, n) for n in _SHARED}
         read_only = {
             "reserved_vram_bytes": self._manager.reserved_device_bytes,
             "problems": [problem.text for problem in saved.problems],
         }
-        return _answer(asdict(saved.settings) | unknown | read_only)
+        return _answer(values | read_only)
 
     async def change_settings(self, request: web.Request) -> web.Response:
         """An answer can be posted back, and then overwrites nothing that was not understood."""
         body = await _body_of(request, (*NAMES, *_READ_ONLY))
-        changes = {name: body[name] for name in NAMES if body.get(name) is not None}
+        if SCRATCH_FOLDER in body:
+            message = f"{SCRATCH_FOLDER} is a path on the server. Set it in the settings file."
+            raise _refusal(web.HTTPBadRequest, message)
+        changes = {name: body[name] for name in _SHARED if body.get(name) is not None}
         try:
             await asyncio.to_thread(self._watcher.change_settings, changes)
         except MemoryModeError as error:

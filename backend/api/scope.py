@@ -18,13 +18,13 @@ from ..internals import APPLY, SCOPES
 from ..manager.events import Why, because
 from ..manager.manager import MANAGER, UNLIMITED, MemoryManager
 from ..manager.pools import Pool
+from ..patching import Replacement, ThreadPatch
 from ..planning.plan import Topology
 from ..planning.sizes import GB, format_size
 from ..runtime.scoped import ScopedModule, end_uses, roots_on, scoped_modules
 from ..weights.aliases import outermost
 from .manual_cast import cleanup_cache
 from .memory import free_memory, resolve_device
-from .patching import Replacement, ThreadPatch
 
 log = logging.getLogger("memory_mode")
 

@@ -70,7 +70,7 @@ def ram_entry(manager: MemoryManager) -> dict[str, Any]:
     return {
         "total_bytes": _if_known(ram.total_bytes),
         "available_bytes": _if_known(ram.available_bytes),
-        "process_bytes": _if_known(lambda: psutil.Process().memory_info().rss),
+        "process_bytes": _if_known(ram.process_bytes),
         "pinned_bytes": pinned_bytes() + manager.host.pinned_bytes(),
         "swap_used_bytes": _if_known(lambda: psutil.swap_memory().used),
     }

@@ -13,13 +13,13 @@ _BEYOND_BYTES = 1 << 26  # past a file's end, further than a huge page of its ca
 
 
 @functools.cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None)
+def libc() -> Any:
+    library = ctypes.CDLL(None)
     span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
-    libc.mmap.argtypes = [*span, *[ctypes.c_int] * 3, ctypes.c_int64]
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.munmap.argtypes, libc.mincore.argtypes = span, [*span, ctypes.c_char_p]
-    return libc
+    library.mmap.argtypes = [*span, *[ctypes.c_int] * 3, ctypes.c_int64]
+    library.mmap.restype = ctypes.c_ssize_t
+    library.munmap.argtypes, library.mincore.argtypes = span, [*span, ctypes.c_char_p]
+    return library
 
 
 class PageCache:
@@ -34,10 +34,10 @@ class PageCache:
         if sys.platform == "win32":
             return
         length = size + _BEYOND_BYTES
-        address = _libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        address = libc().mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address != -1:
             self.address = address
-            weakref.finalize(self, _libc().munmap, address, length)
+            weakref.finalize(self, libc().munmap, address, length)
             # Linux calls every page cached, even one that does not exist, in a file that the user
             # neither owns nor may write.
             self._can_tell = self._missing_pages(length - 1, 1) == 1
@@ -51,5 +51,5 @@ class PageCache:
         assert self.address is not None
         lead = offset % mmap.PAGESIZE
         flags = ctypes.create_string_buffer(-(-(lead + nbytes) // mmap.PAGESIZE))
-        has_failed = _libc().mincore(self.address + offset - lead, lead + nbytes, flags)
+        has_failed = libc().mincore(self.address + offset - lead, lead + nbytes, flags)
         return None if has_failed else flags.raw.count(0)

@@ -6,7 +6,9 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import os
 import sys
+from typing import Any
 
 import psutil
 import torch
@@ -21,6 +23,8 @@ _OWN_MAPPING_FROM = 64 * KB if sys.platform == "win32" else 256 * KB
 
 OUR_MAPPING = "memory_mode_ram"  # an attribute that tells such a storage from a mapped file's
 CONTAINER = Container()
+
+_process = functools.cache(psutil.Process)
 
 
 class OutOfRamError(MemoryModeError, MemoryError):
@@ -56,15 +60,26 @@ def available_bytes() -> int:
     return min([cache_room_bytes(), *commit])
 
 
+def process_bytes() -> int:
+    """What this process takes, by the system's own count."""
+    return _process(os.getpid()).memory_info().rss
+
+
+@functools.cache
+def _trimmer() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
 def trim_heap() -> None:
     """Has glibc return the freed memory that it keeps for reuse."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    if trim := _trimmer():
         trim(0)
 
 
 def surplus_bytes() -> int:
     """What is available beyond a reserve for the system. It may be below zero."""
-    return available_bytes() - max(2 * GB, total_bytes() // 10)
+    total = total_bytes()
+    return available_bytes() - max(min(2 * GB, total // 4), total // 10)
 
 
 def spare_bytes() -> int:

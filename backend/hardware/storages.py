@@ -11,6 +11,13 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
+    """The tensor stays the same object and the same view, of other memory in RAM."""
+    with torch.inference_mode(tensor.is_inference()):
+        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        tensor.data = empty.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
+
+
 def empty_out(storage: torch.UntypedStorage, complaint: str) -> None:
     """`complaint` is the error that a kernel gets, in a CUDA build, if it asks for its address."""
     storage.resize_(0)

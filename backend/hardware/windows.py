@@ -1,4 +1,4 @@
-"""What Windows offers and Python does not, on open files and on the commit left."""
+"""What Windows offers and Python does not, on open files and on this process's memory."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def _kernel() -> Any:
     kernel.ReOpenFile.restype = ctypes.c_ssize_t
     query = [ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p, ctypes.c_uint32]
     kernel.GetFileInformationByHandleEx.argtypes = query
+    kernel.VirtualUnlock.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     return kernel
 
 
@@ -37,6 +38,11 @@ def change_time(descriptor: int) -> int:
     info = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: created, read, written, changed, attributes
     _kernel().GetFileInformationByHandleEx(handle, _BASIC_INFO, info, ctypes.sizeof(info))
     return int(info[3])
+
+
+def leave_working_set(address: int, nbytes: int) -> None:
+    """That is what unlocking does to pages that are not locked."""
+    _kernel().VirtualUnlock(address, nbytes)
 
 
 def commit_left_bytes() -> int:

@@ -46,7 +46,7 @@ class PromptBudget:
     def __init__(self) -> None:
         self.cards: dict[Device, Total] = {}  # those that the prompt has used so far
         self.ram: Total | None = None
-        self.peak_ram_bytes = 0
+        self.peak_models_bytes = self.peak_process_bytes = 0  # in RAM
         self.has_refused = False  # in the node that ran last
         # Models that take turns within a step, as a ControlNet and its diffusion model do. One
         # that has yet to load is promised that much RAM.
@@ -54,6 +54,8 @@ class PromptBudget:
         self.upcoming: Sequence[str] = ()  # the ids of the models still needed, the soonest first
         # What the models that have yet to run will ask of a pool, for a refusal's offer.
         self.foresee: Callable[[Any], Sequence[Any]] = lambda pool: ()
+        # Moves at least that much of the node cache's tensors to the scratch file, if it can.
+        self.spill: Callable[[int], object] = lambda nbytes: None
         self.moving = threading.RLock()  # keeps reading ahead out of the way of every other move
 
     def limit_of(self, device: Device) -> int | None:
@@ -75,8 +77,11 @@ class PromptBudget:
         others = (item for item in self.in_use.items() if item[0] is not but)
         return sum(max(nbytes - other.ram_bytes, 0) for other, nbytes in others)
 
-    def note_ram(self, nbytes: int) -> None:
-        self.peak_ram_bytes = max(self.peak_ram_bytes, nbytes)
+    def note_models(self, nbytes: int) -> None:
+        self.peak_models_bytes = max(self.peak_models_bytes, nbytes)
+
+    def note_process(self, nbytes: int) -> None:
+        self.peak_process_bytes = max(self.peak_process_bytes, nbytes)
 
     def _named_card(self, total: Total) -> int | None:
         """Its card, unless one plain figure says all that there is to say."""

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from ..hardware import ram
 from ..hardware.device import Device
+from ..hardware.scratch import drop_scratch_pages
 from ..hardware.speeds import link_rate
 from ..planning.plan import Limit, Limits
 from ..planning.policy import AfterUse, Policy
-from ..planning.sizes import GB
+from ..planning.sizes import GB, MB
 from ..transfer.cleanup import finish_cleanup
 from .holders import Client, Holder, all_ram_bytes
 
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 _WORKSPACE_SHARE = 8  # kernels take workspaces that no shape shows, and allocators round
 _CACHE_SHARE = 2  # torch's own allocator keeps blocks that no longer fit, until the card is full
+
+
+def ram_margin(limit: int) -> int:
+    """Left free of a RAM budget, for small tensors and for the scratch files' pages in use."""
+    return min(limit // 8, 256 * MB)
 
 
 class Pool:
@@ -122,23 +128,61 @@ class Pool:
 
 
 class RamPool:
-    """The RAM in which weights and pages wait. Only under a Memory Budget do models share it."""
+    """This process's RAM. Only under a Memory Budget do models and other tensors share it.
+
+    Weights can be read again, so they give way first. Tensors then go to the scratch file.
+    """
 
     def __init__(self, manager: MemoryManager) -> None:
         self._manager = manager
+        self.rest_bytes: int | None = None  # the process with no model and no cached output
 
     @property
     def limit(self) -> int | None:
         budget = self._manager.budget
         return None if budget is None else budget.ram_limit
 
-    def used_bytes(self) -> int:
+    @property
+    def margin_bytes(self) -> int:
+        return ram_margin(self.limit or ram.total_bytes())
+
+    def models_bytes(self) -> int:
         return sum(map(all_ram_bytes, self._manager.by_id().values()))
 
+    def used_bytes(self) -> int:
+        """By the system's count, which lacks what a model has been given and has yet to fill."""
+        budget, models = self._manager.budget, self.models_bytes()
+        if budget is None or self.rest_bytes is None:
+            return models
+        budget.note_process(process := ram.process_bytes())
+        return max(process - self.rest_bytes, models)
+
+    def others_bytes(self) -> int:
+        """The part of the limit that models do not have. It is never a reason to refuse one."""
+        if self.limit is None:
+            return 0
+        return self.used_bytes() - self.models_bytes() + self.margin_bytes
+
     def free_bytes(self) -> int:
-        """Below zero if the models hold more than the limit."""
+        """For weights. Below zero if the process takes more than the limit leaves them."""
         spare, limit = ram.spare_bytes(), self.limit
-        return spare if limit is None else min(spare, limit - self.used_bytes())
+        return spare if limit is None else min(spare, limit - self.margin_bytes - self.used_bytes())
+
+    def tensor_room(self) -> int:
+        """A little more, so that weights which fill their room never make a tensor spill."""
+        surplus, limit, margin = ram.surplus_bytes(), self.limit, self.margin_bytes
+        left = surplus if limit is None else min(surplus, limit - margin - self.used_bytes())
+        return left + margin // 4
+
+    def tidy(self) -> None:
+        """Gives back the RAM that holds nothing."""
+        drop_scratch_pages()
+        ram.trim_heap()
+
+    def measure_rest(self) -> int:
+        self.tidy()
+        self.rest_bytes = ram.process_bytes()
+        return self.rest_bytes
 
     def _givers(self, taker: Client | None) -> list[Client]:
         manager, budget = self._manager, self._manager.budget
@@ -154,12 +198,26 @@ class RamPool:
     def make_room(
         self, nbytes: int, taker: Client | None = None, only_finished: bool = False
     ) -> None:
-        """Idle models give up as little as makes that much free."""
+        """Idle models give up as little as makes that much free, and then cached tensors spill."""
+        if (budget := self._manager.budget) is None or nbytes <= self.free_bytes():
+            return
+        self.tidy()
         for giver in self._givers(taker):
             missing = nbytes - self.free_bytes()
             if missing <= 0 or (only_finished and self._manager.urgency(giver)):
                 return
             giver.release(missing)
+        if taker is not None and not only_finished:
+            budget.spill(nbytes - self.tensor_room())
+
+    def releasable_bytes(self) -> int:
+        return sum(client.releasable_bytes for client in self._manager.ours())
+
+    def release_for_tensors(self, nbytes: int) -> None:
+        """Even a model that is between two calls gives way, before anything is written."""
+        for giver in self._manager.in_yielding_order(self._manager.ours()):
+            if giver.releasable_bytes and (missing := nbytes - self.tensor_room()) > 0:
+                giver.release(missing)
 
     def leave_available(self, nbytes: int, givers: Iterable[Client]) -> None:
         """These give up as little as leaves that much available, or nothing if all would not do."""

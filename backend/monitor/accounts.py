@@ -66,14 +66,22 @@ class OpenAccount:
     def observe(self, usage: Usage) -> None:
         self._peak = self._peak.highest(usage)
 
-    def close(self, finished: bool) -> NodeRun:
-        after, records, weights = self._gauge.now(), self._gauge.records(), self._gauge.weights()
+    def restart_peak(self) -> None:
+        """Once what earlier prompts left has made way, which this node did not take."""
+        self._peak, self._records = self._gauge.now(), self._gauge.records()
+
+    def peak(self) -> Usage:
+        records = self._gauge.records()
         # A record that changed was set by this node, however briefly. Otherwise samples must do.
         set_here = Usage(
             records.device if records.device != self._records.device else None,
             records.ram if records.ram != self._records.ram else 0,
         )
-        peak = self._peak.highest(after).highest(set_here)
+        return self._peak.highest(set_here)
+
+    def close(self, finished: bool) -> NodeRun:
+        after, weights = self._gauge.now(), self._gauge.weights()
+        peak = self.peak().highest(after)
         has_device = after.device is not None
         on_device = _change(self.before.device, after.device)
         in_ram = after.ram - self.before.ram

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +17,10 @@ from ..manager.pools import Pool
 from ..manager.wishes import RAM, VRAM, Wish, card_name
 from ..planning.sizes import AUTO, format_size
 from ..runtime.model import Model
+from .ram_account import RamAccount
 from .run import ModelUse
 from .settings import Settings
 from .wording import listed, on_pieces, share_of
-
-_LOADER, _THE_MODELS = "The loader of ", "With no more RAM to spare, the models"
 
 
 class _Breach(NamedTuple):
@@ -30,7 +28,7 @@ class _Breach(NamedTuple):
 
     name: str
     memory: str  # "vram" or "ram"
-    card: int | None = None
+    card: int | None
 
 
 def _deciding(
@@ -67,8 +65,8 @@ class BudgetAccount:
         self._on_cards = {card: _deciding(in_nodes, VRAM, card, panel) for card in numbers}
         self._in_ram = _deciding(in_nodes, RAM, None, panel)
         self.is_off = not (self._in_ram or any(self._on_cards.values()))
-        self.ram: Total | None = None
         self.budget = PromptBudget()
+        self.ram = RamAccount(manager, self.budget)
         self.inexact: dict[str, list[str]] = {}  # operations that ran in pieces, by who ran them
         self.left_to_host: dict[str, str] = {}  # by the model's name, the reason
         self._notes: dict[tuple[str, str], None] = {}  # on how a model ran, with its title
@@ -85,7 +83,7 @@ class BudgetAccount:
         """Frees what earlier prompts hold beyond the budget, which the manager must have by now."""
         in_ram = self._manager.ram
         spare = ram.spare_bytes() + in_ram.used_bytes()
-        self.ram = self.budget.ram = _smallest(self._in_ram, None, ram.total_bytes(), spare)
+        self.budget.ram = _smallest(self._in_ram, None, ram.total_bytes(), spare)
         self.open(self.pool.device.target)
         with because(Why.BUDGET_CHANGED):
             in_ram.make_room(0)
@@ -115,10 +113,10 @@ class BudgetAccount:
         self._measure_card(card, "What other nodes had left on the GPU")
 
     def measure(self, culprit: str) -> None:
-        """`culprit` is named if a card's peak has passed its budget since the last call."""
+        """`culprit` is named if a peak has passed its budget since the last call."""
         for card in list(self._peaks):
             self._measure_card(card, culprit)
-        self.measure_ram()
+        self.ram.measure(culprit)
         since, self._measured_at = self._measured_at, time.perf_counter()
         for model in self._manager.ours():
             if isinstance(model, Model) and model.last_used >= since:
@@ -135,22 +133,9 @@ class BudgetAccount:
             if limit is not None and peak > limit:
                 self._breaches[_Breach(culprit, "vram", card.number)] = peak - limit
 
-    def measure_ram(self) -> None:
-        self.budget.note_ram(in_use := self._manager.ram.used_bytes())
-        if self.budget.ram_limit is not None and in_use > self.budget.ram_limit:
-            for holder in self._manager.holders():
-                owner, title = holder.label.owner, holder.label.title
-                held = holder.ram_bytes if owner in ("scope", "comfyui") else holder.host_copy_bytes
-                self._name_ram(title if owner == "scope" else f"{_LOADER}{title}", held)
-        elif self.ram is not None and self.ram.is_auto:
-            # It grows as other programs give RAM back. With none spare, a model still runs.
-            self.ram = replace(self.ram, nbytes=max(self.ram.nbytes, ram.surplus_bytes() + in_use))
-            self._breaches.pop(_Breach(_THE_MODELS, "ram"), None)
-            self._name_ram(_THE_MODELS, max(self.budget.peak_ram_bytes - self.ram.nbytes, 0))
-
-    def _name_ram(self, name: str, nbytes: int | None) -> None:
-        if nbytes:
-            self._breaches[_Breach(name, "ram")] = nbytes
+    def _all_breaches(self) -> list[tuple[_Breach, int]]:
+        in_ram = ((_Breach(name, "ram", None), nbytes) for name, nbytes in self.ram.breaches())
+        return [*self._breaches.copy().items(), *in_ram]
 
     def _name_of(self, card: int | None) -> str | None:
         """One card needs no name."""
@@ -172,13 +157,12 @@ class BudgetAccount:
         return {
             "source": "node" if self.node_ids else "setting",
             **self._card_entry(self.pool.device),
-            "ram_bytes": self.ram and self.ram.nbytes,
-            "peak_ram_bytes": self.budget.peak_ram_bytes,
+            **self.ram.entry(),
             "cards": [{"device": str(c.target), **self._card_entry(c)} for c in list(self._peaks)],
             "absent_cards": self._absent_cards(),
             "beyond": [
                 {"name": name, "bytes": nbytes, "memory": memory, "card": self._name_of(card)}
-                for (name, memory, card), nbytes in list(self._breaches.items())
+                for (name, memory, card), nbytes in self._all_breaches()
             ],
             "left_to_host": [{"name": n, "reason": r} for n, r in list(self.left_to_host.items())],
         }
@@ -191,8 +175,8 @@ class BudgetAccount:
         ]
         if self._has_vram_size and not self.pools:
             lines.append("ComfyUI is not using a GPU, so only ram_budget applies.")
-        if self.ram is not None:
-            lines.append(_against("The models' RAM", self.budget.peak_ram_bytes, self.ram))
+        if self.ram.total is not None:
+            lines += [_against("RAM", self.ram.peak_bytes, self.ram.total), *self.ram.sentences()]
         if len(self.node_ids) > 1:
             lines.append(
                 f"This workflow has {len(self.node_ids)} Memory Budget nodes, "
@@ -210,10 +194,10 @@ class BudgetAccount:
             f"This machine has no {card}, so the figure for it does nothing."
             for card in self._absent_cards()
         ]
-        for (name, memory, card), nbytes in self._breaches.items():
+        for (name, memory, card), nbytes in self._all_breaches():
             held = f"{format_size(nbytes)} of {memory.upper()}{self._on(card)}"
             lines.append(f"{name} held {held} that Memory Mode cannot move.")
-        return lines
+        return lines + self.ram.notes
 
     def _where_it_waited(self, use: ModelUse) -> str:
         on_card = f"on {self._name_of(use.pool.device.number) or 'the GPU'}"

@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import psutil
-
 from ..errors import PolicyError
 from ..hardware import ram
 from ..hardware.device import Device
@@ -131,9 +129,9 @@ def _moves(before: dict[str, _Held], after: dict[str, _Held]) -> Iterator[str]:
 
 def free(request: FreeRequest, manager: MemoryManager) -> Freed:
     """The caller makes sure that no node is using the host's models."""
-    process, to_ram = psutil.Process(), request.to == "ram"
+    to_ram = request.to == "ram"
     devices = {manager.compute_device(), *(holder.device for holder in manager.holders())}
-    on_device, in_ram = _device_bytes(manager, devices), process.memory_info().rss
+    on_device, in_ram = _device_bytes(manager, devices), ram.process_bytes()
     before = _holdings(_chosen(request, manager))
     has_moved = _move(_chosen(request, manager), to_ram)
     if request.model_ids is None:
@@ -148,6 +146,6 @@ def free(request: FreeRequest, manager: MemoryManager) -> Freed:
     # The collection also returns what earlier nodes left, which these models did not give up.
     after = _holdings(_chosen(request, manager))
     given_up = sum(held.ram for held in before.values()) - sum(held.ram for held in after.values())
-    freed_ram = max(min(in_ram - process.memory_info().rss, given_up), 0)
+    freed_ram = max(min(in_ram - ram.process_bytes(), given_up), 0)
     notes, moves = _notes(_chosen(request, manager), to_ram), tuple(_moves(before, after))
     return Freed(max(on_device - remaining, 0), freed_ram, remaining, notes, moves)

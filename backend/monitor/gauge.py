@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import psutil
 
+from ..hardware import ram
 from ..manager.manager import MemoryManager
 
 if sys.platform != "win32":
@@ -30,18 +31,17 @@ class Gauge:
 
     def __init__(self, manager: MemoryManager) -> None:
         self._manager, self.device = manager, manager.compute_device()
-        self._process = psutil.Process()
 
     def now(self) -> Usage:
         allocated = None if self.device.is_cpu else self.device.allocated_bytes()
         if allocated is not None:
             allocated += self._manager.host.dynamic_bytes(self.device)
-        return Usage(allocated, self._process.memory_info().rss)
+        return Usage(allocated, ram.process_bytes())
 
     def records(self) -> Usage:
         """The highest use so far. Other packs read these counters, so only a budget resets one."""
         if sys.platform == "win32":
-            in_ram = self._process.memory_info().peak_wset
+            in_ram = psutil.Process().memory_info().peak_wset
         else:
             unit = 1 if sys.platform == "darwin" else 1024
             in_ram = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from ..manager.wishes import OFF, RAM, VRAM, Wish
 from ..planning.sizes import AUTO, format_size, parse_budget
 
 BUDGETS = (VRAM, RAM)
+SCRATCH_FOLDER = "scratch_folder"
 _MOST_MINUTES = 7 * 24 * 60
 
 
@@ -26,6 +28,18 @@ def _checked_wish(value: object, name: str) -> str:
     return str(wish) if wish.cards else {None: OFF, AUTO: "auto"}.get(wish.on(), str(wish))
 
 
+def _checked_folder(value: object) -> str:
+    """Windows' "Copy as path" adds quotes. In JSON, its `\\t` and `\\n` become other letters."""
+    if isinstance(value, str) and value.isprintable():
+        folder = os.path.expanduser(value.strip().strip('"'))
+        if not folder or os.path.isabs(folder):
+            return folder
+    raise PolicyError(
+        f"{SCRATCH_FOLDER} is not a folder's whole path. Write one with forward slashes, such as "
+        "D:/scratch or /mnt/scratch, or leave it out."
+    )
+
+
 @dataclass(frozen=True)
 class Settings:
     """The settings' values, checked when they are made."""
@@ -35,6 +49,7 @@ class Settings:
     # For what no Memory Budget node decides. Each is the text of a `Wish`.
     vram_budget: str = OFF
     ram_budget: str = OFF
+    scratch_folder: str = ""  # empty: the application's own folder for temporary files
 
     def __post_init__(self) -> None:
         minutes = self.idle_release_minutes
@@ -51,6 +66,7 @@ class Settings:
         object.__setattr__(self, "reserved_vram", self.reserved_vram.strip() or "0")
         for name in BUDGETS:
             object.__setattr__(self, name, _checked_wish(getattr(self, name), name))
+        object.__setattr__(self, SCRATCH_FOLDER, _checked_folder(self.scratch_folder))
 
     def changed(self, changes: Mapping[str, Any]) -> Settings:
         known = asdict(self)

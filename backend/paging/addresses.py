@@ -11,19 +11,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
 
 from ..internals import KEYS, SettingExcluded, get_frame, to_dlpack
+from ..patching import Replacement, ThreadPatch
 from ..weights.compiling import starts_compiler
+from ..weights.heap import within_reach
 
 # From Python 3.12 on, removing the hook rewrites all running code, so a free function stands in.
 _NO_HOOK: Any = slice if sys.version_info >= (3, 12) else None
-_DEPTH = 3  # of containers and attributes, through which a caller's tensors are looked for
 
 
 class Keeper(Protocol):
@@ -43,11 +43,6 @@ class Keeper(Protocol):
     def note_compiled_code(self) -> None: ...
 
 
-_lock = threading.Lock()
-_keepers: dict[int, Keeper] = {}  # by thread
-_undo = contextlib.ExitStack()
-
-
 def _asker(frame: FrameType | None) -> str:
     while frame is not None and frame.f_back is not None and _is_torchs(frame):
         frame = frame.f_back
@@ -61,7 +56,7 @@ def _is_torchs(frame: FrameType) -> bool:
 def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (keeper := _keepers.get(threading.get_ident())) is not None:
+        for keeper in _PATCH.states[-1:]:
             keeper.hold([tensor], _asker(get_frame(1)), None)
         return method(tensor, *args, **kwargs)
 
@@ -73,9 +68,9 @@ def _printing(method: Callable[..., str]) -> Callable[..., str]:
 
     @functools.wraps(method)
     def call(tensor: torch.Tensor, **kwargs: Any) -> str:
-        keeper = _keepers.get(threading.get_ident())
-        if keeper is None:
+        if not _PATCH.states:
             return method(tensor, **kwargs)
+        keeper = _PATCH.states[-1]
         keeper.enter_kernel("print")
         try:
             keeper.hold([tensor], "print", None)
@@ -90,7 +85,7 @@ def _converting(method: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor
     """`torch.tensor([x[0], x[1]])` turns dispatch modes off while it reads those numbers."""
 
     def call(tensor: torch.Tensor) -> Any:
-        if threading.get_ident() not in _keepers:
+        if not _PATCH.states:
             return method(tensor)
         with (
             SettingExcluded(KEYS["Python"], False),
@@ -101,32 +96,16 @@ def _converting(method: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor
     return call
 
 
-def _constructing(new: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Under a dispatch mode, `Subclass(data)` fails: the mode has already made it a `Tensor`."""
-
-    def call(kind: type[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        if kind is torch.Tensor or threading.get_ident() not in _keepers:
-            return new(kind, *args, **kwargs)
-        return new(torch.Tensor, *args, **kwargs).as_subclass(kind)
-
-    return call
+def _replacements() -> list[Replacement]:
+    patches: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys(("data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__"), _watched),
+        **dict.fromkeys(("__float__", "__index__", "__complex__", "__bool__"), _converting),
+        "__repr__": _printing,
+    }
+    return [(torch.Tensor, n, patch) for n, patch in patches.items() if hasattr(torch.Tensor, n)]
 
 
-_PATCHES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("data_ptr", "const_data_ptr", "untyped_storage", "__dlpack__"), _watched),
-    **dict.fromkeys(("__float__", "__index__", "__complex__", "__bool__"), _converting),
-    "__repr__": _printing,
-    "__new__": _constructing,
-}
-
-
-def _patch(name: str, wrap: Callable[[Any], Any]) -> None:
-    own = vars(torch.Tensor).get(name)
-    setattr(torch.Tensor, name, wrap(getattr(torch.Tensor, name)))
-    if own is None:
-        _undo.callback(delattr, torch.Tensor, name)
-    else:
-        _undo.callback(setattr, torch.Tensor, name, own)
+_PATCH: ThreadPatch[Keeper] = ThreadPatch(_replacements)
 
 
 @functools.cache
@@ -138,19 +117,6 @@ def _takes_tensors(function: Any) -> bool:
     """Of a function that pybind11 made, which writes the signature into the docstring."""
     is_torchs = (function.__module__ or "").partition(".")[0] == "torch"
     return not is_torchs and "Tensor" in (function.__doc__ or "")
-
-
-def _within_reach(values: Iterable[Any], depth: int = _DEPTH) -> Iterator[torch.Tensor]:
-    for value in values:
-        kind = type(value)
-        if issubclass(kind, torch.Tensor):
-            yield value
-        elif depth and issubclass(kind, list | tuple):
-            yield from _within_reach(value, depth - 1)
-        elif depth and issubclass(kind, dict):
-            yield from _within_reach(list(value.values()), depth - 1)
-        elif depth and kind.__dictoffset__ and not issubclass(kind, type | ModuleType):
-            yield from _within_reach(list(vars(value).values()), depth - 1)
 
 
 @contextlib.contextmanager
@@ -207,7 +173,7 @@ def _profile_hook(keeper: Keeper) -> Callable[[FrameType, str, Any], None]:
         names = frame.f_locals
         named = [names.get(name, frame.f_globals.get(name)) for name in frame.f_code.co_names]
         own = [] if names is frame.f_globals else list(names.values())
-        return list(_within_reach([*own, *named]))
+        return list(within_reach([*own, *named]))
 
     return hook
 
@@ -227,23 +193,12 @@ def unwatched(call: Callable[..., Any], *args: Any) -> Any:
 @contextlib.contextmanager
 def watching_addresses(keeper: Keeper) -> Iterator[None]:
     """On this thread. A profiler that is running keeps its hook, which cannot be shared."""
-    thread, hook = threading.get_ident(), sys.getprofile()
-    with _lock:
-        if not _keepers:
-            for name in (name for name in _PATCHES if hasattr(torch.Tensor, name)):
-                _patch(name, _PATCHES[name])
-        outer, _keepers[thread] = _keepers.get(thread), keeper
-    try:
-        if hook is None or hook is _NO_HOOK or getattr(hook, "__module__", None) == __name__:
-            sys.setprofile(_profile_hook(keeper))
-        yield
-    finally:
-        if sys.getprofile() is not hook:
-            sys.setprofile(hook)
-        with _lock:
-            if outer is not None:
-                _keepers[thread] = outer
-            else:
-                del _keepers[thread]
-            if not _keepers:
-                _undo.close()
+    hook = sys.getprofile()
+    with _PATCH.active(keeper):
+        try:
+            if hook is None or hook is _NO_HOOK or getattr(hook, "__module__", None) == __name__:
+                sys.setprofile(_profile_hook(keeper))
+            yield
+        finally:
+            if sys.getprofile() is not hook:
+                sys.setprofile(hook)

@@ -1,4 +1,4 @@
-"""Shows the pager every operation that a thread runs, for the length of a `with` block."""
+"""The one dispatch mode. It shows a thread's operations to its pager, and to its spiller."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.overrides import has_torch_function
@@ -20,13 +20,15 @@ from ..internals import (
     DispatchMode,
     HigherOrderOperator,
     NoTorchFunction,
+    innermost_mode,
     kernel_caller,
     no_dispatch_modes,
 )
+from ..patching import ThreadPatch
 from ..planning.sizes import format_size
 from ..weights.compiling import never_compiled
 from .addresses import unwatched, watching_addresses
-from .operations import tensors_in, traits_of
+from .operations import Traits, tensors_in, traits_of
 from .pager import Pager, Room
 from .views import change_view, view
 
@@ -35,13 +37,37 @@ log = logging.getLogger("memory_mode")
 _LINEAR = torch.ops.aten.linear.default
 
 
+class RamKeeper(Protocol):
+    """Keeps the large CPU tensors that operations make inside a budget."""
+
+    def run(self, mode: OperationMode, traits: Traits, args: Any, kwargs: Any) -> Any: ...
+    def adopt(self, result: Any, args: Any) -> None:
+        """Takes in a result that was made without it."""
+
+
 class _Thread(threading.local):
-    """The pager of this thread, while it is paging."""
+    """The pager of this thread while it is paging, and its spiller while it is spilling."""
 
     pager: Pager | None = None
+    spiller: RamKeeper | None = None
 
 
 THREAD = _Thread()
+
+
+def _constructing(new: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Under a dispatch mode, `Subclass(data)` fails: the mode has already made it a `Tensor`."""
+
+    def call(kind: type[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        if kind is torch.Tensor or not _SUBCLASSES.states:
+            return new(kind, *args, **kwargs)
+        return new(torch.Tensor, *args, **kwargs).as_subclass(kind)
+
+    return call
+
+
+_SUBCLASSES: ThreadPatch[OperationMode]
+_SUBCLASSES = ThreadPatch(lambda: [(torch.Tensor, "__new__", _constructing)])
 
 
 def _dispatches(kind: Any) -> bool:
@@ -49,29 +75,55 @@ def _dispatches(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-class _Mode(DispatchMode):  # type: ignore[misc]
-    """Takes operations apart until each is a view, or one kernel whose memory can be foreseen."""
+class OperationMode(DispatchMode):  # type: ignore[misc]
+    """Takes operations apart until each is a view, or one kernel whose memory can be foreseen.
 
-    supports_higher_order_operators = True  # so that they are refused in our words
+    With no pager, it takes apart only those that the spiller is in doubt about.
+    """
 
-    def __init__(self, pager: Pager, is_moving_weights: Callable[[], bool]) -> None:
+    supports_higher_order_operators = True  # so that paging refuses them in our words
+
+    def __init__(self, pager: Pager | None, is_moving_weights: Callable[[], bool]) -> None:
         super().__init__()
-        self._is_moving_weights = is_moving_weights
-        self._pager, self._device_type = pager, pager.device.target.type
+        self.pager, self.is_moving_weights = pager, is_moving_weights
+        self._device_type = pager.device.target.type if pager else "cpu"
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # `never_compiled` does the same job, at no cost for each operation
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled code would run uncompiled, with other bits
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with _SUBCLASSES.active(self), self:
+            yield
+
+    def in_parts(
+        self, traits: Traits, kernel: Callable[..., Any], /, *args: Any, **named: Any
+    ) -> Any:
+        """Runs the operation's kernel, and sees the operations that this calls."""
+        with self, traits.in_parts():
+            return kernel(*args, **named)
+
+    def taken_apart(self, traits: Traits, args: Any, kwargs: Any) -> Any:
+        result = self.in_parts(traits, kernel_caller(traits.func), COMPOSITE, *args, **kwargs)
+        # It adds its bias in place only if it sees no mode, and so never widens its result.
+        if traits.func is _LINEAR and result.dtype != args[0].dtype:
+            return self.in_parts(traits, result.to, args[0].dtype)
+        return result
+
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        pager, kwargs = self._pager, kwargs or {}
+        pager, spiller, kwargs = self.pager, THREAD.spiller, kwargs or {}
         if types and any(map(_dispatches, types)):
-            return self._for_a_subclass(func, args, kwargs)
+            return self._for_a_subclass(func, args, kwargs) if pager else NotImplemented
         if has_torch_function(args):  # it has had its turn, or torch meant it to have none
             with NoTorchFunction():
                 return self.__torch_dispatch__(func, types, args, kwargs)
-        if pager.is_moving:
+        if pager.is_moving if pager else isinstance(func, HigherOrderOperator):
             return func(*args, **kwargs)
         if isinstance(func, HigherOrderOperator):
             raise UnsupportedError(
@@ -79,28 +131,33 @@ class _Mode(DispatchMode):  # type: ignore[misc]
                 "Turn off the option that brings it, such as an attention mode, or allow more VRAM."
             )
         traits = traits_of(func, self._device_type)
-        if traits.is_view and not traits.is_composite:
+        if pager is None:
+            return self._elsewhere(traits, args, kwargs)
+        if traits.is_view and not traits.is_composite and not (spiller and args[0].is_cpu):
             return unwatched(view, pager.table, traits, args, kwargs)
-        if not unwatched(self._is_ours, args, kwargs):
-            return unwatched(traits.run, args, kwargs)
+        if not unwatched(_is_on, pager.device.target, args, kwargs):
+            return unwatched(self._elsewhere, traits, args, kwargs)
         if traits.is_composite:
-            with self, traits.in_parts():
-                result = kernel_caller(func)(COMPOSITE, *args, **kwargs)
-                # It adds its bias in place only if it sees no mode, and so never widens its result.
-                is_widened = func is _LINEAR and result.dtype != args[0].dtype
-                return result.to(args[0].dtype) if is_widened else result
-        if self._is_moving_weights():
+            return self.taken_apart(traits, args, kwargs)
+        if self.is_moving_weights():
             return pager.run_aside(traits, args, kwargs)
         if traits.changes_view and unwatched(change_view, pager.table, traits, args, kwargs):
             return args[0]
         if traits.body is not None and not unwatched(pager.needs_pieces, traits, args, kwargs):
             pager.enter_kernel(traits.name, is_compiled=False)
             try:
-                with self, traits.in_parts():
-                    return traits.body(*args, **kwargs)
+                return self.in_parts(traits, traits.body, *args, **kwargs)
             finally:
                 pager.leave_kernel()
-        return unwatched(pager.run, traits, args, kwargs)
+        result = unwatched(pager.run, traits, args, kwargs)
+        if spiller is not None:
+            unwatched(spiller.adopt, result, args)
+        return result
+
+    def _elsewhere(self, traits: Traits, args: Any, kwargs: Any) -> Any:
+        if (spiller := THREAD.spiller) is None:
+            return traits.run(args, kwargs)
+        return spiller.run(self, traits_of(traits.func, "cpu"), args, kwargs)
 
     def _for_a_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
         """It goes first, and we see what it does to plain tensors.
@@ -114,15 +171,39 @@ class _Mode(DispatchMode):  # type: ignore[misc]
         with NoTorchFunction():
             if not traits.is_composite or all(tensor.is_inference() for tensor in tensors):
                 return NotImplemented
-            with self, traits.in_parts():
-                return kernel_caller(func)(COMPOSITE, *args, **kwargs)
+            return self.taken_apart(traits, args, kwargs)
 
-    def _is_ours(self, args: Any, kwargs: Any) -> bool:
-        """Whether it uses our device, or names it as the place for its result."""
-        values, target = (*args, *kwargs.values()), self._pager.device.target
-        return any(tensor.device == target for tensor in tensors_in(values)) or any(
-            isinstance(value, torch.device) and value.type == target.type for value in values
-        )
+
+def _is_on(target: torch.device, args: Any, kwargs: Any) -> bool:
+    """Whether an operation uses that device, or names it as the place for its result."""
+    values = (*args, *kwargs.values())
+    return any(tensor.device == target for tensor in tensors_in(values)) or any(
+        isinstance(value, torch.device) and value.type == target.type for value in values
+    )
+
+
+@contextlib.contextmanager
+def without_spillers_mode() -> Iterator[None]:
+    """Under another's mode ours must stay, and then only passes operations on."""
+    mode = innermost_mode() if _SUBCLASSES.states else None
+    with contextlib.ExitStack() as stack:
+        if isinstance(mode, OperationMode) and mode.pager is None:
+            mode.__exit__(None, None, None)
+            stack.callback(mode.__enter__)
+        yield
+
+
+@contextlib.contextmanager
+def spilling(spiller: RamKeeper | None, is_moving_weights: Callable[[], bool]) -> Iterator[None]:
+    """With None, nothing is spilled inside, and no mode is on for it."""
+    outer, THREAD.spiller = THREAD.spiller, spiller
+    try:
+        with without_spillers_mode(), contextlib.ExitStack() as stack:
+            if spiller is not None and THREAD.pager is None:
+                stack.enter_context(OperationMode(None, is_moving_weights).entered())
+            yield
+    finally:
+        THREAD.spiller = outer
 
 
 @contextlib.contextmanager
@@ -144,7 +225,8 @@ def paging(pager: Pager, room: Room, is_moving_weights: Callable[[], bool]) -> I
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # As in inference mode, so that attention arrives whole under `no_grad` too.
             stack.enter_context(BelowAutograd())
-            stack.enter_context(_Mode(pager, is_moving_weights))
+            stack.enter_context(without_spillers_mode())
+            stack.enter_context(OperationMode(pager, is_moving_weights).entered())
             stack.enter_context(watching_addresses(pager))
             yield
     except BaseException as error:

@@ -45,7 +45,7 @@ _BLIND |= {"new_empty_strided", "_has_compatible_shallow_copy_type", "is_pinned"
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _UNDECLARED_WRITES = {"running_mean", "running_var"}
 # These are made of other operators, but choose other ones if they can see a dispatch mode.
-_NOT_TAKEN_APART = {"linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_matrix_rank"}
+NOT_TAKEN_APART = {"linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_matrix_rank"}
 
 _FOR_PARTS = ("Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor")
 _AUTOCAST = [key for key in KEYS if "Autocast" in key]
@@ -58,7 +58,7 @@ class Traits:
     """What is true of every call of one operator on one kind of device."""
 
     def __init__(self, func: Any, device_type: str) -> None:
-        schema, has_kernel = schema_of(func), functools.partial(_has_kernel, func)
+        schema, has_kernel = schema_of(func), functools.partial(has_kernel_of, func)
         backend = key_for_device(device_type)
         self.func, self.name = func, schema.name.removeprefix("aten::")
         self.device_type = device_type
@@ -77,7 +77,7 @@ class Traits:
         has_parts = has_kernel("CompositeImplicitAutograd")
         # Attention stays whole, so that one rule splits it whichever kernel it would choose.
         self.is_composite = (
-            self.name not in {ATTENTION, *_NOT_TAKEN_APART}
+            self.name not in {ATTENTION, *NOT_TAKEN_APART}
             and has_parts
             and not any(map(has_kernel, (backend, "CompositeExplicitAutograd")))
         )
@@ -116,7 +116,7 @@ class Traits:
 traits_of = functools.cache(Traits)
 
 
-def _has_kernel(func: Any, key: str) -> bool:
+def has_kernel_of(func: Any, key: str) -> bool:
     try:
         return bool(has_kernel_for(func.name(), key))
     except RuntimeError:  # no such key, or an operator that only TorchScript knows
@@ -240,7 +240,7 @@ def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometr
     args, kwargs = map_tensors(lambda tensor: Geometry.of(tensor).on_meta(), (args, kwargs))
     if "device" in traits.parameters:
         kwargs |= {"device": torch.device("meta")}
-    kwargs = {k: v for k, v in kwargs.items() if k not in ("generator", "pin_memory")}
+    kwargs |= dict.fromkeys(kwargs.keys() & {"generator", "pin_memory"})
     operands = tensors_in((*args, *kwargs.values()))
     given, views = list(map(storage_of, operands)), list(map(Geometry.of, operands))
     before = sum(storage.nbytes() for storage in given)

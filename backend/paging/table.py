@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from ..hardware.storages import point_at
 from ..internals import has_storage, storage_key, storage_users
 from ..weights.sources import aligned
 from .geometry import Geometry, view_without_data
@@ -166,7 +167,4 @@ class PageTable:
         data = {page: storage_of(self.swap.read_out(page)) for page in pages}
         for tensor in gc.get_objects() if data else ():
             if issubclass(type(tensor), torch.Tensor) and (page := self.page_of(tensor)) in data:
-                with torch.inference_mode(tensor.is_inference()):
-                    shape, strides, offset, dtype = Geometry.of(tensor)
-                    empty = torch.empty(0, dtype=dtype, device="cpu")
-                    tensor.data = empty.set_(data[page], offset, shape, strides)
+                point_at(tensor, data[page])

@@ -85,7 +85,7 @@ class _Planner:
         self.owned = sum(unit.owned for unit in units)
         self.work = _work_bytes(units, merges_first)
         self.whole = sum(unit.kept for unit in units) + self.work
-        self.must_fit = mode in (Mode.RESIDENT, Mode.SWAP)
+        self.must_fit = mode.must_fit
         self.least = self.whole if self.must_fit else smallest_device_bytes(units, merges_first)
 
     def plan(

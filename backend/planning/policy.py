@@ -22,6 +22,11 @@ class Mode(str, Enum):
     LAYER = "layer"
     DISK = "disk"
 
+    @property
+    def must_fit(self) -> bool:
+        """Whether it promises that the whole model is on the device while it runs."""
+        return self in (Mode.RESIDENT, Mode.SWAP)
+
 
 class Storage(str, Enum):
     """The format in which large weights are held."""

@@ -21,7 +21,6 @@ from ..manager.events import Why, because
 from ..paging.mode import THREAD, paging
 from ..paging.planner import room_to_spare
 from ..paging.swap import RamFullError
-from ..planning.policy import Mode
 from ..planning.sizes import format_size
 from .dividing import (
     divide_room,
@@ -115,8 +114,8 @@ class Call:
                 raise
             raise self._ran_out(room, self.can_watch) from error
         highest = device.usage().highest_since(before)
-        may_choose = model.policy.mode not in (Mode.RESIDENT, Mode.SWAP)
-        reserves = model.pool.reserve() * (may_choose and model.policy.vram_budget.is_auto)
+        may_choose = model.policy.vram_budget.is_auto and not model.policy.mode.must_fit
+        reserves = model.pool.reserve() * may_choose
         if device.has_streams and (taken := highest - besides - weights) > max(room - reserves, 0):
             # Windows lets an allocation spill into RAM instead of failing, and a budget is no wall.
             device.empty_cache()

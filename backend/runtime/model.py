@@ -90,7 +90,7 @@ class Model:
         self.wiring = Wiring(self.inventory, self.store)
         self.plan: Plan | None = None  # the last one to be in force
         self.wanted_plan: Plan | None = None  # the last that its limits allowed, while it is valid
-        self.unpaged_bytes = 0  # what the latest one takes with nothing paged, if that is known
+        self.unpaged_bytes = 0  # what its latest call takes with nothing paged, if that is known
         self.group: object | None = None  # one model of a group is loaded at a time
         self.on_change: Callable[[], None] | None = None
         self.last_used = time.perf_counter()
@@ -187,7 +187,7 @@ class Model:
     def _limits_for(self, policy: Policy, room: int | None) -> Limits:
         if room is None:
             return self.pool.limits(policy, UNLIMITED, UNLIMITED)
-        limits = self._shared_limits(policy, room)
+        limits = self._shared_limits(policy, room, is_needed=policy.mode.must_fit)
         patches = self.inventory.rules.patches.values()
         merging = max((patch.paged_bytes for patch in patches), default=0)
         if pages := max(self.paging.ram_reserve, self.paging.ram_bytes) + merging:
@@ -195,10 +195,13 @@ class Model:
             limits = replace(limits, ram=ram)
         return replace(limits, load_bytes=self.pool.load_room(self.held_bytes))
 
-    def _shared_limits(self, policy: Policy, room: int) -> Limits:
-        """Its RAM is for weights and pages together."""
-        held = self.ram_bytes + self.manager.ram.claimable_bytes(self._client)
-        return self.pool.limits(policy, room, held)
+    def _shared_limits(self, policy: Policy, room: int, is_needed: bool) -> Limits:
+        """Its RAM is for weights and pages together. Frames spill for what it must have."""
+        return self.pool.limits(policy, room, self._ram_besides_free(is_needed))
+
+    def _ram_besides_free(self, is_needed: bool) -> int:
+        pool = self.manager.ram
+        return self.ram_bytes + pool.claimable_bytes(self._client) + is_needed * pool.others_bytes()
 
     @locked
     def refresh(self) -> None:
@@ -279,7 +282,7 @@ class Model:
         if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
             with because(Why.ROOM_FOR_MODEL, self.label.title):
                 pool.make_room(wanted + headroom + pool.reserve(), [self._client])
-        must_fit = self.policy.mode in (Mode.RESIDENT, Mode.SWAP)  # one bad call must not bar it
+        must_fit = self.policy.mode.must_fit  # one bad call must not bar it
         return pool.free_bytes() + self.held_bytes - (usual if must_fit else headroom)
 
     def _make_plan(self, mode: Mode, limits: Limits) -> Plan:
@@ -292,8 +295,8 @@ class Model:
         """Under a Memory Budget, others may have taken RAM since its limits were set."""
         if self.manager.budget is None:
             return UNLIMITED
-        pool = self.manager.ram
-        return max(pool.free_bytes() + self.ram_bytes + pool.claimable_bytes(self._client), 0)
+        besides = self._ram_besides_free(self.policy.mode.must_fit)
+        return max(self.manager.ram.free_bytes() + besides, 0)
 
     def plan_for(self, limits: Limits, mode: Mode | None = None) -> Plan:
         """From what it holds now. Moves nothing."""
@@ -408,8 +411,8 @@ class Model:
             if nbytes is not None:
                 with because(Why.ROOM_FOR_MODEL, self.label.title):
                     pool.make_room(nbytes, self._client)
-            others = pool.used_bytes() - self.ram_bytes
-            with self.meter.highest_ram(lambda peak: budget.note_ram(others + peak)):
+            others = pool.models_bytes() - self.ram_bytes
+            with self.meter.highest_ram(lambda peak: budget.note_models(others + peak)):
                 yield
 
     @locked

@@ -36,7 +36,7 @@ from ..weights.aliases import (
     weights_of,
 )
 from ..weights.compiling import never_compiled
-from ..weights.heap import instances_of, modules_held_by
+from ..weights.heap import held_by, instances_of
 from ..weights.tripwire import Tripwire
 from .dividing import calling
 from .report import model_entry
@@ -76,7 +76,7 @@ def make_room_for_module(nbytes: int, headroom: int, pool: Pool, ours_only: bool
 def keep_for_steps(patches: object, model: ManagedModel) -> None:
     """Before a step divides its room, the modules that its patches hold return, and then stay."""
     scoped = [other for other in scoped_modules(model.manager) if other.device == model.device]
-    held = set(map(id, modules_held_by(patches))) if scoped else set()
+    held = set(map(id, held_by(patches, nn.Module))) if scoped else set()
     for other in scoped:
         if not held.isdisjoint(map(id, tree_of(other.root()))):
             other.come_back()

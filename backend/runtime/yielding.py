@@ -80,11 +80,11 @@ class YieldingModel(Model):
         """What its weights leave of its RAM."""
         weights = self.ram_bytes - self.paging.ram_bytes
         weights = max(weights, self.plan.total_ram_bytes if self.plan else 0)
-        return max(self._shared_limits(self.policy, 0).ram.usable - weights, 0)
+        return max(self._shared_limits(self.policy, 0, True).ram.usable - weights, 0)
 
     def most_ram_for_pages(self) -> int:
         """What they would leave if all that can waited in their file."""
-        return max(self._shared_limits(self.policy, 0).ram.usable - self.least_ram_bytes, 0)
+        return max(self._shared_limits(self.policy, 0, True).ram.usable - self.least_ram_bytes, 0)
 
     def hold_pages(self, nbytes: int) -> None:
         """Counts that much RAM for its pages, before they take it."""

@@ -11,12 +11,10 @@ from contextlib import suppress
 
 import torch
 
-import nodes as stock
-
 from ...backend.manager.manager import MemoryManager
 from ...backend.runtime.scoped import ScopedModule, end_uses, scoped_modules
 from .following import Listener
-from .monitoring.prompts import running_graph
+from .monitoring.prompts import pack_of, running_graph
 
 
 class OtherPacks(Listener):
@@ -27,12 +25,8 @@ class OtherPacks(Listener):
         self._packs: weakref.WeakKeyDictionary[ScopedModule, str] = weakref.WeakKeyDictionary()
 
     def _pack_of(self, node_id: str | None) -> str:
-        """Empty for ComfyUI's own nodes."""
         graph = running_graph()
-        node = graph.get_node(node_id) if graph.has_node(node_id) else {}
-        node_class = stock.NODE_CLASS_MAPPINGS.get(node.get("class_type"))
-        pack: str = getattr(node_class, "RELATIVE_PYTHON_MODULE", "")
-        return pack if pack.startswith("custom_nodes.") else ""
+        return pack_of(graph.get_node(node_id)["class_type"]) if graph.has_node(node_id) else ""
 
     def _note_new_modules(self) -> None:
         for model in scoped_modules(self._manager):

@@ -37,6 +37,7 @@ NEEDED_TO_START = {
     "comfy.model_patcher": ("ModelPatcher",),
     "comfy.ops": ("disable_weight_init", "manual_cast"),
     "comfy.patcher_extension": ("CallbacksMP", "WrappersMP"),
+    "comfy.samplers": (),
     "comfy_api.latest": ("Caching", "ComfyAPI", "ComfyExtension", "io.MatchType", "ui"),
     "comfy_execution.cache_provider": ("register_cache_provider", "unregister_cache_provider"),
     "comfy_execution.caching": ("BasicCache",),
@@ -44,7 +45,12 @@ NEEDED_TO_START = {
     "comfy_execution.graph_utils": ("is_link",),
     "comfy_execution.progress": ("ProgressHandler", "add_progress_handler", "get_progress_state"),
     "comfy_execution.utils": ("get_executing_context",),
-    "folder_paths": ("get_folder_paths", "get_full_path", "get_system_user_directory"),
+    "folder_paths": (
+        "get_folder_paths",
+        "get_full_path",
+        "get_system_user_directory",
+        "get_temp_directory",
+    ),
     "latent_preview": (),
     "nodes": (
         "__file__",
@@ -115,8 +121,9 @@ NEEDED_FOR_LOADERS = {
 
 # Without one of these, a prompt with a Memory Budget is refused. The budget wraps each of them.
 NEEDED_FOR_BUDGET = {
-    "comfy.model_management": ("LoadedModel.model_load", "get_total_memory"),
+    "comfy.model_management": ("LoadedModel.model_load", "get_total_memory", "load_models_gpu"),
     "comfy.controlnet": ("T2IAdapter.get_control",),
+    "comfy.samplers": ("CFGGuider.sample",),
     "latent_preview": ("TAEHVPreviewerImpl", "TAESDPreviewerImpl"),
     "comfy_execution.graph": ("ExecutionList.ux_friendly_pick_node",),
 }

@@ -1,4 +1,4 @@
-"""Runs torch's own samples of its operators with and without paging, and prints what differs.
+"""Runs torch's own samples of its operators with and without our mode, and prints what differs.
 
 The CPU plays the paged device, since the simulated one has no autocast and hides what kernels call.
 This is a process of its own: importing the samples freezes torch's settings, and a kernel that
@@ -26,11 +26,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 runpy.run_path(str(Path(__file__).parents[2] / "__init__.py"))
 
+from memory_mode import spilled_tensors
 from memory_mode.backend.hardware.device import Device
 from memory_mode.backend.paging.mode import paging
 from memory_mode.backend.paging.pager import FixedRoom, Pager
 from memory_mode.backend.paging.planner import Step
 from memory_mode.backend.paging.swap import DoesNotFitError, Swap
+from memory_mode.backend.spilling import claims
 
 KB = 1 << 10
 STATES = list(itertools.product([torch.no_grad, torch.inference_mode], [False, True]))
@@ -40,6 +42,7 @@ PLACES = {
     "in pages that have left": (1536 * KB, 8 * KB),
     "in pages larger than the room": (64 * KB, 128 * KB),
     "in very little room": (6 * KB, 0),
+    "in scratch files": (0, 0),
 }
 # Their values depend on what the memory held, with no paging too.
 UNSET = ("empty", "new_empty", "resize_", "resize_as_", "linalg.lstsq")
@@ -157,8 +160,15 @@ def compare(call, sample, state, place, has_values):
         with paging(pager, FixedRoom(room, 1 << 30), bool):
             yield crowd_out
 
+    @contextlib.contextmanager
+    def spilled():
+        with spilled_tensors("1 B") as block:
+            yield tuple
+        written.append(block.written_bytes)
+
     try:
-        got = outcome(call, operands, state, paged)
+        written = []
+        got = outcome(call, operands, state, paged if room else spilled)
     except DoesNotFitError:
         return "refused", None
     except Exception as error:  # noqa: BLE001
@@ -167,6 +177,8 @@ def compare(call, sample, state, place, has_values):
         return "differs", "the number of results"
     looks = ([look(one, tensors_of(side), has_values) for one in side] for side in (got, want))
     differing = {k for a, b in zip(*looks, strict=True) for k in a | b if a.get(k) != b.get(k)}
+    if not differing and any(written):
+        return "same on disk", None
     if not differing:
         return "same in pieces" if pager.split else "same" if pager.moved_bytes else "unmoved", None
     if differing == {"bits"} and pager.inexact and all(map(is_close, got, want)):
@@ -253,11 +265,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="operators to run once in each setting")
     parser.add_argument("--others", type=int, help="how many more to try; all cases without this")
+    parser.add_argument("--place", choices=PLACES, help="only this one")
     parser.add_argument("--seed", type=int, default=0)
     options, tally = parser.parse_args(), collections.Counter()
     faulthandler.enable()
     warnings.simplefilter("ignore")
     logging.disable()
+    claims.LARGE_BYTES = 8  # the samples are small
     torch.set_num_threads(1)
     torch.manual_seed(options.seed)
     operators = [*op_db, *other_uses()]
@@ -268,7 +282,7 @@ def main():
         print(op.full_name, file=sys.stderr, flush=True)
         chooser = random.Random(f"{options.seed} {op.full_name}")
         cases, has_values = cases_of(op), not op.name.startswith(UNSET)
-        settings = list(itertools.product(STATES, PLACES))
+        settings = list(itertools.product(STATES, [options.place] if options.place else PLACES))
         chooser.shuffle(settings)
         chooser.shuffle(cases)
         count = max(len(cases), 2 * len(settings))

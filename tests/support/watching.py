@@ -55,13 +55,17 @@ def held_open(server, graph, value):
         server.wait(prompt)
 
 
+def _shared(values):
+    return {name: value for name, value in asdict(values).items() if name != "scratch_folder"}
+
+
 @contextlib.contextmanager
 def settings(server, **changes):
     assert server.request("/memory_mode/settings", changes)[0] == 200
     try:
         yield
     finally:
-        server.request("/memory_mode/settings", asdict(Settings()))
+        server.request("/memory_mode/settings", _shared(Settings()))
 
 
 def settings_file(server):

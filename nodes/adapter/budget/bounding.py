@@ -27,7 +27,7 @@ from ....backend.runtime.dividing import make_room, most_room, room_now
 from ....backend.runtime.inventory import Rules
 from ....backend.runtime.needs import Evidence, Needs, kind_of
 from ....backend.runtime.serving import ManagedModel
-from ..monitoring.prompts import is_the_hosts, node_of
+from ..monitoring.prompts import node_of, pack_of
 from ..patching.refusals import refusing_beyond_budget
 from ..patching.while_paging import pageable_host, turn_to_watch
 from .upcoming import models_in
@@ -88,7 +88,7 @@ class Bounding:
             enter(wrapped(latent_preview.TAEHVPreviewerImpl, "decode_latent_to_preview", part))
             # Asynchronous nodes share this thread, and would watch each other.
             if (
-                is_the_hosts(name)
+                not pack_of(name)
                 and inspect.isfunction(plain)
                 and not inspect.iscoroutinefunction(plain)
             ):

@@ -13,11 +13,13 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
+import folder_paths
 import torch
 from comfy_execution.graph import ExecutionList
 
@@ -38,6 +40,7 @@ from ..patching.patcher import ManagedPatcher
 from .adopting import cloning, give_all_back, running_the_loaded_copy
 from .bounding import Bounding
 from .foreseeing import Foresight
+from .frames import Frames
 from .reloading import reload_changed_files, reload_copies
 from .sharing import Sharing
 from .upcoming import Upcoming
@@ -59,6 +62,7 @@ class Enforcer(Listener):
         self._bounding = Bounding()
         self._account: BudgetAccount | None = None  # of the running prompt, if it has a budget
         self._sharing: Sharing | None = None
+        self._frames: Frames | None = None  # if it has a RAM budget
         self._node_ids: list[str] = []  # of its Memory Budget nodes
         self._is_due = False  # it is put in force in the first node, whose error a refusal is
         self._has_worked = self._has_failed = False
@@ -68,6 +72,8 @@ class Enforcer(Listener):
     def prompt_started(self, graph: Any) -> None:
         self._graph, self._is_due, self._has_worked = graph, True, False
         self._manager.budget_entry = lambda: None
+        if self._manager.ram.rest_bytes is None:
+            self._manager.ram.measure_rest()
         reload_changed_files()
         with suppress(MemoryModeError):
             self._begin()
@@ -97,13 +103,16 @@ class Enforcer(Listener):
         # The account outlives the prompt, and its foresight would keep the host's cache alive.
         self._prompt.callback(setattr, account.budget, "foresee", account.budget.foresee)
         account.start()
-        self._ram_limit = account.budget.ram_limit
-        if self._ram_limit and self._ram_limit != last_limit and self._manager.ram.free_bytes() < 0:
+        self._ram_limit, in_ram = account.budget.ram_limit, self._manager.ram
+        if last_limit != self._ram_limit and 0 < (self._ram_limit or 0) < in_ram.models_bytes():
             with because(Why.BUDGET_CHANGED):
                 reload_copies()
-        account.measure_ram()
         self._account, self._manager.budget_entry = account, account.entry
-        needs = Upcoming(graph, builds_models_first=account.has_figures or account.ram is not None)
+        has_ram = account.budget.ram is not None
+        needs = Upcoming(graph, builds_models_first=account.has_figures or has_ram)
+        if has_ram:
+            folder = self._watcher.settings.scratch_folder or folder_paths.get_temp_directory()
+            self._frames = enter(Frames(account, needs, graph, Path(folder)).in_force())
         sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
         self._prompt.callback(sharing.stop_reading)
         stock = comfy.model_patcher.ModelPatcher
@@ -137,7 +146,7 @@ class Enforcer(Listener):
             show(_IS_OFF if account is None else _IS_SET, node_id)
         if sharing is None or account is None or node_id in self._node_ids:
             return
-        sharing.node_id, self._has_worked = node_id, True
+        is_first, sharing.node_id, self._has_worked = not self._has_worked, node_id, True
         if account.has_vram:
             self._node.callback(account.pool.device.empty_cache)  # which serves all cards
             self._node.callback(cleanup_cache)
@@ -145,6 +154,10 @@ class Enforcer(Listener):
                 self._node.enter_context(following_modules(pool, node_id))
         if account.has_vram_figures and account.pool.device.has_streams:
             self._node.enter_context(self._bounding.around_node(account, self._graph, node_id))
+        if self._frames is not None:
+            self._node.enter_context(self._frames.around_node(node_id))
+            if is_first and (running := self._watcher.history.running):
+                running.restart_peak()
         if is_loader(self._graph, node_id):
             sharing.start_loading()
 
@@ -157,12 +170,14 @@ class Enforcer(Listener):
                 sharing.stop_loading(is_complete=finished)
         finally:
             sharing.node_stopped()
+            if (running := self._watcher.history.running) is not None:
+                account.budget.note_process(running.peak().ram)
             account.budget.has_refused &= not finished
             account.measure(f"Beyond the budget, {node_of(self._graph, node_id)}")
 
     def prompt_ended(self) -> None:
         account, run = self._account, self._watcher.run
-        self._graph = self._account = self._sharing = None
+        self._graph = self._account = self._sharing = self._frames = None
         self._prompt.close()
         if account is not None and self._has_worked and not account.budget.has_refused:
             for line in account.warnings():

@@ -13,7 +13,7 @@ from ....backend.manager.pools import Pool
 from ....backend.paging.forecast import Recording
 from ....backend.planning.planner import smallest_device_bytes, smallest_ram_bytes
 from ..loading.deferring import input_type
-from ..monitoring.prompts import is_the_hosts
+from ..monitoring.prompts import pack_of
 from ..patching.activations import (
     ESTIMATES_ERROR,
     STEP,
@@ -110,7 +110,7 @@ class Foresight:
         """Another pack's node or sampler may, for all that we know."""
         makers = [node_id, *(source for _, source in self._sources(node_id, "SAMPLER"))]
         names = [self._graph.get_node(key)["class_type"] for key in makers]
-        return any(not is_the_hosts(name) or name in _IN_PARTS for name in names)
+        return any(pack_of(name) or name in _IN_PARTS for name in names)
 
     def _sources(self, node_id: str, kind: str) -> Iterator[tuple[str, str]]:
         """Its inputs of that type, and the nodes that they come from."""

@@ -83,7 +83,7 @@ class Sharing:
     def start_loading(self) -> Loading:
         account = self._account
         takes_models = account.has_figures or not comfy.memory_management.aimdo_enabled
-        self.loading = Loading(defers=takes_models and account.ram is not None)
+        self.loading = Loading(defers=takes_models and account.budget.ram is not None)
         return self.loading
 
     def stop_loading(self, is_complete: bool) -> None:
@@ -292,7 +292,7 @@ class Sharing:
     def _read_ahead(self, running: ManagedModel) -> None:
         """Not while the running model needs the disk itself."""
         self.stop_reading()
-        if self._account.ram is None or any(map(reads_at_each_step, self._in_use())):
+        if self._budget.ram is None or any(map(reads_at_each_step, self._in_use())):
             return
         models = []
         for patcher, owner in self._upcoming:

@@ -56,6 +56,7 @@ class Upcoming:
     def __init__(self, graph: Any, builds_models_first: bool) -> None:
         self._graph, self._builds_models_first = graph, builds_models_first
         self._execution: Any = None
+        self.began_with_no_output = False  # in the host's cache
         self._feeders: set[str] | None = None
         self._depths: dict[str, int] = {}  # the longest chain of nodes that leads to each
         self._seen: set[str] = set()  # the nodes that have been pending
@@ -65,6 +66,8 @@ class Upcoming:
 
     def pick(self, original: Callable[..., str], execution: Any, ready: list[str]) -> str:
         """A model can only be read ahead once its loader and its LoRAs' nodes have run."""
+        if self._execution is None:
+            self.began_with_no_output = not getattr(execution.output_cache, "cache", None)
         self._execution = execution
         last, waiting = self._last_picked
         latest_first = reversed(execution.pendingNodes)
@@ -88,6 +91,11 @@ class Upcoming:
             self._feeders = set(ancestors(graph, makers))
             self._feeders |= {key for key in self.pending() if _is_empty_latent(graph, key)}
         return node_id in self._feeders
+
+    @property
+    def cache(self) -> Any:
+        """The host's cache of node outputs, once it has picked a node."""
+        return self._execution.output_cache if self._execution else None
 
     def pending(self) -> list[str]:
         return list(self._execution.pendingNodes) if self._execution else []

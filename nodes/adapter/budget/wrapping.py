@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ....backend.api.patching import ThreadPatch
+from ....backend.patching import ThreadPatch
 
 
 class _Wrap:

@@ -29,9 +29,10 @@ def running_graph() -> Any:
     return get_progress_state().dynprompt
 
 
-def is_the_hosts(class_type: str) -> bool:
-    module = getattr(stock.NODE_CLASS_MAPPINGS.get(class_type), "RELATIVE_PYTHON_MODULE", "")
-    return not module.startswith("custom_nodes")
+def pack_of(class_type: str | None) -> str:
+    """Empty for ComfyUI's own nodes."""
+    module: str = getattr(stock.NODE_CLASS_MAPPINGS.get(class_type), "RELATIVE_PYTHON_MODULE", "")
+    return module if module.startswith("custom_nodes") else ""
 
 
 def node_of(graph: Any, node_id: str) -> Node:

@@ -71,7 +71,7 @@ def machines_memory(pool: Pool) -> Memory:
     """The most that budgets could have here."""
     device = pool.device
     on_device = device.free_bytes() + (device.allocated_bytes() or 0)
-    return Memory(on_device, max(ram.spare_bytes() + pool.manager.ram.used_bytes(), 0))
+    return Memory(on_device, max(ram.spare_bytes() + pool.manager.ram.models_bytes(), 0))
 
 
 def allowed_memory(pool: Pool) -> Memory:

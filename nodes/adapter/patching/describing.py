@@ -32,7 +32,7 @@ _opened: weakref.WeakKeyDictionary[Lineage, list[Checkpoint]] = weakref.WeakKeyD
 def wants_file(attachment: Attachment, device: Device) -> bool:
     """A stock loader's copy serves as the RAM tier, unless the policy rules that out."""
     policy = attachment.policy
-    if attachment.deferred or policy.mode in (Mode.RESIDENT, Mode.SWAP):
+    if attachment.deferred or policy.mode.must_fit:
         return False
     keeps_out_of_ram = policy.mode is Mode.DISK or (policy.mode is Mode.LAYER and device.is_cpu)
     return keeps_out_of_ram or not policy.ram_budget.is_auto

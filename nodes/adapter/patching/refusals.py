@@ -68,7 +68,7 @@ def refusing_beyond_budget(
         elif method == STEP:
             demand.size_at = functools.partial(size_at, module, args[0].shape)
         now = allowed_memory(pool)
-        failed = now.vram if name == VRAM else max(now.ram, pool.manager.ram.used_bytes())
+        failed = now.vram if name == VRAM else max(now.ram, pool.manager.ram.models_bytes())
         missing = error.missing_bytes if isinstance(error, RamFullError) else 0
         has_begun = call.is_watched or THREAD.pager is not None
         may_tile = has_begun and model.label.kind in ("vae", "module")

@@ -21,7 +21,7 @@ from ....backend.manager.events import Why, because
 from ....backend.manager.manager import UNLIMITED
 from ....backend.paging.mode import THREAD
 from ....backend.paging.swap import DoesNotFitError
-from ....backend.planning.policy import Mode, Policy
+from ....backend.planning.policy import Policy
 from ....backend.runtime.call import Call
 from ....backend.runtime.dividing import make_room, most_room, must_page, room_now
 from ....backend.runtime.model import State
@@ -72,8 +72,7 @@ def room_at_load(model: ManagedModel, policy: Policy, offered: float) -> int:
     Its offer rests on a guess at the activations. Following that at each prompt, and the need at
     each first step, would move weights back and forth.
     """
-    must_fit = policy.mode in (Mode.RESIDENT, Mode.SWAP)
-    free = model.pool.free_bytes() + model.held_bytes
+    must_fit, free = policy.mode.must_fit, model.pool.free_bytes() + model.held_bytes
     # Under --novram it offers nothing, and these modes cannot run in less than their size.
     if offered > free or (must_fit and is_novram()):
         offered = free - comfy.model_management.minimum_inference_memory()
@@ -281,10 +280,10 @@ class RoomGuard:
             return
         headroom, free = pool.headroom(wanted), room_now(pool)
         model.needs.headroom, ample = headroom * is_known, headroom + wanted // _WAVER_SHARE
-        must_fit = model.policy.mode in (Mode.RESIDENT, Mode.SWAP)
         has_choice = is_step and is_known and model.policy.vram_budget.is_auto
         if headroom > free:
-            if not (has_choice and model.store.streamer and model.spare_bytes and not must_fit):
+            can_stream_more = model.store.streamer and model.spare_bytes
+            if model.policy.mode.must_fit or not (has_choice and can_stream_more):
                 make_room(model, ample)
                 return
         elif not (has_choice and ample < free and wanted != before) or is_novram():

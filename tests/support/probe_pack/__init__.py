@@ -21,7 +21,7 @@ import nodes
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from . import leaky, loaders, narrow, on_stand_in, other_pack, scenarios, step_cache
+from . import frames, leaky, loaders, narrow, on_stand_in, other_pack, scenarios, step_cache
 
 gc.freeze()  # the host collects at every unload, and need not search its own code each time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
@@ -32,6 +32,7 @@ if DEVICE.startswith("sim"):
     machine = importlib.import_module("support.simulated.host").point_host_at_device(
         dynamic=DEVICE == "sim-dynamic"
     )
+    frames.count_only_models(True)
 
 
 class Probe:
@@ -194,7 +195,7 @@ class ProbeScenario(Probe):
 
 OTHERS = leaky.ProbeLeak, leaky.ProbeOwnLoader, leaky.ProbeOwnUser, narrow.ProbeNarrowModel
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*Probe.__subclasses__(), *OTHERS)}
-NODE_CLASS_MAPPINGS |= loaders.NODES | other_pack.NODES | step_cache.NODES
+NODE_CLASS_MAPPINGS |= frames.NODES | loaders.NODES | other_pack.NODES | step_cache.NODES
 if DEVICE == "stand-in":
     importlib.import_module("support.stand_in.host").avoid_the_driver()
     NODE_CLASS_MAPPINGS |= on_stand_in.NODES

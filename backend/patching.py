@@ -1,4 +1,4 @@
-"""Replaces methods of torch's classes while any thread needs that, and no longer."""
+"""Replaces functions of other code's classes and modules, only while a thread needs that."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 # Given the original method, returns its replacement.
-Replacement = tuple[type, str, Callable[[Any], Callable[..., Any]]]
+Replacement = tuple[Any, str, Callable[[Any], Callable[..., Any]]]
 
 
 class ThreadPatch(Generic[T]):
@@ -20,7 +20,7 @@ class ThreadPatch(Generic[T]):
         self._replacements = replacements
         self._lock, self._thread = threading.Lock(), threading.local()
         self._users = 0
-        self._installed: list[tuple[type, str, Any, Any]] = []
+        self._installed: list[tuple[Any, str, Any, Any]] = []
 
     @property
     def states(self) -> list[T]:
@@ -44,10 +44,15 @@ class ThreadPatch(Generic[T]):
             self._users += change
             if self._users and not self._installed:
                 for cls, name, replace in self._replacements():
-                    original = vars(cls)[name]
-                    self._installed.append((cls, name, original, replace(original)))
-                    setattr(cls, name, self._installed[-1][3])
+                    original = vars(cls).get(name)  # None if it is inherited
+                    ours = replace(getattr(cls, name) if original is None else original)
+                    self._installed.append((cls, name, original, ours))
+                    setattr(cls, name, ours)
             while not self._users and self._installed:
                 cls, name, original, ours = self._installed.pop()
-                if vars(cls)[name] is ours:  # else someone's later patch calls ours, now inert
+                if vars(cls)[name] is not ours:  # someone's later patch calls ours, now inert
+                    continue
+                if original is None:
+                    delattr(cls, name)
+                else:
                     setattr(cls, name, original)
