@@ -15,7 +15,8 @@ SECTIONS = ("cpu", "cold_file", "paced", "device", "nodes", "lora", "layers", "h
 SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full", "look_ahead")
 SECTIONS += ("paging", "paging_simulated", "paging_lengths", "frames")
 SECTIONS_WITH_PEERS = {"cpu", "device"}
-SCRIPTS = ("storage", "watching")  # run only when named
+SCRIPTS = ("storage", "watching")
+NAMED = ("every_node", *SCRIPTS)  # run only when named
 
 
 def parse_arguments():
@@ -23,7 +24,7 @@ def parse_arguments():
     parser.add_argument(
         "sections",
         nargs="*",
-        help=f"{', '.join(SECTIONS)} (the default is all of these), or {', '.join(SCRIPTS)}",
+        help=f"{', '.join(SECTIONS)} (the default is all of these), or {', '.join(NAMED)}",
     )
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     parser.add_argument(
@@ -34,8 +35,8 @@ def parse_arguments():
     )
     arguments = parser.parse_args()
     for name in arguments.sections:
-        if name not in SECTIONS + SCRIPTS:
-            parser.error(f"there is no section {name!r}; choose from {SECTIONS + SCRIPTS}")
+        if name not in SECTIONS + NAMED:
+            parser.error(f"there is no section {name!r}; choose from {SECTIONS + NAMED}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if sys.platform != "linux":

@@ -1,7 +1,7 @@
 """Runs an operation's own kernel so that we make the large tensors that it allocates.
 
-Nothing is cut into pieces. The kernel is the one that torch would have chosen, and it gets the same
-shapes and strides, so it gives the same bits.
+The kernel is the one that torch would have chosen, and it gets the same shapes and strides, so it
+gives the same bits. Only a convolution is cut into pieces, since its library allocates unseen.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from ..internals import kernel_caller, key_named, schema_of, takes_numbers_as_te
 from ..paging.geometry import Geometry
 from ..paging.mode import OperationMode
 from ..paging.operations import Traits, has_kernel_of, tensors_in, traits_of
+from ..planning.sizes import MB
 
 Allocate = Callable[[int], torch.UntypedStorage]
 
 _EXPLICIT = "CompositeExplicitAutograd"
+_PIECE_BYTES = 4 * MB  # of a convolution's input and result, which its library copies
 
 
 def empty_over(storage: torch.UntypedStorage, geometry: Geometry) -> torch.Tensor:
@@ -100,6 +102,8 @@ def _run_in_sight(
 ) -> Any:
     if traits.is_composite:
         return mode.taken_apart(traits, args, kwargs)
+    if traits.name == "mkldnn_convolution" and len(args[0]) > 2:
+        return _convolve_in_pieces(traits.func, args, allocate)
     is_on_cpu = all(tensor.is_cpu for tensor in tensors_in((*args, *kwargs.values())))
     twin, names = _with_out(traits.func) or (None, [])
     if twin is not None and is_on_cpu and len(names) == len(outputs):
@@ -111,3 +115,19 @@ def _run_in_sight(
     if (key := _kernel_key(traits.func, is_on_cpu)) is None:
         return traits.run(args, kwargs)
     return mode.in_parts(traits, kernel_caller(traits.func), key, *args, **kwargs)
+
+
+def _convolve_in_pieces(convolve: Any, args: Any, allocate: Allocate) -> Any:
+    """Whole, if the first frame shows that this processor's kernel depends on the batch size."""
+    frames, *rest = args
+    alone = convolve(frames[:1], *rest)
+    length = max(_PIECE_BYTES // (frames[0].nbytes + alone.nbytes), 1)
+    several = convolve(frames[: max(length, 2)], *rest) if length < len(frames) else None
+    if several is None or not torch.equal(alone, several[:1]):
+        return convolve(*args)
+    layout = Geometry((len(frames), *alone.shape[1:]), several.stride(), 0, several.dtype)
+    del alone, several
+    result = empty_over(allocate(layout.span_bytes), layout)
+    for start in range(0, len(frames), length):
+        result[start : start + length] = convolve(frames[start : start + length], *rest)
+    return result

@@ -14,8 +14,15 @@ from typing import Any, Protocol
 import torch
 
 from ..hardware.scratch import Bytes, Scratch, scratch_bytes
-from ..hardware.storages import as_bytes
-from ..internals import SPILLING, NoTorchFunction, import_compiler, no_dispatch_modes
+from ..hardware.storages import as_bytes, point_at
+from ..internals import (
+    SPILLING,
+    NoTorchFunction,
+    import_compiler,
+    no_dispatch_modes,
+    storage_key,
+    storage_users,
+)
 from ..paging.geometry import Geometry
 from ..paging.mode import THREAD, OperationMode, spilling
 from ..paging.operations import Operation, Traits, is_plain, storage_of, tensors_in
@@ -153,6 +160,8 @@ class Spiller:
         feared = 2 * (made + read) if outputs else read * _UNFORESEEN
         if traits.written and any(map(is_on_disk, tensors)):
             self._enlarge(self._catalogue.operation(traits, args, kwargs), tensors)
+        elif traits.name == "resize_" and not mode.is_moving_weights():
+            self._fill_blank(args[0], math.prod(args[1]) * args[0].itemsize)
         if max(made, read) < claims.LARGE_BYTES:
             result = traits.run(args, kwargs)
         elif mode.is_moving_weights():
@@ -187,6 +196,14 @@ class Spiller:
                 new = self._allocate(nbytes)
                 as_bytes(new)[: old.nbytes()].copy_(as_bytes(old))
                 claim.repoint(new)
+
+    def _fill_blank(self, tensor: torch.Tensor, nbytes: int) -> None:
+        """Many kernels make their result with no elements, and then resize it."""
+        old = storage_of(tensor)
+        is_alone = storage_users(storage_key(old)) == 2  # the tensor, and `old`
+        is_blank = is_alone and old.resizable() and not (old.nbytes() or tensor.storage_offset())
+        if is_blank and nbytes >= claims.LARGE_BYTES and not self._clearly_fits(nbytes):
+            point_at(tensor, self._allocate(nbytes))
 
     # Results
 

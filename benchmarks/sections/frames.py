@@ -15,7 +15,7 @@ from support import clips, workflows
 from support.hosts import find_host
 from support.server import Server, output, tiny_models, workers
 
-WIDTH, HEIGHT, BUDGET_MB, MODELS_BUDGET_MB = 960, 544, 768, 384
+WIDTH, HEIGHT, BUDGET_MB, MODELS_BUDGET_MB = 960, 544, 768, 96
 FRAME_BYTES = WIDTH * HEIGHT * 12
 VIDEO_HELPER = "ComfyUI-VideoHelperSuite"
 WRITE_CLIP = """
@@ -62,14 +62,23 @@ def edited(server, count):
 
 
 def decoded(graph):
-    latent = output(workflows.inputs(graph, "2048 4 32 32"), 2)
+    latent = output(workflows.inputs(graph, "2048 4 16 16"), 2)
     return graph.add("VAEDecode", vae=workflows.vae(graph, "taesd4"), samples=latent)
 
 
 def upscaled(graph):
     model = graph.add("UpscaleModelLoader", model_name="compact.safetensors")
-    clip = clips.frames(graph, "128 512 512")
+    clip = clips.frames(graph, "32 512 512")
     return graph.add("ImageUpscaleWithModel", upscale_model=model, image=clip)
+
+
+def interpolated(graph):
+    model = graph.add("FrameInterpolationModelLoader", model_name="rife.safetensors")
+    clip = clips.frames(graph, "257 256 256")
+    return graph.add("FrameInterpolate", interp_model=model, images=clip, multiplier=2)
+
+
+MODELS = {"VAE decode": decoded, "An upscaler": upscaled, "Frame interpolation": interpolated}
 
 
 def through_video_helper(server):
@@ -153,7 +162,8 @@ def run(report, scratch, rounds):
         fitting = compare(report, server, 2 * rounds, "A fit", edited(server, 16), 8192, 1.02)
         report.target("A fit, written", fitting[-1].written, "at most", 0, "bytes", digits=0)
         longer(report, server, short)
-        compare(report, server, 1, "An upscaler", upscaled, MODELS_BUDGET_MB)
+        for case, build in MODELS.items():
+            compare(report, server, 1, case, build, MODELS_BUDGET_MB)
         if (host.path / "custom_nodes" / VIDEO_HELPER).exists():
             compare(report, server, 1, "VideoHelperSuite", through_video_helper(server), BUDGET_MB)
         else:

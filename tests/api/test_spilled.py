@@ -4,11 +4,13 @@ import copy
 import gc
 import io
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy
 import psutil
@@ -52,6 +54,30 @@ def test_results_have_the_same_bits_and_strides(tmp_path, mode, threads):
         torch.equal(a, b) and a.stride() == b.stride() for a, b in zip(got, want, strict=True)
     )
     assert spilled.peak_bytes <= 8 * MB < spilled.written_bytes
+
+
+@only_linux
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: functional.conv2d(x, x[:3, :, :3, :3], x[0, 0, 0, :3], padding=1),
+        lambda x: functional.conv2d(x, x[:3, :1, :5, :5], groups=3),
+        lambda x: functional.interpolate(x, (300, 400), mode="area"),
+    ],
+)
+def test_kernels_that_allocate_in_ways_of_their_own_stay_inside(tmp_path, work, layout):
+    def status(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    frames = torch.rand(97, 3, 256, 512).contiguous(memory_format=layout)
+    want = work(frames)
+    with memory_mode.spilled_tensors("32 MB", tmp_path):
+        work(frames[:8])  # it loads code
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, got = status("VmRSS"), work(frames)
+    assert status("VmHWM") - before < want.nbytes // 2
+    assert torch.equal(got, want) and got.stride() == want.stride()
 
 
 def test_gradients_are_the_same(tmp_path):

@@ -71,6 +71,7 @@ def system(monkeypatch):
 
     kernel = types.SimpleNamespace(ReOpenFile=reopen_file, GlobalMemoryStatusEx=memory_status)
     kernel.GetFileInformationByHandleEx = basic_info
+    kernel.VirtualUnlock = lambda address, nbytes: 0
     runtime = types.SimpleNamespace(get_osfhandle=int, open_osfhandle=lambda handle, _: handle)
     memory = psutil.virtual_memory()
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=system.free))
@@ -164,14 +165,19 @@ def test_on_macos_only_what_is_not_cached_is_read_past_the_cache(path, monkeypat
             raise OSError
         uncached.add(descriptor)
 
+    def noted(descriptor, *given):
+        if os.path.samestat(os.fstat(descriptor), path.stat()):  # a model may still be reading
+            used.append(descriptor)
+        return read(descriptor, *given)
+
     fcntl = types.SimpleNamespace(fcntl=control, F_NOCACHE=F_NOCACHE)
     monkeypatch.setitem(sys.modules, "fcntl", fcntl)
     monkeypatch.setattr(files, "sys", types.SimpleNamespace(platform="darwin"))
     monkeypatch.delattr(os, "O_DIRECT")
-    monkeypatch.setattr(os, "preadv", lambda *given: used.append(given[0]) or read(*given))
+    monkeypatch.setattr(os, "preadv", noted)
     file = ReadOnlyFile(path)
     assert read_direct(file, 7, 9, always=True) is None  # it would time the cache as the disk
-    monkeypatch.setattr(page_cache._libc(), "mincore", lambda *_: 0)
+    monkeypatch.setattr(page_cache.libc(), "mincore", lambda *_: 0)
     assert read_direct(file, 7, 9) == (None if is_refused else CONTENT[7:16])
     assert used == list(uncached)
     assert file.read(7, 9) == CONTENT[7:16] and used[-1] not in uncached

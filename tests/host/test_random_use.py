@@ -7,6 +7,7 @@ import itertools
 import pytest
 
 from memory_mode.backend.planning.sizes import KB, MB
+from support import clips
 from support.server import Graph, PromptError
 from support.walk import Walk, action, wander
 from support.watching import free
@@ -52,6 +53,10 @@ def sampling(graph, name, cards="main", counts=False, fault=None, wait_for=None,
     return sample(graph, model, name, cfg=1.0, steps=steps, positive=positive, given=given)
 
 
+def edited(how):
+    return lambda graph: [clips.enlarged_and_blended(graph, clips.frames(graph, "8 256 256", how))]
+
+
 class HostUse(Walk):
     def __init__(self, seed, tally, server, calls, activations):
         super().__init__(seed, tally)
@@ -59,6 +64,7 @@ class HostUse(Walk):
         self.digests = {}  # by all that may decide the output
         self.calls, self.activations, self.budget = calls, activations, ()
         self.vram_budgets = ()  # of each card
+        self.clip = clips.digests(server, edited("fill"))
         self.story.append("start")
         self.branch = self.new_branch()
         self.story.clear()
@@ -259,6 +265,28 @@ class HostUse(Walk):
         fault = {"name": "failing_allocation", "nth": self.random.randint(1, 1200)}
         self.queue_through(fault, "out of memory")
 
+    @action(4)
+    def spill_frames(self):
+        """The models of earlier prompts give way to them, and must then run as before."""
+        build = edited(self.pick("fill", "stack", "cat", "fromiter"))
+        budget = f"{self.random.randint(16, 96)} MB"
+        full = {"room": self.random.randint(0, 100) * MB}
+        disk = self.pick({}, full, {"cancel_at": self.random.randint(1, 4)})
+        self.say(budget, disk)
+        self.server.call("disk", **disk)
+        self.server.call("count_ram", whole_process=True)
+        try:
+            assert clips.digests(self.server, build, budget) == self.clip
+            self.tally["spilled"] += bool(self.server.stats()["budget"]["written_bytes"])
+        except PromptError as error:
+            assert error.was_cancelled if "cancel_at" in disk else "disk has only" in error.message
+            self.tally[f"spilling stopped by {[*disk]}"] += 1
+        finally:
+            self.server.call("count_ram", whole_process=False)
+            self.server.call("disk")
+        self.check()
+        self.queue(self.branch)
+
     def check(self):
         figures = self.server.call("recount")
         models = figures["stats"]["models"]
@@ -298,6 +326,8 @@ def test_random_use(request, sim):
             pinned = sim.call("machine", second_capacity=0)["pinned"]
         used = [card["used"] for card in sim.call("cards")]
         assert (used, pinned, sim.stats()["models"]) == ([0, 0], 0, [])
+        assert sim.call("disk")["scratch_bytes"] == 0
 
     tally = wander(request.config, 20, start)
     assert tally["compared"] and tally["counted"] and tally["on the second card"]
+    assert tally["spill_frames"]

@@ -29,7 +29,7 @@ def test_version_2_counts_cached_files_as_available_and_bounds_auto_budgets(insi
     stat = f"anon {100 * MB}\nactive_file {50 * MB}\ninactive_file {150 * MB}"
     inside("0::/", V2, {"memory.max": 512 * MB, "memory.current": 300 * MB, "memory.stat": stat})
     assert (ram.total_bytes(), ram.available_bytes()) == (512 * MB, 412 * MB)
-    assert ram.spare_bytes() == 0
+    assert ram.spare_bytes() == (412 - 512 // 4) * MB
 
 
 def test_version_1_with_only_its_own_group_mounted(inside):

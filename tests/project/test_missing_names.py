@@ -64,8 +64,8 @@ def test_the_names_of_other_features_are_logged_once_and_a_model_still_runs():
     hidden = ["_len_torch", "_disable_current", "set_eval_frame", "_scaled_mm"]
     (plain, refusal), log = without("|".join(hidden), "managed", "scope")
     assert plain is True and "cannot move the modules" in refusal and refusal in log
-    # Paging and scopes share the second.
-    assert [sum(name in line for line in log) for name in hidden] == [1, 2, 1, 1] and len(log) == 5
+    # Paging, spilling and scopes share the second.
+    assert [sum(name in line for line in log) for name in hidden] == [1, 3, 1, 1] and len(log) == 6
 
 
 def test_with_none_of_the_names_the_pack_imports_and_refuses_by_name():

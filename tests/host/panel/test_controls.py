@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from memory_mode.backend.planning.sizes import GB, MB, format_size
+from support import clips
 from support.server import Graph
 from support.watching import settings
 from support.workflows import sample, sampled, unet
@@ -35,7 +36,8 @@ def test_settings_are_saved_refused_by_their_label_and_followed(frontend, sim):
 def test_the_peaks_are_drawn_against_the_budgets_with_what_broke_them(frontend):
     card = {"device": "cuda:0", "vram_bytes": 6 * GB, "peak_vram_bytes": 3 * GB}
     budget = {"source": "node", "cards": [card], "absent_cards": ["gpu:3"]}
-    budget |= {"ram_bytes": GB, "peak_ram_bytes": GB + 512 * MB}
+    budget |= {"ram_bytes": GB, "peak_ram_bytes": GB + 512 * MB, "notes": ["<i>On tmpfs.</i>"]}
+    budget |= {"written_bytes": 5 * GB, "scratch_bytes": 2 * GB}
     budget["beyond"] = [{"name": "<b>a.ckpt</b>", "bytes": 700 * MB, "memory": "ram"}]
     budget["left_to_host"] = [{"name": "b.pth", "reason": "it is compiled"}]
 
@@ -50,6 +52,7 @@ def test_the_peaks_are_drawn_against_the_budgets_with_what_broke_them(frontend):
             "peaked at 1.5 GB, which is 512 MB over its 1 GB",
             "had a Memory Budget node",
             "has no gpu:3",
+            "<i>On tmpfs.</i>",
             "<b>a.ckpt</b> held 700 MB of RAM",
             "b.pth was left to ComfyUI: it is compiled.",
         ):
@@ -113,6 +116,22 @@ def test_a_budget_typed_in_the_panel_holds_and_its_peak_is_drawn(frontend, sim):
             expect(bar).to_contain_text(f"peaked at {peak} of its {limit}")
     sampled(sim, sampler={"steps": 1})
     expect(shown).not_to_contain_text("peaked")
+
+
+def test_a_ram_budget_typed_in_the_panel_sends_frames_to_disk_and_says_so(frontend, sim):
+    shown = frontend.panel.locator(".mm-budgets")
+    sim.unload()
+    sim.call("count_ram", whole_process=True)
+    try:
+        with settings(sim):
+            expect(frontend.enter_setting("RAM budget", "48 MB")).to_contain_text("Saved.")
+            clips.digests(sim, lambda g: clips.inverted(g, clips.frames(g, "32 512 512"), 1)[1:])
+            expect(shown).to_contain_text("wrote 192 MB of frames and other tensors to disk")
+            expect(shown).to_contain_text("and 192 MB wait there now.")
+            sim.unload()
+            expect(shown).to_contain_text("and 0 B wait there now.")
+    finally:
+        sim.call("count_ram", whole_process=False)
 
 
 def test_each_card_has_its_figure_and_its_bar(frontend, sim):

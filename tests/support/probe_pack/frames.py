@@ -17,6 +17,7 @@ from memory_mode.backend.hardware import ram
 from memory_mode.backend.hardware.scratch import scratch_bytes
 from memory_mode.backend.manager.budget import PromptBudget
 from memory_mode.backend.manager.pools import RamPool
+from memory_mode.backend.weights.heap import within_reach
 
 only_models, disk, kept = contextlib.ExitStack(), contextlib.ExitStack(), {}
 
@@ -56,7 +57,7 @@ async def set_disk(request):
 
     if wish:
         disk.enter_context(mock.patch.object(shutil, "disk_usage", usage))
-    return web.json_response({})
+    return web.json_response({"scratch_bytes": scratch_bytes()})
 
 
 class Node:
@@ -140,8 +141,19 @@ class ProbeUnseenReaders(Node):
         return (torch.stack([copy, torch.from_numpy(array), copy * sums[0] * pressure[0][0]]),)
 
 
+class ProbeLarge(Node):
+    """The same seeded values as each kind of large input."""
+
+    RETURN_TYPES = ("MASK", "LATENT", "AUDIO")
+    inputs = (("shape", "STRING"), ("nonce", "INT"))
+
+    def run(self, shape, nonce):
+        values = torch.rand(*map(int, shape.split()), generator=torch.Generator().manual_seed(0))
+        return values, {"samples": values}, {"waveform": values, "sample_rate": 48000}
+
+
 class ProbeClipDigest:
-    """Reads a whole clip through numpy, and holds no copy of it."""
+    """Reads every tensor of a value through numpy, and holds no copy of one."""
 
     FUNCTION, CATEGORY, RETURN_TYPES, OUTPUT_NODE = "run", "probe", (), True
 
@@ -150,11 +162,12 @@ class ProbeClipDigest:
         return {"required": {"value": ("*",)}}
 
     def run(self, value):
-        tensor = value.get("samples", value.get("waveform")) if isinstance(value, dict) else value
-        digest = hashlib.sha256(f"{tensor.dtype}{tensor.shape}{tensor.stride()}".encode())
-        for item in tensor.numpy():
-            digest.update(numpy.ascontiguousarray(item))
-        assert tensor[-1].float().std() > 0
+        digest = hashlib.sha256(repr(value).encode() if isinstance(value, int | float) else b"")
+        for tensor in within_reach([value], depth=5):
+            digest.update(f"{tensor.dtype}{tensor.shape}{tensor.stride()}".encode())
+            buffered = ["external_loop", "buffered", "zerosize_ok"]
+            for part in numpy.nditer(tensor.numpy(), buffered, buffersize=1 << 18):
+                digest.update(part.tobytes())
         return {"ui": {"digest": [digest.hexdigest()]}}
 
 
