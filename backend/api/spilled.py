@@ -49,7 +49,7 @@ class SpilledTensors:
             ram.trim_heap()
         return nbytes <= self.left_bytes()
 
-    def tolerates(self, held_bytes: int) -> bool:
+    def tolerates(self, nbytes: int, held_bytes: int) -> bool:
         return False
 
 

@@ -113,6 +113,14 @@ class Scratch:
         self.check_cancel: Callable[[], None] = lambda: None
         self.free_disk: Callable[[], None] = lambda: None  # the last resort before an error
 
+    def can_take(self, nbytes: int) -> bool:
+        try:
+            with self._file():
+                self._check_disk(nbytes)
+        except ScratchError:
+            return False
+        return True
+
     def blank(self, nbytes: int) -> Bytes:
         with self._file() as file:
             self._check_disk(nbytes)

@@ -118,6 +118,8 @@ class OperationMode(DispatchMode):  # type: ignore[misc]
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pager, spiller, kwargs = self.pager, THREAD.spiller, kwargs or {}
+        if pager is None and (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+            return func(*args, **kwargs)  # what we did besides would be recorded too
         if types and any(map(_dispatches, types)):
             return self._for_a_subclass(func, args, kwargs) if pager else NotImplemented
         if has_torch_function(args):  # it has had its turn, or torch meant it to have none

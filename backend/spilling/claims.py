@@ -3,7 +3,8 @@
 Note [Moving a storage]
 Its tensors stay the same objects, and come to point at the file. Whatever still pointed at the old
 memory would be left behind, so it moves only if torch's own counts show that we know every tensor,
-and that no numpy array, autograd graph or compiled extension has one.
+and that no numpy array, autograd graph or compiled extension has one. No count shows a kernel
+on another thread, so nothing moves any more once the running code has given a thread some work.
 """
 
 from __future__ import annotations
@@ -49,7 +50,9 @@ class Claim:
         self.nbytes, self.is_on_disk = storage.nbytes(), is_scratch(storage.data_ptr())
         # Torch forgets that the memory is its own once numpy has seen it.
         self._is_torchs = storage.resizable() or self.is_on_disk
-        self.array: Any = None  # the one whose memory it is, if it came from numpy
+        self._array: Any = None  # the one whose memory it is, if it came from numpy
+        self.has_given_address = False
+        self._detached: list[TensorWeakRef] = []
         self._tensors: dict[int, TensorWeakRef] = {}
         self._most_tensors = 64  # dead ones are dropped when there are this many
 
@@ -73,6 +76,17 @@ class Claim:
         """The one that its storage already has."""
         return vars(storage_of(tensor)).get(_CLAIM) if has_storage(tensor) else None
 
+    def came_from(self, array: Any) -> None:
+        if not self._is_torchs:
+            self._array = array
+
+    @classmethod
+    def of_detached(cls, tensor: torch.Tensor) -> None:
+        """An array gets its memory through such a tensor, which must then stay where it is."""
+        if (claim := cls.behind(tensor)) and not claim.is_on_disk and cls.of(tensor):
+            living = (one for one in claim._detached if one() is not None)
+            claim._detached = [*living, TensorWeakRef(tensor)]
+
     def _living(self) -> list[torch.Tensor]:
         tensors = (reference() for reference in self._tensors.values())
         return [t for t in tensors if t is not None and Claim.behind(t) is self]
@@ -80,7 +94,8 @@ class Claim:
     @property
     def is_anothers(self) -> bool:
         """Whether other code may have its memory too, and see or make changes in it."""
-        return not (self._is_torchs or (self.array is not None and _has_no_holder([self.array], 2)))
+        is_ours = self._is_torchs or (self._array is not None and _has_no_holder([self._array], 2))
+        return self.has_given_address or not is_ours
 
     def can_move(self, operands: Collection[torch.Tensor] = ()) -> bool:
         """See Note [Moving a storage]. The dispatcher holds each of `operands` once more."""
@@ -90,6 +105,8 @@ class Claim:
         storage = storage_of(tensors[0])
         if storage_users(storage_key(storage)) != len(tensors) + 1 or storage.is_shared():
             return False
+        if not storage.resizable() and any(one() is not None for one in self._detached):
+            return False
         holders = [*(id(base_of(tensor)) for tensor in tensors), *map(id, operands)]
         return not tensors[0].is_pinned() and all(
             is_plain(tensor)
@@ -98,11 +115,14 @@ class Claim:
             for tensor in tensors
         )
 
-    def move_to(self, scratch: Scratch) -> None:
-        tensors = self._living()
-        old = storage_of(tensors[0])
+    def move_to(self, scratch: Scratch) -> bool:
+        """It stays if an earlier node's thread has come to it while it was being written."""
+        old = storage_of(self._living()[0])
         data = numpy.asarray((ctypes.c_ubyte * old.nbytes()).from_address(old.data_ptr()))
-        self.repoint(as_storage(scratch.holding([data])))
+        new = as_storage(scratch.holding([data]))
+        if is_free := self not in claims_of_other_threads():
+            self.repoint(new)
+        return is_free
 
     def repoint(self, storage: torch.UntypedStorage) -> None:
         """`storage` must hold its bytes."""

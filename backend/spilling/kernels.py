@@ -118,15 +118,18 @@ def _run_in_sight(
 
 
 def _convolve_in_pieces(convolve: Any, args: Any, allocate: Allocate) -> Any:
-    """Whole, if the first frame shows that this processor's kernel depends on the batch size."""
+    """Whole, if a trial on noise shows that this processor's kernel depends on the batch size."""
     frames, *rest = args
-    alone = convolve(frames[:1], *rest)
-    length = max(_PIECE_BYTES // (frames[0].nbytes + alone.nbytes), 1)
-    several = convolve(frames[: max(length, 2)], *rest) if length < len(frames) else None
-    if several is None or not torch.equal(alone, several[:1]):
+    first = convolve(frames[:1], *rest)
+    length = max(_PIECE_BYTES // (frames[0].nbytes + first.nbytes), 1)
+    if length >= len(frames):
         return convolve(*args)
-    layout = Geometry((len(frames), *alone.shape[1:]), several.stride(), 0, several.dtype)
-    del alone, several
+    noise = torch.empty_like(frames[: max(length, 2)]).uniform_(generator=torch.Generator())
+    several = convolve(noise, *rest)
+    if not torch.equal(convolve(noise[:1], *rest), several[:1]):
+        return convolve(*args)
+    layout = Geometry((len(frames), *first.shape[1:]), several.stride(), 0, several.dtype)
+    del first, noise, several
     result = empty_over(allocate(layout.span_bytes), layout)
     for start in range(0, len(frames), length):
         result[start : start + length] = convolve(frames[start : start + length], *rest)

@@ -36,6 +36,7 @@ from .trimming import Trimmer
 
 _CPU = torch.device("cpu")
 _ALLOCATING = ("empty", "empty_strided")
+_MAY_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as", "to"}  # or give a view
 _UNFORESEEN = 8  # what an operation may make, for each byte of its operands, if shapes do not tell
 _LOOK_SECONDS = 0.05  # other code allocates too, so no measurement stands longer
 
@@ -51,8 +52,8 @@ class RamRoom(Protocol):
     def make_room(self, nbytes: int) -> bool:
         """Has others give way, where that is better than spilling a new tensor of that size."""
 
-    def tolerates(self, held_bytes: int) -> bool:
-        """Whether new tensors may hold that much although there is no room."""
+    def tolerates(self, nbytes: int, held_bytes: int) -> bool:
+        """Whether a new tensor may stay in RAM, beside the others, although there is no room."""
 
 
 class Spiller:
@@ -62,7 +63,8 @@ class Spiller:
         self._room, self._scratch, self._trimmer = room, scratch, trimmer
         self.peak_bytes = 0  # of `held_bytes`
         self._claims: weakref.WeakKeyDictionary[Claim, None] = weakref.WeakKeyDictionary()
-        self._addressed: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self._lent: weakref.WeakSet[Claim] = weakref.WeakSet()  # other code has their storages
+        self._has_threads = False  # see Note [Moving a storage]
         self._catalogue = Catalogue(_CPU, math.inf)
         self._operands: Sequence[torch.Tensor] = ()  # of an operation whose kernel has not begun
         self._credit, self._looked_at = 0, -math.inf
@@ -104,12 +106,12 @@ class Spiller:
 
     def may_grow_by(self, nbytes: int) -> bool:
         """For an array of unknown length."""
-        return self.has_room_for(nbytes) or self._room.tolerates(sys.maxsize)
+        return self.has_room_for(nbytes) or self._room.tolerates(nbytes, sys.maxsize)
 
     def movable(self, candidates: Iterable[Claim]) -> Iterator[Claim]:
         staying = claims_of_other_threads()
-        for claim in candidates:
-            if not (claim.is_on_disk or claim in staying or claim in self._addressed):
+        for claim in () if self._has_threads else candidates:
+            if not (claim.is_on_disk or claim in staying or claim in self._lent):
                 with no_dispatch_modes(), NoTorchFunction():
                     can_move = claim.can_move(self._operands)
                 if can_move:
@@ -121,7 +123,8 @@ class Spiller:
         for claim in self.movable(candidates) if nbytes > 0 else ():
             self._trimmer.start()
             with no_dispatch_modes(), NoTorchFunction():
-                claim.move_to(self._scratch)
+                if not claim.move_to(self._scratch):
+                    continue
             self._claims.pop(claim, None)
             if (moved := moved + claim.nbytes) >= nbytes:
                 break
@@ -134,7 +137,7 @@ class Spiller:
     def _allocate(self, nbytes: int) -> torch.UntypedStorage:
         if nbytes < claims.LARGE_BYTES:
             return torch.UntypedStorage(nbytes, device=_CPU)
-        if not (self.has_room_for(nbytes) or self._room.tolerates(self.held_bytes + nbytes)):
+        if not (self.has_room_for(nbytes) or self._room.tolerates(nbytes, self.held_bytes)):
             self._trimmer.start()
             return as_storage(self._scratch.blank(nbytes))
         storage = torch.UntypedStorage(nbytes, device=_CPU)
@@ -144,15 +147,16 @@ class Spiller:
     # Operations
 
     def run(self, mode: OperationMode, traits: Traits, args: Any, kwargs: Any) -> Any:
-        if traits.is_view and not traits.is_composite:
+        if traits.is_view and traits.name not in _MAY_COPY:
             result = traits.run(args, kwargs)
-            # An array gets its memory through a detached tensor, which must stay unknown.
-            if traits.name != "detach":
+            if traits.name == "detach":
+                Claim.of_detached(result)
+            else:
                 _claims_in(result, args)
             return result
         args = with_numbers_wrapped(traits, args)
         tensors = tensors_in((*args, *kwargs.values()))
-        if not _gives_cpu_tensors(traits, tensors, args, kwargs):
+        if _is_small_edit(traits, tensors) or not _gives_cpu_tensors(traits, tensors, args, kwargs):
             return traits.run(args, kwargs)
         outputs = [] if traits.written else self._catalogue.operation(traits, args, kwargs).outputs
         read = 0 if traits.is_blind else sum(tensor.nbytes for tensor in tensors)
@@ -210,9 +214,8 @@ class Spiller:
     def adopt(self, result: Any, args: Any) -> None:
         self._take_in(_new_claims(result, args))
 
-    def adopt_array(self, tensor: torch.Tensor, array: Any) -> None:
-        if THREAD.spiller is self and (claim := Claim.of(tensor)):
-            claim.array = array
+    def adopt_array(self, claim: Claim) -> None:
+        if THREAD.spiller is self:
             self._take_in([claim])
 
     def _take_in(self, new: list[Claim]) -> None:
@@ -222,9 +225,11 @@ class Spiller:
             self._room.make_room(min(nbytes, self._room.margin_bytes))
         self._count(new)
 
-    def note_address(self, tensor: torch.Tensor) -> None:
-        if type(tensor) is torch.Tensor and (claim := Claim.of(tensor)):
-            self._addressed.add(claim)
+    def note_storage(self, claim: Claim) -> None:
+        self._lent.add(claim)
+
+    def note_thread(self) -> None:
+        self._has_threads = True
 
     def _count(self, new: Iterable[Claim]) -> None:
         if in_ram := [claim for claim in new if not claim.is_on_disk]:
@@ -242,6 +247,12 @@ def _new_claims(result: Any, args: Any) -> list[Claim]:
     found = _claims_in(result, args)
     given = {Claim.behind(tensor) for tensor in tensors_in(args)} if found else ()
     return [claim for claim in found if claim not in given]
+
+
+def _is_small_edit(traits: Traits, tensors: list[torch.Tensor]) -> bool:
+    """Blending the edges of one tile takes a thousand of these."""
+    is_edit = traits.is_elementwise and "self" in traits.written
+    return is_edit and all(is_plain(t) and t.nbytes < claims.LARGE_BYTES for t in tensors)
 
 
 def _gives_cpu_tensors(traits: Traits, tensors: list[torch.Tensor], args: Any, kwargs: Any) -> bool:

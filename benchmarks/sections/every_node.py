@@ -16,15 +16,19 @@ from harness import MB
 
 from support import clips, workflows
 from support.hosts import find_host
-from support.server import Graph, PromptError, Server, output, tiny_models, workers
+from support.server import Graph, PromptError, Server, output, tiny_models
 
 from .frames import video
 
 BUDGET_MB, PATIENCE_SECONDS, INTERRUPT = 128, 15, ("/interrupt", {})
 LARGE = {"IMAGE", "MASK", "LATENT", "AUDIO", "VIDEO"}  # each is given about 150 MB
 SHAPES = {"MASK": "150 512 512", "LATENT": "600 16 64 64", "AUDIO": "4 2 4800000"}
-# A model's own work is the matter of other sections.
-NEEDS = {"CONDITIONING": lambda graph: workflows.inputs(graph, "1 4 8 8")}
+NEEDS = {
+    "CONDITIONING": lambda graph: workflows.inputs(graph, "1 4 8 8"),
+    "VAE": lambda graph: workflows.vae(graph, "pixel_space", suffix=""),  # it computes nothing
+    "CONTROL_NET": lambda graph: graph.add("ControlNetLoader", control_net_name="sd15.safetensors"),
+    "LATENT_OPERATION": lambda graph: graph.add("LatentOperationTonemapReinhard", multiplier=1.0),
+}
 PLAIN = {"INT": 1, "FLOAT": 1.0, "BOOLEAN": False, "STRING": "a", "COLOR": "#808080"}
 
 
@@ -143,7 +147,6 @@ def run(report, scratch, rounds):
     server = Server(host, base, tiny_models(host), "cpu", ["--disable-metadata"])
     rows, not_run = [], {}
     try:
-        server.add_models(workers(host))
         for name, about in server.get("/object_info").items():
             is_core = not about["python_module"].startswith("custom_nodes")
             if is_core and takes_large(about["input"]) and name in (only or [name]):

@@ -133,9 +133,9 @@ def compare(report, server, rounds, case, build, megabytes, slowest=None):
 
 
 def longer(report, server, short):
-    """Five of its enlarged clips are on disk at once, and the disk keeps a reserve."""
+    """Six of its enlarged clips and the first are on disk at once, and the disk keeps a reserve."""
     free = shutil.disk_usage(server.base).free - 3072 * MB
-    count = min(600, free // (22 * FRAME_BYTES))
+    count = min(600, free // (26 * FRAME_BYTES))
     run = prompt(server, edited(server, count), BUDGET_MB)
     case, each = f"{count} frames", figure(short, "seconds").median / 60
     report.target(f"{case}, peak", run.rise / (BUDGET_MB * MB), "at most", 1.05, "x the budget")
@@ -159,8 +159,10 @@ def run(report, scratch, rounds):
         report.target(
             "60 frames, written", short[-1].written / least, "at most", 1.1, "x the least"
         )
-        fitting = compare(report, server, 2 * rounds, "A fit", edited(server, 16), 8192, 1.02)
-        report.target("A fit, written", fitting[-1].written, "at most", 0, "bytes", digits=0)
+        for count in (16, 60):
+            case, build = f"{count} frames that fit", edited(server, count)
+            fitting = compare(report, server, 2 * rounds, case, build, 16384, 1.02)
+            report.target(f"{case}, written", fitting[-1].written, "at most", 0, "bytes", digits=0)
         longer(report, server, short)
         for case, build in MODELS.items():
             compare(report, server, 1, case, build, MODELS_BUDGET_MB)

@@ -35,7 +35,7 @@ _REMEDY = "set scratch_folder in Memory Mode's settings file to a folder on anot
 _FRAMES = {"IMAGE", "MASK", "AUDIO", "VIDEO"}
 _MODELS = {"MODEL", "CLIP", "VAE"}
 # What a node may allocate for each byte that it is given. A decoder makes hundreds of them.
-_FEARED, _FEARED_OF_MODELS = 64, 1024
+_FEARED, _FEARED_OF_DECODERS = 128, 1024
 _LEAST_WORKING_BYTES = 64 * MB  # that a node keeps in RAM once the budget is lost in any case
 
 
@@ -106,7 +106,9 @@ class Frames:
             return bool(made & {*_FRAMES, "LATENT"})
         if made & _FRAMES and next(models_in(inputs), None) is None:
             return True
-        feared = given * (_FEARED_OF_MODELS if made & _FRAMES else _FEARED)
+        values = (value for listed in inputs.values() for value in listed)
+        has_latent = any(isinstance(value, dict) and "samples" in value for value in values)
+        feared = given * (_FEARED_OF_DECODERS if has_latent and made & _FRAMES else _FEARED)
         return any(map(is_on_disk, tensors)) or feared > self.left_bytes()
 
     def _may_watch(self, node_id: str) -> bool:
@@ -137,10 +139,11 @@ class Frames:
         self._spill(nbytes - self.left_bytes(), only_unneeded=not is_small)
         return nbytes <= self.left_bytes()
 
-    def tolerates(self, held_bytes: int) -> bool:
+    def tolerates(self, nbytes: int, held_bytes: int) -> bool:
         """Once what cannot move has passed the budget, a frame's temporaries are not written."""
-        is_lost = held_bytes <= _LEAST_WORKING_BYTES and self.left_bytes() < -self.margin_bytes
-        return is_lost or not self._has_disk()
+        is_little = nbytes + held_bytes <= _LEAST_WORKING_BYTES
+        is_lost = is_little and self.left_bytes() < -self.margin_bytes
+        return is_lost or not self._may_write(nbytes)
 
     def _spill(self, nbytes: int, only_unneeded: bool = False) -> None:
         spiller = self._spiller
@@ -152,9 +155,8 @@ class Frames:
             nbytes -= self.left_bytes() - before
         unneeded, later, own = self._claims()
         order = unneeded if only_unneeded else [*unneeded, *later, *spiller.claims, *own]
-        if any(not claim.is_on_disk for claim in order) and self._has_disk():
-            if spiller.spill(order, nbytes):
-                ram.trim_heap()
+        if spiller.spill((c for c in order if not c.is_on_disk and self._may_write(c.nbytes)), nbytes):
+            ram.trim_heap()
 
     def _claims(self) -> list[list[Claim]]:
         """The cache does not change while a node runs, so it is searched once."""
@@ -165,6 +167,11 @@ class Frames:
 
     def _drop_outdated(self, is_in_the_way: Callable[[Claim], bool]) -> None:
         drop_outdated(self._needs.cache, is_in_the_way)
+
+    def _may_write(self, nbytes: int) -> bool:
+        """`auto` would rather use the system's reserve of RAM than fail for want of disk."""
+        has_reserve = self._pool.limit is None and nbytes <= ram.available_bytes()
+        return self._has_disk() and (not has_reserve or self._scratch.can_take(nbytes))
 
     def _has_disk(self) -> bool:
         """Asked only when something is to be written, so that no other run hears of it."""
