@@ -15,12 +15,14 @@ from torch.overrides import has_torch_function
 from ..errors import UnsupportedError
 from ..internals import (
     COMPOSITE,
+    EXPLICIT,
     PAGING,
     BelowAutograd,
     DispatchMode,
     HigherOrderOperator,
     NoTorchFunction,
     innermost_mode,
+    is_tracing,
     kernel_caller,
     no_dispatch_modes,
 )
@@ -34,7 +36,7 @@ from .views import change_view, view
 
 log = logging.getLogger("memory_mode")
 
-_LINEAR = torch.ops.aten.linear.default
+_LINEAR, _CONVOLUTION = torch.ops.aten.linear.default, torch.ops.aten.convolution.default
 
 
 class RamKeeper(Protocol):
@@ -118,7 +120,7 @@ class OperationMode(DispatchMode):  # type: ignore[misc]
     @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         pager, spiller, kwargs = self.pager, THREAD.spiller, kwargs or {}
-        if pager is None and (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+        if pager is None and torch.compiler.is_compiling():
             return func(*args, **kwargs)  # what we did besides would be recorded too
         if types and any(map(_dispatches, types)):
             return self._for_a_subclass(func, args, kwargs) if pager else NotImplemented
@@ -133,6 +135,11 @@ class OperationMode(DispatchMode):  # type: ignore[misc]
                 "Turn off the option that brings it, such as an attention mode, or allow more VRAM."
             )
         traits = traits_of(func, self._device_type)
+        if is_tracing():  # torch.jit.trace records a convolution only as the call inside its kernel
+            if func is _CONVOLUTION:
+                return self.in_parts(traits, kernel_caller(func), EXPLICIT, *args, **kwargs)
+            if pager is None:
+                return traits.run(args, kwargs)
         if pager is None:
             return self._elsewhere(traits, args, kwargs)
         if traits.is_view and not traits.is_composite and not (spiller and args[0].is_cpu):

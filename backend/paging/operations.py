@@ -47,7 +47,7 @@ _UNDECLARED_WRITES = {"running_mean", "running_var"}
 # These are made of other operators, but choose other ones if they can see a dispatch mode.
 NOT_TAKEN_APART = {"linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_matrix_rank"}
 
-_FOR_PARTS = ("Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor")
+_FOR_PARTS = ("Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor", "Tracer")
 _AUTOCAST = [key for key in KEYS if "Autocast" in key]
 
 # The plain method, which `addresses` does not watch.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import queue
-import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +17,7 @@ import torch
 
 from ..hardware import ram
 from ..hardware.scratch import Bytes
+from ..internals import is_tracing
 from ..patching import Replacement, ThreadPatch
 from .claims import LARGE_BYTES, Claim
 
@@ -36,7 +37,7 @@ class ArrayKeeper(Protocol):
 
 
 def _claim_of(tensor: torch.Tensor) -> Claim | None:
-    return None if torch.compiler.is_compiling() or torch.jit.is_tracing() else Claim.of(tensor)
+    return None if torch.compiler.is_compiling() or is_tracing() else Claim.of(tensor)
 
 
 def _from_array(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -1,15 +1,18 @@
 """`spilled_tensors` keeps large CPU tensors inside a budget, and changes nothing else."""
 
 import copy
+import ctypes
 import gc
 import io
 import os
+import queue
 import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -21,6 +24,7 @@ from torch.nn import functional
 import memory_mode
 from memory_mode.backend.hardware.scratch import scratch_bytes
 from memory_mode.backend.planning.sizes import MB
+from memory_mode.backend.spilling.claims import is_on_disk
 from support.hosts import CHECKOUT
 
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's own figures")
@@ -147,6 +151,77 @@ def test_an_array_and_its_tensor_stay_one_memory_while_either_can_tell(tmp_path)
     assert spilled.written_bytes >= 30 * MB
 
 
+def crowd():
+    """Small tensors, for which older ones make way if they can."""
+    return [torch.ones(MB // 4) for _ in range(24)]
+
+
+def by_address(tensor):
+    address = tensor.data_ptr()
+    return lambda: setattr(ctypes.c_float.from_address(address), "value", 1)
+
+
+def by_detached_array(tensor):
+    array = tensor.detach().cpu().numpy()
+    return lambda: array.fill(1)
+
+
+def by_storage(tensor):
+    storage = tensor.untyped_storage()
+    return lambda: torch.empty(0).set_(storage).fill_(1)
+
+
+@pytest.mark.parametrize("way", [by_address, by_detached_array, by_storage])
+def test_a_write_through_what_a_tensor_gave_out_reaches_it(tmp_path, way):
+    with memory_mode.spilled_tensors("16 MB", tmp_path) as spilled:
+        tensor = torch.zeros(MB)
+        write, others = way(tensor), crowd()
+        write()
+    assert tensor[0] == 1 and not is_on_disk(tensor) and is_on_disk(others[0])
+    assert spilled.peak_bytes <= 16 * MB
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.ones(MB).detach().cpu(), lambda: torch.as_tensor(numpy.ones(MB, "float32"))],
+)
+def test_a_detached_tensor_and_one_from_a_dropped_array_can_move(tmp_path, make):
+    with memory_mode.spilled_tensors("16 MB", tmp_path):
+        tensor = make()
+        crowd()
+    assert is_on_disk(tensor) and tensor.sum() == MB
+
+
+@pytest.mark.parametrize(
+    "give",
+    [
+        lambda pool: pool.submit(int),
+        lambda _: queue.Queue().put(0),
+        lambda _: (thread := threading.Thread(target=int), thread.start(), thread.join()),
+    ],
+)
+def test_nothing_moves_once_a_thread_has_work_but_new_tensors_go_to_disk(tmp_path, give):
+    with ThreadPoolExecutor(1) as pool, memory_mode.spilled_tensors("16 MB", tmp_path) as spilled:
+        tensor = torch.zeros(MB)
+        give(pool)
+        others = crowd()
+    assert not is_on_disk(tensor) and is_on_disk(others[-1]) and spilled.peak_bytes <= 16 * MB
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is (deprecated|not supported)")
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@pytest.mark.parametrize(
+    "record", [torch.jit.trace, lambda model, inputs: torch.export.export(model, inputs).module()]
+)
+def test_a_model_can_be_traced_and_exported(tmp_path, record, mode):
+    model = torch.nn.Sequential(torch.nn.Conv2d(256, 8, 3), torch.nn.Linear(1, 4), torch.nn.ReLU())
+    model = model.eval().requires_grad_(False)
+    frames = clip()
+    with mode(), memory_mode.spilled_tensors("8 MB", tmp_path):
+        recorded = record(model, (frames,))
+    assert torch.equal(recorded(1 - frames), model(1 - frames))
+
+
 def test_a_thousand_frames_keep_no_descriptor_open(tmp_path):
     count = getattr(psutil.Process(), "num_fds", int)
     before = count()
@@ -176,7 +251,9 @@ def test_nothing_stays_patched_and_no_thread_stays(tmp_path):
     def state():
         names = ("data_ptr", "untyped_storage", "__new__")
         own = [vars(torch.Tensor).get(name) for name in names]
-        return torch.from_numpy, numpy.fromiter, own, threading.active_count()
+        arrays = torch.from_numpy, torch.as_tensor, numpy.fromiter
+        threads = threading.Thread.start, ThreadPoolExecutor.submit, queue.Queue.put
+        return own, arrays, threads, threading.active_count()
 
     before = state()
     with pytest.raises(KeyError), memory_mode.spilled_tensors("1 MB", tmp_path):

@@ -153,3 +153,17 @@ def small_cases(path):
 
 def test_a_second_card_mapped_weights_and_a_merge_in_every_step(tmp_path):
     stand_in.run(small_cases, saved(seeded(Tower), tmp_path), card=Card(count=2))
+
+
+def traced_convolutions():
+    torch.backends.cudnn.enabled = False
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 1)).cuda()
+    x = torch.ones(2, 3, 32, 32, device="cuda")
+    with torch.no_grad(), memory_mode.paged_activations("64 MB", "cuda"):
+        traced = torch.jit.trace(model, x, check_trace=False)
+    return str(traced.inlined_graph).count("aten::_convolution")
+
+
+def test_a_trace_records_paged_convolutions():
+    """It would otherwise keep their results as constants."""
+    assert stand_in.run(traced_convolutions) == 2

@@ -155,7 +155,8 @@ class Frames:
             nbytes -= self.left_bytes() - before
         unneeded, later, own = self._claims()
         order = unneeded if only_unneeded else [*unneeded, *later, *spiller.claims, *own]
-        if spiller.spill((c for c in order if not c.is_on_disk and self._may_write(c.nbytes)), nbytes):
+        writable = (one for one in order if not one.is_on_disk and self._may_write(one.nbytes))
+        if spiller.spill(writable, nbytes):
             ram.trim_heap()
 
     def _claims(self) -> list[list[Claim]]:

@@ -167,6 +167,19 @@ def test_a_full_disk_is_one_error_and_the_server_goes_on(server):
     assert clips.digests(server, blended, "128 MB") == want
 
 
+def test_auto_spills_when_the_machine_is_short_unless_the_disk_is_too(server):
+    want = clips.digests(server, blended)
+    server.call("limit_ram", nbytes=1024 * MB)  # less than the system's reserve
+    try:
+        for room, is_written in ((1 << 39, True), (0, False)):
+            server.unload()
+            server.call("disk", room=room)
+            assert clips.digests(server, blended, "auto") == want
+            assert bool(account(server)["written_bytes"]) == is_written
+    finally:
+        server.call("limit_ram")
+
+
 def test_cancel_stops_a_write_and_loses_nothing(server):
     def build(graph):
         return [clips.frames(graph, CLIP, "fromiter")]
