@@ -51,4 +51,8 @@ def within_reach(values: Iterable[Any], depth: int = _DEPTH) -> Iterator[torch.T
         elif depth and issubclass(kind, dict):
             yield from within_reach(list(value.values()), depth - 1)
         elif depth and kind.__dictoffset__ and not issubclass(kind, type | types.ModuleType):
-            yield from within_reach(list(vars(value).values()), depth - 1)
+            try:
+                attributes = object.__getattribute__(value, "__dict__")
+            except AttributeError:  # some of Python's own classes, such as a future, hide it
+                continue
+            yield from within_reach([attributes], depth)

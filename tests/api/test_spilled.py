@@ -1,5 +1,6 @@
 """`spilled_tensors` keeps large CPU tensors inside a budget, and changes nothing else."""
 
+import asyncio
 import copy
 import ctypes
 import gc
@@ -220,6 +221,27 @@ def test_a_model_can_be_traced_and_exported(tmp_path, record, mode):
     with mode(), memory_mode.spilled_tensors("8 MB", tmp_path):
         recorded = record(model, (frames,))
     assert torch.equal(recorded(1 - frames), model(1 - frames))
+
+
+def test_another_threads_variables_are_searched_without_running_their_code(tmp_path):
+    class Touchy:
+        def __getattribute__(self, name):
+            raise RuntimeError(name)
+
+    done, touchy, loop = threading.Event(), Touchy(), asyncio.new_event_loop()
+    thread = threading.Thread(
+        target=lambda *given: done.wait(), args=(touchy, loop.create_future())
+    )
+    thread.start()
+    try:
+        with memory_mode.spilled_tensors("16 MB", tmp_path):
+            touchy.frames = tensor = torch.ones(MB)
+            others = crowd()
+    finally:
+        done.set()
+        thread.join()
+        loop.close()
+    assert not is_on_disk(tensor) and is_on_disk(others[0])
 
 
 def test_a_thousand_frames_keep_no_descriptor_open(tmp_path):
