@@ -228,17 +228,15 @@ def test_another_threads_variables_are_searched_without_running_their_code(tmp_p
         def __getattribute__(self, name):
             raise RuntimeError(name)
 
-    done, touchy, loop = threading.Event(), Touchy(), asyncio.new_event_loop()
-    thread = threading.Thread(
-        target=lambda *given: done.wait(), args=(touchy, loop.create_future())
-    )
+    done, touchy, loop = queue.SimpleQueue(), Touchy(), asyncio.new_event_loop()
+    thread = threading.Thread(target=lambda *given: done.get(), args=(touchy, loop.create_future()))
     thread.start()
     try:
         with memory_mode.spilled_tensors("16 MB", tmp_path):
             touchy.frames = tensor = torch.ones(MB)
             others = crowd()
     finally:
-        done.set()
+        done.put(None)
         thread.join()
         loop.close()
     assert not is_on_disk(tensor) and is_on_disk(others[0])
