@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..internals import allow_access, forbid_access, storage_key
+from ..internals import allow_access, forbid_access, set_conjugate, set_negative, storage_key
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -13,9 +13,15 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 def point_at(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
     """The tensor stays the same object and the same view, of other memory in RAM."""
+    flags = {set_conjugate: tensor.is_conj(), set_negative: tensor.is_neg()}
     with torch.inference_mode(tensor.is_inference()):
         empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        tensor.data = empty.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
+        empty.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
+        for set_flag in flags:  # or torch would first read its old memory, which may be gone
+            set_flag(tensor, False)
+        tensor.data = empty
+        for set_flag, was_set in flags.items():
+            set_flag(tensor, was_set)
 
 
 def empty_out(storage: torch.UntypedStorage, complaint: str) -> None:

@@ -47,6 +47,9 @@ _UNDECLARED_WRITES = {"running_mean", "running_var"}
 # These are made of other operators, but choose other ones if they can see a dispatch mode.
 NOT_TAKEN_APART = {"linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "linalg_matrix_rank"}
 
+# These have no meta kernel, and the second has crashed on meta tensors. Where their options begin:
+_PADDING_PLACES = {"cudnn_convolution": 2, "mkldnn_convolution": 3}
+
 _FOR_PARTS = ("Python", "PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor", "Tracer")
 _AUTOCAST = [key for key in KEYS if "Autocast" in key]
 
@@ -245,8 +248,8 @@ def _run_on_shapes(traits: Traits, args: Any, kwargs: Any) -> tuple[list[Geometr
     given, views = list(map(storage_of, operands)), list(map(Geometry.of, operands))
     before = sum(storage.nbytes() for storage in given)
     try:
-        if traits.name == "cudnn_convolution":  # it has no meta kernel
-            x, weight, padding, stride, dilation, groups = args[:6]
+        if (first := _PADDING_PLACES.get(traits.name)) is not None:
+            (x, weight), (padding, stride, dilation, groups) = args[:2], args[first : first + 4]
             arguments = x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups
             result = torch.ops.aten.convolution(*arguments)
         else:

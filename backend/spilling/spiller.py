@@ -25,7 +25,7 @@ from ..internals import (
 )
 from ..paging.geometry import Geometry
 from ..paging.mode import THREAD, OperationMode, spilling
-from ..paging.operations import Operation, Traits, is_plain, storage_of, tensors_in
+from ..paging.operations import Traits, is_plain, storage_of, tensors_in
 from ..paging.steps import Catalogue
 from . import claims
 from .arrays import WATCH
@@ -162,22 +162,21 @@ class Spiller:
         read = 0 if traits.is_blind else sum(tensor.nbytes for tensor in tensors)
         made = sum(output.span_bytes for output in outputs)
         feared = 2 * (made + read) if outputs else read * _UNFORESEEN
-        if traits.written and any(map(is_on_disk, tensors)):
-            self._enlarge(self._catalogue.operation(traits, args, kwargs), tensors)
-        elif traits.name == "resize_" and not mode.is_moving_weights():
+        if traits.name == "resize_" and not mode.is_moving_weights():
             self._fill_blank(args[0], math.prod(args[1]) * args[0].itemsize)
+        run = _run_writing if traits.written else Traits.run
         if max(made, read) < claims.LARGE_BYTES:
-            result = traits.run(args, kwargs)
+            result = run(traits, args, kwargs)
         elif mode.is_moving_weights():
-            return traits.run(args, kwargs)
+            return run(traits, args, kwargs)
         elif traits.name in _ALLOCATING and outputs:
             result = empty_over(self._allocate(made), outputs[0])
         elif self._clearly_fits(0 if traits.written else feared):
-            result = traits.run(args, kwargs)
+            result = run(traits, args, kwargs)
         else:
             self._relieve(tensors, made)
             if traits.written:
-                return traits.run(args, kwargs)
+                return run(traits, args, kwargs)
             result = run_in_sight(mode, traits, args, kwargs, outputs, self._allocate)
         self._count(_new_claims(result, args))
         return result
@@ -190,16 +189,6 @@ class Spiller:
                 self.has_room_for(0)
         finally:
             self._operands = ()
-
-    def _enlarge(self, operation: Operation, operands: Sequence[torch.Tensor]) -> None:
-        """A file's storage cannot grow, as `resize_` and an `out` that is too small would need."""
-        for tensor in (operands[number] for number in operation.bound):
-            old, view = storage_of(tensor), Geometry.of(tensor)
-            nbytes = view.start_byte + view.span_bytes + operation.work_bytes
-            if nbytes > old.nbytes() and (claim := Claim.of(tensor)) and claim.is_on_disk:
-                new = self._allocate(nbytes)
-                as_bytes(new)[: old.nbytes()].copy_(as_bytes(old))
-                claim.repoint(new)
 
     def _fill_blank(self, tensor: torch.Tensor, nbytes: int) -> None:
         """Many kernels make their result with no elements, and then resize it."""
@@ -235,6 +224,22 @@ class Spiller:
         if in_ram := [claim for claim in new if not claim.is_on_disk]:
             self._claims.update(dict.fromkeys(in_ram))
             self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+
+
+def _run_writing(traits: Traits, args: Any, kwargs: Any) -> Any:
+    """A file's storage cannot grow, so a tensor that the kernel enlarges first returns to RAM."""
+    written = tensors_in(map(traits.named(args, kwargs).get, traits.written))
+    views = {tensor: Geometry.of(tensor) for tensor in written if is_on_disk(tensor)}
+    try:
+        return traits.run(args, kwargs)
+    except RuntimeError as error:
+        if not views or "not resizable" not in str(error):
+            raise
+    for tensor, view in views.items():
+        tensor.as_strided_(view.shape, view.strides, view.offset)  # torch has already changed them
+        if claim := Claim.of(tensor):
+            claim.repoint(storage_of(as_bytes(storage_of(tensor)).clone()))
+    return traits.run(args, kwargs)
 
 
 def _claims_in(result: Any, args: Any) -> list[Claim]:

@@ -8,6 +8,7 @@ from harness import MB
 from harness.figures import Figure, figure
 from harness.sampling import serving
 
+from memory_mode.backend.manager.pools import ram_margin
 from support import workflows
 from support.hosts import find_host
 from support.server import Graph, tiny_models
@@ -108,8 +109,9 @@ def with_room_for_one_and_a_half(report, server, rounds):
     """
     expert = server.entry(EXPERTS[1])["total_bytes"]
     ram = expert * 3 // 2
-    cold(server, f"{ram} B", True)
-    again = [prompt(server, f"{ram} B", True) for _ in range(rounds)]
+    budget = f"{ram + ram_margin(ram)} B"  # the margin is not for weights
+    cold(server, budget, True)
+    again = [prompt(server, budget, True) for _ in range(rounds)]
     ran, peaks = server.entry(EXPERTS[1]), server.stats()["budget"]
     least = 2 * (2 * expert - ram - ran["device_bytes"])
     report.note(

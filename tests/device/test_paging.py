@@ -11,6 +11,7 @@ from torch.nn import functional
 import memory_mode
 from memory_mode import paged_activations
 from memory_mode.backend.hardware.pinning import pinned_bytes
+from memory_mode.backend.hardware.storages import point_at
 from memory_mode.backend.manager.manager import MANAGER
 from support.faults import failing_allocation
 from support.fixtures import thorough
@@ -410,6 +411,15 @@ def test_results_that_the_device_cannot_hold_become_cpu_tensors(
         rows = [torch.full((2, 4 * KB), float(n), device=gpu.device)[1] for n in range(16)]
     assert [row.cpu().mean().item() for row in rows] == list(range(16))
     assert {row.device.type for row in rows} == {"cpu", "sim"} and "CPU tensors" in caplog.text
+
+
+def test_a_conjugate_or_negative_view_stays_one_as_a_cpu_tensor():
+    numbers = torch.tensor([1 + 2j, 3 - 4j])
+    for view in (torch.conj, lambda x: x.conj().imag):
+        tensor = view(numbers.clone())
+        tensor.untyped_storage().resize_(0)
+        point_at(tensor, numbers.untyped_storage())
+        assert torch.equal(tensor, view(numbers))
 
 
 def test_what_cannot_be_split_is_refused_with_a_budget_that_works(gpu):

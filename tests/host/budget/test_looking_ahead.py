@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from memory_mode.backend.manager.pools import ram_margin
 from memory_mode.backend.planning.sizes import GB, MB
 from support.budgets import account, run, two_experts
 from support.fixtures import thorough
@@ -38,8 +39,8 @@ def test_with_room_for_one_and_a_half_each_gives_up_only_what_the_other_needs(si
     sim.unload()
     for _ in range(3):
         before = bytes_read(sim) if sim.stats()["models"] else 0
-        assert run(sim, two_experts, "12 MB", "26 MB") == want
-        assert account(sim)["peak_ram_bytes"] <= 26 * MB
+        assert run(sim, two_experts, "12 MB", f"{26 * MB * 8 // 7} B") == want  # with its margin
+        assert account(sim)["peak_models_ram_bytes"] <= 26 * MB
     assert bytes_read(sim) - before < 1.3 * FILE_BYTES  # of twice that; buffers take 5 MB
 
 
@@ -50,7 +51,7 @@ def test_an_idle_model_first_gives_up_the_copies_of_weights_that_stay_on_the_dev
     stand_in.call("machine", capacity=4 * GB, pin_allowance=16 * GB, ram_bytes=32 * GB)
     ram, names = 5700 * MB, ("wan14_high", "wan14_low")
     for _ in range(3):
-        before, graph = bytes_read(stand_in), budgeted("3 GB", f"{ram} B")
+        before, graph = bytes_read(stand_in), budgeted("3 GB", f"{ram + ram_margin(ram)} B")
         text = graph.add("ProbeZeroInputs", context=4096, shape="1 16 9 60 104", nonce=0)
         latent = output(text, 2)
         for index, name in enumerate(names):

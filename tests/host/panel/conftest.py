@@ -24,6 +24,7 @@ def open_frontend(servers, host, buildable, browser):
 def frontend(sim, open_frontend):
     open_frontend.set("Comfy.VueNodes.Enabled", False)
     open_frontend.show_panel()
+    open_frontend.page.evaluate("document.activeElement.blur()")  # an earlier test's field
     open_frontend.page.mouse.move(900, 500)  # under the pointer, the panel keeps its old cards
     yield open_frontend
     assert open_frontend.errors == []
