@@ -60,7 +60,9 @@ def test_an_idle_model_first_gives_up_the_copies_of_weights_that_stay_on_the_dev
         graph.add("ProbeEnd", value=latent)
         stand_in.run(graph)
     ran = stand_in.entry(names[1])
-    least = 2 * (2 * ran["total_bytes"] - ram - ran["device_bytes"])
+    held = account(stand_in)["peak_models_ram_bytes"]  # the rest of the process counts too
+    least = 2 * (2 * ran["total_bytes"] - held - ran["device_bytes"])
+    assert held >= 0.97 * ram
     assert bytes_read(stand_in) - before <= 1.1 * least
 
 
