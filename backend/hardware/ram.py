@@ -8,18 +8,21 @@ import functools
 import mmap
 import os
 import sys
+import time
 from typing import Any
 
 import psutil
 import torch
 
 from ..errors import MemoryModeError
-from ..planning.sizes import GB, KB, format_size
+from ..planning.sizes import GB, KB, MB, format_size
 from . import windows
 from .container import Container
 
-# On Windows torch's heap cannot be asked to return what is freed, so less is left to it.
+# On Windows torch's heap is slow to return what is freed, so less is left to it.
 _OWN_MAPPING_FROM = 64 * KB if sys.platform == "win32" else 256 * KB
+# That heap is mimalloc. When it frees a block this large, it returns those free for this long.
+_ARENA_BLOCK_BYTES, _PURGE_SECONDS = 20 * MB, 0.12
 
 OUR_MAPPING = "memory_mode_ram"  # an attribute that tells such a storage from a mapped file's
 CONTAINER = Container()
@@ -70,10 +73,17 @@ def _trimmer() -> Any:
     return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def trim_heap() -> None:
-    """Has glibc return the freed memory that it keeps for reuse."""
+def trim_heap(may_wait: bool = False) -> None:
+    """Has the heap return the freed memory that it keeps for reuse.
+
+    On Windows, what was freed only just now goes only if we wait.
+    """
     if trim := _trimmer():
         trim(0)
+    elif sys.platform == "win32":
+        time.sleep(_PURGE_SECONDS * may_wait)
+        with contextlib.suppress(RuntimeError):  # the commit limit has been reached
+            torch.UntypedStorage(_ARENA_BLOCK_BYTES, device="cpu")
 
 
 def surplus_bytes() -> int:

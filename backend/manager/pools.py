@@ -174,13 +174,13 @@ class RamPool:
         left = surplus if limit is None else min(surplus, limit - margin - self.used_bytes())
         return left + margin // 4
 
-    def tidy(self) -> None:
+    def tidy(self, may_wait: bool = False) -> None:
         """Gives back the RAM that holds nothing."""
         drop_scratch_pages()
-        ram.trim_heap()
+        ram.trim_heap(may_wait)
 
     def measure_rest(self) -> int:
-        self.tidy()
+        self.tidy(may_wait=True)
         self.rest_bytes = ram.process_bytes()
         return self.rest_bytes
 

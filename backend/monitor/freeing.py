@@ -141,7 +141,7 @@ def free(request: FreeRequest, manager: MemoryManager) -> Freed:
     finish_cleanup()
     for device in devices:
         device.empty_cache()
-    ram.trim_heap()
+    ram.trim_heap(may_wait=True)
     remaining = _device_bytes(manager, devices)
     # The collection also returns what earlier nodes left, which these models did not give up.
     after = _holdings(_chosen(request, manager))

@@ -37,14 +37,13 @@ from .views import change_view, view
 log = logging.getLogger("memory_mode")
 
 _LINEAR, _CONVOLUTION = torch.ops.aten.linear.default, torch.ops.aten.convolution.default
+_COPY, _CPU = torch.ops.aten._to_copy.default, torch.device("cpu")
 
 
 class RamKeeper(Protocol):
     """Keeps the large CPU tensors that operations make inside a budget."""
 
     def run(self, mode: OperationMode, traits: Traits, args: Any, kwargs: Any) -> Any: ...
-    def adopt(self, result: Any, args: Any) -> None:
-        """Takes in a result that was made without it."""
 
 
 class _Thread(threading.local):
@@ -140,6 +139,8 @@ class OperationMode(DispatchMode):  # type: ignore[misc]
                 return self.in_parts(traits, kernel_caller(func), EXPLICIT, *args, **kwargs)
             if pager is None:
                 return traits.run(args, kwargs)
+        if spiller is not None and func is _COPY and _is_converted_in_ram(args[0], kwargs):
+            args = (self.in_parts(traits, args[0].to, kwargs["dtype"]),)  # where it can be placed
         if pager is None:
             return self._elsewhere(traits, args, kwargs)
         if traits.is_view and not traits.is_composite and not (spiller and args[0].is_cpu):
@@ -158,10 +159,10 @@ class OperationMode(DispatchMode):  # type: ignore[misc]
                 return self.in_parts(traits, traits.body, *args, **kwargs)
             finally:
                 pager.leave_kernel()
-        result = unwatched(pager.run, traits, args, kwargs)
-        if spiller is not None:
-            unwatched(spiller.adopt, result, args)
-        return result
+        if spiller is not None and func is _COPY and kwargs.get("device") == _CPU:
+            # Its kernel allocates the result and then fills it, so the spiller can place it.
+            return self.in_parts(traits, kernel_caller(func), EXPLICIT, *args, **kwargs)
+        return unwatched(pager.run, traits, args, kwargs)
 
     def _elsewhere(self, traits: Traits, args: Any, kwargs: Any) -> Any:
         if (spiller := THREAD.spiller) is None:
@@ -189,6 +190,13 @@ def _is_on(target: torch.device, args: Any, kwargs: Any) -> bool:
     return any(tensor.device == target for tensor in tensors_in(values)) or any(
         isinstance(value, torch.device) and value.type == target.type for value in values
     )
+
+
+def _is_converted_in_ram(source: torch.Tensor, options: Any) -> bool:
+    """A blocking upload to CUDA first makes a copy in the new dtype, which no mode would see."""
+    is_upload = source.is_cpu and (options.get("device") or _CPU).type == "cuda"
+    is_converted = options.get("dtype") not in (None, source.dtype)
+    return is_upload and is_converted and not options.get("non_blocking")
 
 
 @contextlib.contextmanager

@@ -157,7 +157,8 @@ class Spiller:
         args = with_numbers_wrapped(traits, args)
         tensors = tensors_in((*args, *kwargs.values()))
         if _is_small_edit(traits, tensors) or not _gives_cpu_tensors(traits, tensors, args, kwargs):
-            return traits.run(args, kwargs)
+            is_upload = traits.name == "to" and args[0].is_cpu and Claim.behind(args[0])
+            return mode.taken_apart(traits, args, kwargs) if is_upload else traits.run(args, kwargs)
         outputs = [] if traits.written else self._catalogue.operation(traits, args, kwargs).outputs
         read = 0 if traits.is_blind else sum(tensor.nbytes for tensor in tensors)
         made = sum(output.span_bytes for output in outputs)
@@ -200,19 +201,13 @@ class Spiller:
 
     # Results
 
-    def adopt(self, result: Any, args: Any) -> None:
-        self._take_in(_new_claims(result, args))
-
     def adopt_array(self, claim: Claim) -> None:
-        if THREAD.spiller is self:
-            self._take_in([claim])
-
-    def _take_in(self, new: list[Claim]) -> None:
-        """They were made without a look at the room, so others make way now."""
-        nbytes = sum(claim.nbytes for claim in new if not claim.is_on_disk)
-        if nbytes and not self._clearly_fits(nbytes):
-            self._room.make_room(min(nbytes, self._room.margin_bytes))
-        self._count(new)
+        """It was made without a look at the room, so others make way now."""
+        if THREAD.spiller is not self:
+            return
+        if not (claim.is_on_disk or self._clearly_fits(claim.nbytes)):
+            self._room.make_room(min(claim.nbytes, self._room.margin_bytes))
+        self._count([claim])
 
     def note_storage(self, claim: Claim) -> None:
         self._lent.add(claim)

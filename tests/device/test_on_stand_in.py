@@ -1,5 +1,6 @@
 """What only torch's real CUDA code shows. Each case runs in a process of its own."""
 
+import contextlib
 import mmap
 
 import pytest
@@ -167,3 +168,19 @@ def traced_convolutions():
 def test_a_trace_records_paged_convolutions():
     """It would otherwise keep their results as constants."""
     assert stand_in.run(traced_convolutions) == 2
+
+
+def crossing(folder, is_paged):
+    states = torch.empty(64 * MB, device="cuda")
+    paging = memory_mode.paged_activations("2 GB", "cuda") if is_paged else contextlib.nullcontext()
+    with torch.inference_mode(), memory_mode.spilled_tensors("16 MB", folder) as spilled, paging:
+        in_ram = (states + 1).cpu()
+        assert spilled.written_bytes == 256 * MB
+        back = in_ram.view(64, -1).mT.to("cuda", torch.bfloat16)
+        assert spilled.written_bytes == 384 * MB
+    assert (back.device.type, back.dtype, back.stride()) == ("cuda", torch.bfloat16, (1, MB))
+
+
+@pytest.mark.parametrize("is_paged", [thorough(False), True])
+def test_a_download_and_the_copy_that_an_upload_converts_are_spilled(tmp_path, is_paged):
+    stand_in.run(crossing, str(tmp_path), is_paged)

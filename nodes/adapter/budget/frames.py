@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import comfy.model_patcher
 import comfy.samplers
 
 import nodes as stock
@@ -37,6 +38,7 @@ _MODELS = {"MODEL", "CLIP", "VAE"}
 # What a node may allocate for each byte that it is given. A decoder makes hundreds of them.
 _FEARED, _FEARED_OF_DECODERS = 128, 1024
 _LEAST_WORKING_BYTES = 64 * MB  # that a node keeps in RAM once the budget is lost in any case
+_WORTH_A_WAIT_BYTES = 64 * MB  # writing them took about as long as the heap takes to return them
 
 
 class Frames:
@@ -102,14 +104,16 @@ class Frames:
         given = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu and not tensor.is_sparse)
         if made & _MODELS:
             return False
-        if not given:
-            return bool(made & {*_FRAMES, "LATENT"})
-        if made & _FRAMES and next(models_in(inputs), None) is None:
+        models = [found.patcher for found in models_in(inputs)]
+        if (made & _FRAMES and not (given and models)) or ("LATENT" in made and not given):
             return True
         values = (value for listed in inputs.values() for value in listed)
         has_latent = any(isinstance(value, dict) and "samples" in value for value in values)
         feared = given * (_FEARED_OF_DECODERS if has_latent and made & _FRAMES else _FEARED)
-        return any(map(is_on_disk, tensors)) or feared > self.left_bytes()
+        if "CONDITIONING" in made:
+            # A text encoder can fill the RAM with weights, and then return all its layers' states.
+            feared += sum(map(comfy.model_patcher.ModelPatcher.model_size, models)) * 5 // 4
+        return any(map(is_on_disk, tensors)) or feared > max(self.left_bytes(), 0)
 
     def _may_watch(self, node_id: str) -> bool:
         is_the_hosts = not pack_of(self._graph.get_node(node_id)["class_type"])
@@ -156,8 +160,8 @@ class Frames:
         unneeded, later, own = self._claims()
         order = unneeded if only_unneeded else [*unneeded, *later, *spiller.claims, *own]
         writable = (one for one in order if not one.is_on_disk and self._may_write(one.nbytes))
-        if spiller.spill(writable, nbytes):
-            ram.trim_heap()
+        if moved := spiller.spill(writable, nbytes):
+            ram.trim_heap(may_wait=moved >= _WORTH_A_WAIT_BYTES)
 
     def _claims(self) -> list[list[Claim]]:
         """The cache does not change while a node runs, so it is searched once."""

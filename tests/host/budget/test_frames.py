@@ -13,11 +13,12 @@ from support import clips
 from support.budgets import account, shown
 from support.fixtures import thorough
 from support.server import Graph, PromptError, Server, output, tiny_models
+from support.side_prompts import clip_l
 from support.watching import settings_file
 from support.workflows import budgeted, inputs, sample, unet, vae
 
 CLIP, CLIP_BYTES = "32 512 512", 96 * MB
-COUNTS_RAM = sys.platform == "linux"  # Wine does not
+COUNTS_RAM = sys.platform == "linux"  # Wine cannot take a file's pages out of the count
 
 
 @pytest.fixture
@@ -97,6 +98,13 @@ def test_only_what_does_not_fit_is_written_and_unneeded_outputs_go_first(server)
     assert compare(server, build, 400)["written_bytes"] == 2 * CLIP_BYTES
 
 
+def test_a_text_encoders_states_stay_inside(server):
+    def build(graph):
+        return [graph.add("ProbeStates", clip=clip_l(graph), megabytes=400)]
+
+    assert compare(server, build, 256)["written_bytes"] == 400 * MB
+
+
 def test_weights_are_dropped_before_a_frame_is_written(server):
     def build(graph):
         latent = sample(graph, unet(graph, "flux_deep"), steps=1)
@@ -151,7 +159,7 @@ def test_a_budget_holds_the_frames_of_an_earlier_run_and_runs_no_node_again(serv
     again = graph.add("ProbeClipDigest", value=clips.inverted(graph, same, 2)[-1])
     outputs = server.run(graph)
     assert outputs[again[0]] == outputs[probe[0]]
-    assert account(server)["peak_ram_bytes"] <= 210 * MB
+    assert account(server)["peak_ram_bytes"] <= 210 * MB or not COUNTS_RAM
     (last,) = server.get("/history?max_items=1").values()
     (cached,) = (m[1]["nodes"] for m in last["status"]["messages"] if "nodes" in m[1])
     assert {node[0] for node in chain} <= set(cached)

@@ -141,6 +141,17 @@ class ProbeUnseenReaders(Node):
         return (torch.stack([copy, torch.from_numpy(array), copy * sums[0] * pressure[0][0]]),)
 
 
+class ProbeStates(Node):
+    """Keeps that much of a text encoder's states in RAM on the way, as LTX's does."""
+
+    RETURN_TYPES = ("CONDITIONING",)
+    inputs = (("clip", "CLIP"), ("megabytes", "INT"))
+
+    def run(self, clip, megabytes):
+        states = torch.ones(megabytes << 8, 1) * torch.arange(1024)
+        return ([[states.amax(0), {}]],)
+
+
 class ProbeLarge(Node):
     """The same seeded values as each kind of large input."""
 

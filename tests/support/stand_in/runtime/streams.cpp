@@ -149,16 +149,21 @@ EXPORT cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, 
 
 EXPORT cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind,
                                    cudaStream_t stream) {
-  Call call(__func__);
-  bool to_device = is_on_device(to), from_device = is_on_device(from);
-  if (to_device && from_device) occupy(stream, kKernelSeconds);
-  else if (to_device) transfer(stream, from, size, true);
-  else if (!from_device) return fail(cudaErrorInvalidValue);
-  else {
-    // Everything on the device reads as zero.
-    if (!(state().skips_downloads && !is_default(stream))) memset(to, 0, size);
-    transfer(stream, to, size, false);
+  bool is_read = false;
+  {
+    Call call(__func__);
+    bool to_device = is_on_device(to), from_device = is_on_device(from);
+    if (to_device && from_device) occupy(stream, kKernelSeconds);
+    else if (to_device) transfer(stream, from, size, true);
+    else if (!from_device) return fail(cudaErrorInvalidValue);
+    else {
+      is_read = !(state().skips_downloads && !is_default(stream));
+      transfer(stream, to, size, false);
+    }
   }
+  // Everything on the device reads as zero. This is outside the lock, since a thread that reads a
+  // counter would wait for it with Python's own lock held, and so stop every other thread.
+  if (is_read) memset(to, 0, size);
   return cudaSuccess;
 }
 
