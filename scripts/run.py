@@ -149,13 +149,10 @@ def test(arguments: list[str]) -> None:
 
 
 def wine(arguments: list[str]) -> None:
-    # Wine 8 aborts in pip's build of a wheel, and does not count a process's RAM. The process also
-    # crashes under it once torch has been refused memory, and in the samples of `istft`.
+    # Wine 8 aborts in pip's build of a wheel, and does not count another process's RAM.
     left_out = [
         "tests/host/test_large_model.py",
-        "tests/device/test_paging_operators.py",
         "tests/project/test_packaging.py::test_the_wheel_holds_the_whole_product_and_runs_it",
-        "tests/hardware/test_ram.py::test_a_refused_small_buffer_is_the_same_error",
     ]
     pytest = ["-m", "pytest", "-q", *(f"--deselect={name}" for name in left_out)]
     sys.exit(run_under_wine(hosts.find_host(), [*pytest, *arguments]))

@@ -44,8 +44,9 @@ def _variables(host: Host | None) -> dict[str, str]:
         "WINEPREFIX": str(FOLDER / "prefix"),
         "WINEDEBUG": "-all",
         "WINEPATH": _as_windows_path(_PYTHON / "Library" / "bin"),
-        # A crash must not wait for the debugger, and Wine 8's C runtime lacks `crealf`.
-        "WINEDLLOVERRIDES": "winedbg.exe=d;ucrtbase=n,b",
+        # A crash must not wait for the debugger. Microsoft's runtimes replace Wine 8's, which lack
+        # `crealf` and corrupt the heap at each error that torch raises.
+        "WINEDLLOVERRIDES": "winedbg.exe=d;ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b",
         "KMP_AFFINITY": "disabled",  # Wine 8 lacks a call with which OpenMP pins its threads
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": ";".join(map(_as_windows_path, paths)),

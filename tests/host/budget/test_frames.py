@@ -19,6 +19,7 @@ from support.workflows import budgeted, inputs, sample, unet, vae
 
 CLIP, CLIP_BYTES = "32 512 512", 96 * MB
 COUNTS_RAM = sys.platform == "linux"  # Wine cannot take a file's pages out of the count
+LAG_BYTES = 32 * MB  # of files' pages, which a kernel touches while the trimmer waits for a core
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def compare(server, build, megabytes, holds=True):
     figures = account(server)
     assert got == want
     if holds and COUNTS_RAM:
-        assert max(rise, figures["peak_ram_bytes"]) <= 1.05 * megabytes * MB, figures
+        assert max(rise, figures["peak_ram_bytes"]) <= megabytes * MB + LAG_BYTES, figures
         assert figures["peak_ram_bytes"] >= 0.8 * rise
     return figures
 
@@ -159,7 +160,7 @@ def test_a_budget_holds_the_frames_of_an_earlier_run_and_runs_no_node_again(serv
     again = graph.add("ProbeClipDigest", value=clips.inverted(graph, same, 2)[-1])
     outputs = server.run(graph)
     assert outputs[again[0]] == outputs[probe[0]]
-    assert account(server)["peak_ram_bytes"] <= 210 * MB or not COUNTS_RAM
+    assert account(server)["peak_ram_bytes"] <= 200 * MB + LAG_BYTES or not COUNTS_RAM
     (last,) = server.get("/history?max_items=1").values()
     (cached,) = (m[1]["nodes"] for m in last["status"]["messages"] if "nodes" in m[1])
     assert {node[0] for node in chain} <= set(cached)
