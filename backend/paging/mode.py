@@ -37,7 +37,7 @@ from .views import change_view, view
 log = logging.getLogger("memory_mode")
 
 _LINEAR, _CONVOLUTION = torch.ops.aten.linear.default, torch.ops.aten.convolution.default
-_COPY, _CPU = torch.ops.aten._to_copy.default, torch.device("cpu")
+_CPU = torch.device("cpu")
 
 
 class RamKeeper(Protocol):
@@ -139,7 +139,8 @@ class OperationMode(DispatchMode):  # type: ignore[misc]
                 return self.in_parts(traits, kernel_caller(func), EXPLICIT, *args, **kwargs)
             if pager is None:
                 return traits.run(args, kwargs)
-        if spiller is not None and func is _COPY and _is_converted_in_ram(args[0], kwargs):
+        is_spillers_copy = spiller is not None and traits.name == "_to_copy"
+        if is_spillers_copy and _is_converted_in_ram(args[0], kwargs):
             args = (self.in_parts(traits, args[0].to, kwargs["dtype"]),)  # where it can be placed
         if pager is None:
             return self._elsewhere(traits, args, kwargs)
@@ -159,7 +160,7 @@ class OperationMode(DispatchMode):  # type: ignore[misc]
                 return self.in_parts(traits, traits.body, *args, **kwargs)
             finally:
                 pager.leave_kernel()
-        if spiller is not None and func is _COPY and kwargs.get("device") == _CPU:
+        if is_spillers_copy and kwargs.get("device") == _CPU:
             # Its kernel allocates the result and then fills it, so the spiller can place it.
             return self.in_parts(traits, kernel_caller(func), EXPLICIT, *args, **kwargs)
         return unwatched(pager.run, traits, args, kwargs)
@@ -192,11 +193,12 @@ def _is_on(target: torch.device, args: Any, kwargs: Any) -> bool:
     )
 
 
-def _is_converted_in_ram(source: torch.Tensor, options: Any) -> bool:
+def _is_converted_in_ram(source: Any, options: Any) -> bool:
     """A blocking upload to CUDA first makes a copy in the new dtype, which no mode would see."""
-    is_upload = source.is_cpu and (options.get("device") or _CPU).type == "cuda"
-    is_converted = options.get("dtype") not in (None, source.dtype)
-    return is_upload and is_converted and not options.get("non_blocking")
+    if not (isinstance(source, torch.Tensor) and source.is_cpu) or options.get("non_blocking"):
+        return False  # a kernel may also pass a number here
+    is_upload = (options.get("device") or _CPU).type == "cuda"
+    return is_upload and options.get("dtype") not in (None, source.dtype)
 
 
 @contextlib.contextmanager

@@ -157,7 +157,7 @@ class Spiller:
         args = with_numbers_wrapped(traits, args)
         tensors = tensors_in((*args, *kwargs.values()))
         if _is_small_edit(traits, tensors) or not _gives_cpu_tensors(traits, tensors, args, kwargs):
-            is_upload = traits.name == "to" and args[0].is_cpu and Claim.behind(args[0])
+            is_upload = traits.name == "to" and any(map(Claim.behind, tensors[:1]))
             return mode.taken_apart(traits, args, kwargs) if is_upload else traits.run(args, kwargs)
         outputs = [] if traits.written else self._catalogue.operation(traits, args, kwargs).outputs
         read = 0 if traits.is_blind else sum(tensor.nbytes for tensor in tensors)
