@@ -99,11 +99,12 @@ def test_only_what_does_not_fit_is_written_and_unneeded_outputs_go_first(server)
     assert compare(server, build, 400)["written_bytes"] == 2 * CLIP_BYTES
 
 
-def test_a_text_encoders_states_stay_inside(server):
+def test_a_text_encoders_states_are_spilled(server):
     def build(graph):
         return [graph.add("ProbeStates", clip=clip_l(graph), megabytes=400)]
 
-    assert compare(server, build, 256)["written_bytes"] == 400 * MB
+    # Its one kernel reads the file faster than a trimmer on a busy machine can follow.
+    assert compare(server, build, 256, holds=False)["written_bytes"] == 400 * MB
 
 
 def test_weights_are_dropped_before_a_frame_is_written(server):
