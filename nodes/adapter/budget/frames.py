@@ -100,10 +100,10 @@ class Frames:
         """Nothing that a loader or a plain image node is given shows how much it will make."""
         node_class = stock.NODE_CLASS_MAPPINGS[self._graph.get_node(node_id)["class_type"]]
         made, inputs = set(map(str, node_class.RETURN_TYPES)), self._needs.inputs_of(node_id)
-        tensors = list(within_reach(inputs.values(), depth=5))
-        given = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu and not tensor.is_sparse)
         if made & _MODELS:
             return False
+        tensors = list(within_reach(inputs.values(), depth=5))
+        given = sum(tensor.nbytes for tensor in tensors if tensor.is_cpu and not tensor.is_sparse)
         models = [found.patcher for found in models_in(inputs)]
         if (made & _FRAMES and not (given and models)) or ("LATENT" in made and not given):
             return True
@@ -113,7 +113,7 @@ class Frames:
         if "CONDITIONING" in made:
             # A text encoder can fill the RAM with weights, and then return all its layers' states.
             feared += sum(map(comfy.model_patcher.ModelPatcher.model_size, models)) * 5 // 4
-        return any(map(is_on_disk, tensors)) or feared > max(self.left_bytes(), 0)
+        return any(map(is_on_disk, tensors)) or (feared > 0 and feared > self.left_bytes())
 
     def _may_watch(self, node_id: str) -> bool:
         is_the_hosts = not pack_of(self._graph.get_node(node_id)["class_type"])
