@@ -10,9 +10,10 @@ on another thread, so nothing moves any more once the running code has given a t
 from __future__ import annotations
 
 import ctypes
+import gc
 import sys
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy
@@ -154,7 +155,15 @@ def _is_decoders(kind: type) -> bool:
 
 def claims_of_other_threads() -> set[Claim | None]:
     """A kernel that runs on another thread only borrows its tensor, which no count shows."""
-    frames = frames_of_threads()
-    del frames[threading.get_ident()]
-    variables: Iterable[Any] = (v for frame in frames.values() for v in [*frame.f_locals.values()])
+    # Before Python 3.12 a collection can start inside `frames_of_threads`, which holds a lock that
+    # freeing a thread's local data needs too. The whole process would then stand still.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = frames_of_threads()
+        del frames[threading.get_ident()]
+        variables = [value for frame in frames.values() for value in [*frame.f_locals.values()]]
+    finally:
+        if was_collecting:
+            gc.enable()
     return {Claim.behind(t) for t in within_reach(variables) if type(t) is torch.Tensor}

@@ -109,8 +109,10 @@ class Spiller:
         return self.has_room_for(nbytes) or self._room.tolerates(nbytes, sys.maxsize)
 
     def movable(self, candidates: Iterable[Claim]) -> Iterator[Claim]:
+        if self._has_threads:
+            return
         staying = claims_of_other_threads()
-        for claim in () if self._has_threads else candidates:
+        for claim in candidates:
             if not (claim.is_on_disk or claim in staying or claim in self._lent):
                 with no_dispatch_modes(), NoTorchFunction():
                     can_move = claim.can_move(self._operands)

@@ -242,6 +242,31 @@ def test_another_threads_variables_are_searched_without_running_their_code(tmp_p
     assert not is_on_disk(tensor) and is_on_disk(others[0])
 
 
+BESIDE_GARBAGE = """
+import gc, runpy, sys, threading, torch
+runpy.run_path(sys.argv[1])
+from memory_mode.backend.spilling.claims import claims_of_other_threads
+
+for allocations in range(1, 20):
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    gc.collect(0)
+    gc.set_threshold(allocations)
+    garbage = [threading.local()]
+    garbage.append(garbage)
+    del garbage
+    claims_of_other_threads()
+    gc.set_threshold(700)
+    done.set()
+assert gc.isenabled()
+"""
+
+
+def test_a_collection_during_the_search_of_threads_does_not_freeze_python():
+    command = [sys.executable, "-c", BESIDE_GARBAGE, CHECKOUT / "__init__.py"]
+    subprocess.run(command, check=True, timeout=120)
+
+
 def test_a_thousand_frames_keep_no_descriptor_open(tmp_path):
     count = getattr(psutil.Process(), "num_fds", int)
     before = count()

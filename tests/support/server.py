@@ -1,11 +1,13 @@
 """The real ComfyUI server on loopback, with this pack and the probe pack in `custom_nodes`."""
 
+import contextlib
 import hashlib
 import itertools
 import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -135,6 +137,7 @@ class Server:
         self._command += [*([] if device in ("gpu", "stand-in") else ["--cpu"]), *flags]
         self._command += ["--use-pytorch-cross-attention"]  # as the host chooses on most GPUs
         self._env = {**os.environ, "PROBE_DEVICE": device, "OMP_NUM_THREADS": "1", **(env or {})}
+        self._env["PYTHONFAULTHANDLER"] = "1"  # see `_give_up`
         self.log_path = base / "server.log"
         self.start()
 
@@ -157,6 +160,15 @@ class Server:
         self.process.kill()
         self.process.wait()
 
+    def _give_up(self):
+        """Ends a server that hangs, so that later tests get a new one and do not each wait."""
+        if sys.platform != "win32":
+            self.process.send_signal(signal.SIGABRT)  # Python then logs each thread's stack
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
+        self.stop()
+        raise RuntimeError(f"ComfyUI stopped working:\n{self.log()[-12000:]}")
+
     def log(self):
         return self.log_path.read_text(encoding="utf-8", errors="replace")
 
@@ -170,6 +182,8 @@ class Server:
             )
         except urllib.error.HTTPError as error:
             response = error
+        except TimeoutError:
+            self._give_up()
         with response:
             text = response.read()
         return response.status, json.loads(text) if text[:1] in (b"{", b"[") else text
@@ -213,8 +227,10 @@ class Server:
         """The outputs by node id."""
         deadline = time.monotonic() + 300
         while not (history := self.call("finished", prompt_id=prompt_id)):
-            is_alive = "(prompt_worker):" not in self.log()  # as Python reports a thread's death
-            assert is_alive and time.monotonic() < deadline, self.log()[-3000:]
+            # That is how Python reports a thread's death.
+            is_dead = "(prompt_worker):" in self.log().rpartition("Starting server")[2]
+            if is_dead or time.monotonic() > deadline:
+                self._give_up()
         for kind, details in history[prompt_id]["status"]["messages"]:
             if kind in ("execution_error", "execution_interrupted"):
                 raise PromptError(details)
