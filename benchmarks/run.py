@@ -12,10 +12,10 @@ from harness.installing import describe_machine, install_peers
 from harness.report import Report
 
 SECTIONS = ("cpu", "cold_file", "paced", "device", "nodes", "lora", "layers", "host_time")
-SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full", "look_ahead")
+SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full")
 SECTIONS += ("paging", "paging_simulated", "paging_lengths", "frames")
 SECTIONS_WITH_PEERS = {"cpu", "device"}
-SCRIPTS = ("storage", "watching")
+SCRIPTS = ("prompts", "storage", "watching")
 NAMED = ("every_node", *SCRIPTS)  # run only when named
 
 

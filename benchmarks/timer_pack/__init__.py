@@ -41,8 +41,14 @@ class BenchmarkTimer:
 
 
 NODE_CLASS_MAPPINGS = {"BenchmarkTimer": BenchmarkTimer}
-if DEVICE == "stand-in":
-    NODE_CLASS_MAPPINGS |= importlib.import_module(".real_time", __name__).NODES
+
+
+@PromptServer.instance.routes.post("/probe/whole_prompts")
+async def whole_prompts(request):
+    """Calls a function of that module, which needs both other packs to have been imported."""
+    arguments = await request.json()
+    module = importlib.import_module(".whole_prompts", __name__)
+    return web.json_response(getattr(module, arguments.pop("do"))(**arguments))
 
 
 @PromptServer.instance.routes.post("/probe/steps")

@@ -46,6 +46,11 @@ def published_models(host):
     return _made_by(HERE / "stand_in" / "make_published.py", host, "sparse")
 
 
+def template_models(host):
+    """Sparse files for the graphs of `stand_in.templates`."""
+    return _made_by(HERE / "stand_in" / "make_templates.py", host, "sparse", published_models(host))
+
+
 def gguf_models(host, size="small"):
     return _made_by(HERE / "make_gguf.py", host, size, tiny_models(host, size))
 

@@ -4,10 +4,10 @@ import ctypes
 import functools
 import json
 
-TOTALS = ("uploaded_pinned", "uploaded_pageable", "downloaded", "stream_syncs")
+TOTALS = ("uploaded_pinned", "uploaded_pageable", "downloaded", "stream_syncs", "flops")
 TOTALS += ("pins", "pin_bytes", "unpins", "unpin_bytes", "failed_pins")
 DEFAULTS = {"pin_limit": 1 << 50, "spill": False, "pins_touch_pages": False}
-DEFAULTS |= {"skips_downloads": False}
+DEFAULTS |= {"skips_downloads": False, "link_rate": 12e9, "flop_rate": 50e12}
 
 
 @functools.cache
@@ -15,7 +15,13 @@ def _runtime():
     process = ctypes.PyDLL(None)  # keeps the GIL, so that reading figures lets no thread in
     process.stand_in_figures.restype = ctypes.c_char_p
     process.stand_in_set.restype = ctypes.c_bool
+    process.stand_in_now.restype = ctypes.c_double
     return process
+
+
+@functools.cache
+def _waiting_runtime():
+    return ctypes.CDLL(None)  # lets go of the GIL
 
 
 def figures():
@@ -39,7 +45,16 @@ def figures():
 
 def compute(flops):
     """Takes that long on the default stream's clock."""
-    _runtime().stand_in_compute(ctypes.c_double(flops))
+    _waiting_runtime().stand_in_compute(ctypes.c_double(flops))
+
+
+def now():
+    """The clock of real time, in seconds."""
+    return _runtime().stand_in_now()
+
+
+def sleep_until(time):
+    _waiting_runtime().stand_in_sleep_until(ctypes.c_double(time))
 
 
 def reset(**settings):
@@ -50,7 +65,12 @@ def reset(**settings):
     pin_limit          bytes beyond which pinning fails
     pins_touch_pages   as the real driver: pinning needs writable pages, and turns a file's into
                        anonymous RAM. Off at first, so that pinning untouched memory costs none.
-    skips_downloads    a download on a copy stream writes nothing, so paging costs no time or RAM
+    skips_downloads    a download on a copy stream writes nothing, so paging costs no time or RAM.
+                       In real time, neither does any other large one.
+    link_rate          bytes a second from pinned RAM; half as many from any other
+    flop_rate          of matrix products
+    real_time          threads do wait for the device, and Python's time is on its clock. That
+                       clock leaps when all are waiting. It cannot be turned off again.
     """
     for name, value in settings.items():
         if not _runtime().stand_in_set(name.encode(), ctypes.c_long(int(value))):

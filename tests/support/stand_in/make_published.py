@@ -22,7 +22,7 @@ from comfy.ldm.wan.model import WanModel  # noqa: E402
 from comfy.text_encoders.t5 import T5  # noqa: E402
 
 ON_META = {"device": "meta", "operations": comfy.ops.disable_weight_init}
-ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I8": 1, "U8": 1}
+ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1, "I8": 1, "U8": 1, "F16": 2}
 QUANTISED = {"fp8": ("F8_E4M3", "float8_e4m3fn"), "int8": ("I8", "int8_tensorwise")}
 RANK = 4
 
@@ -42,8 +42,8 @@ def flux2(width, context, double, single):
     return Flux(depth=double, depth_single_blocks=single, theta=2000, **sizes, **ON_META)
 
 
-def wan(layers):
-    return WanModel(dim=5120, ffn_dim=13824, num_heads=40, num_layers=layers, **ON_META)
+def wan(layers, **sizes):
+    return WanModel(dim=5120, ffn_dim=13824, num_heads=40, num_layers=layers, **sizes, **ON_META)
 
 
 # The first five are cut to about 7 billion weights, so that a step's reads take seconds.
@@ -64,9 +64,9 @@ MODELS = {
 }
 
 
-def write(folder, name, tensors):
+def write(folder, name, tensors, metadata=None):
     """`tensors` gives each key its dtype and shape, or its bytes. All else is a hole."""
-    header, end, written = {}, 0, b""
+    header, end, written = {"__metadata__": metadata} if metadata else {}, 0, b""
     for key, entry in sorted(tensors.items(), key=lambda item: not isinstance(item[1], bytes)):
         if isinstance(entry, bytes):
             written, entry = written + entry, ("U8", [len(entry)])
@@ -110,11 +110,11 @@ def quantised(plain, matrices, dtype, host_format):
     return tensors
 
 
-def lora(matrices):
+def lora(matrices, rank=RANK):
     tensors = {}
     for layer, (rows, columns) in matrices.items():
-        tensors[f"diffusion_model.{layer}.lora_down.weight"] = "BF16", [RANK, columns]
-        tensors[f"diffusion_model.{layer}.lora_up.weight"] = "BF16", [rows, RANK]
+        tensors[f"diffusion_model.{layer}.lora_down.weight"] = "BF16", [rank, columns]
+        tensors[f"diffusion_model.{layer}.lora_up.weight"] = "BF16", [rows, rank]
     return tensors
 
 

@@ -46,6 +46,7 @@ def environment(python, card):
         "PYTORCH_CUDA_ALLOC_CONF": f"backend:{card.allocator}",
         "STAND_IN_CAPACITY": str(card.capacity),
         "STAND_IN_CARDS": str(card.count),
+        "TORCH_DISABLE_NATIVE_JIT": "1",  # or torch would ask Triton for some kernels
     }
 
 

@@ -38,6 +38,9 @@ EXPORT bool stand_in_set(const char* name, long value) {
       {"spill", &state().spill},
       {"pins_touch_pages", &state().pins_touch_pages},
       {"skips_downloads", &state().skips_downloads},
+      {"link_rate", &state().link_rate},
+      {"flop_rate", &state().flop_rate},
+      {"real_time", &state().real_time},
   };
   if (!settings.count(name)) return false;
   *settings[name] = value;

@@ -2,7 +2,6 @@
 #include "state.h"
 
 namespace {
-constexpr double kFlopRate = 50e12;
 constexpr int kSuccess = 0, kBatchCountAttribute = 5;
 using Pointer = const void*;
 
@@ -17,7 +16,8 @@ struct Layout {
 
 int multiply(cudaStream_t stream, double m, double n, double k, int batch = 1) {
   Call call("product");
-  occupy(stream, 2 * m * n * k * batch / kFlopRate);
+  state().totals["flops"] += 2 * m * n * k * batch;
+  occupy(stream, 2 * m * n * k * batch / state().flop_rate);
   return kSuccess;
 }
 }  // namespace

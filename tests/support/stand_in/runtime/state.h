@@ -35,6 +35,7 @@ struct State {
   int card_count = from_environment("STAND_IN_CARDS", 1);
   long capacity = from_environment("STAND_IN_CAPACITY", 8L << 30);
   long pin_limit = 1L << 50, spill = 0, pins_touch_pages = 0, skips_downloads = 0;
+  long link_rate = 12e9, flop_rate = 50e12, real_time = 0;
   Card cards[kMaxCards];
   long peak = 0, pinned = 0;
   std::map<std::string, long> totals, calls;  // since the last reset
@@ -60,12 +61,22 @@ inline Card& card() { return state().cards[current_device]; }
 // As in CUDA, the failure is also reported by the thread's next cudaGetLastError.
 inline cudaError_t fail(cudaError_t error) { return last_error = error; }
 
+EXPORT double stand_in_now();
+EXPORT void stand_in_sleep_until(double time);
+
+// A thread's clock moves only when it waits.
+inline thread_local double host_time = 0;
+
 // Holds the lock for one call and counts it. Such a call makes a context on the current device.
 struct Call {
-  std::lock_guard<std::mutex> lock{state().mutex};
+  std::unique_lock<std::mutex> lock{state().mutex};
   explicit Call(const char* name) {
     state().calls[name]++;
     card().has_context = true;
+  }
+  ~Call() {
+    lock.unlock();
+    if (state().real_time) stand_in_sleep_until(host_time);
   }
 };
 

@@ -1,7 +1,8 @@
 // Streams, events, copies and launches. Nothing runs and nobody really waits: each stream has a
-// virtual clock, which is what events measure. Python's time is not on it.
+// virtual clock, which is what events measure. Python's time is not on it, except in real time.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "state.h"
 
@@ -15,14 +16,13 @@ struct CUevent_st {
 };
 
 namespace {
-constexpr double kLinkRate = 12e9, kKernelSeconds = 2e-6;
+constexpr double kKernelSeconds = 2e-6;
+constexpr size_t kLargeDownload = 1 << 20, kQueueLength = 1024;
 
 CUstream_st default_streams[kMaxCards];
 double latest_time = 0;  // of any stream
 
-// A thread's clock moves only when it waits. Every thread follows the one that computes, but a
-// wait in a background thread does not hold that one up.
-thread_local double host_time = 0;
+// Every thread follows the one that computes, but a wait in another does not hold that one up.
 double computing_threads_time = 0;
 
 thread_local cudaStream_t launch_stream = nullptr;
@@ -35,7 +35,13 @@ double& clock_of(cudaStream_t stream) {
 }
 
 double next_start(cudaStream_t stream) {
-  return std::max({clock_of(stream), host_time, computing_threads_time});
+  double now = state().real_time ? stand_in_now() : 0;
+  return std::max({clock_of(stream), host_time, computing_threads_time, now});
+}
+
+// Off real time all work counts as done. Otherwise polling would never end, with no time passing.
+cudaError_t query(double time) {
+  return state().real_time && time > stand_in_now() ? cudaErrorNotReady : cudaSuccess;
 }
 
 void run_until(cudaStream_t stream, double time) {
@@ -57,7 +63,7 @@ cudaError_t launch(cudaStream_t stream) {
 void transfer(cudaStream_t stream, const void* host_side, size_t size, bool is_upload) {
   bool is_direct = is_pinned(host_side);
   double& link_free_at = card().link_free_at[is_upload];
-  double seconds = size / (is_direct ? kLinkRate : kLinkRate / 2);
+  double seconds = size * (is_direct ? 1.0 : 2.0) / state().link_rate;
   link_free_at = std::max(next_start(stream), link_free_at) + seconds;
   run_until(stream, link_free_at);
   if (!is_direct) host_waits_until(link_free_at);
@@ -75,6 +81,11 @@ cudaError_t create(cudaStream_t* stream) {
 void occupy(cudaStream_t stream, double seconds) {
   if (is_default(stream)) computing_threads_time = std::max(computing_threads_time, host_time);
   run_until(stream, next_start(stream) + seconds);
+  // The driver queues about a thousand launches, and then holds up the thread that makes more.
+  static thread_local long launches = 0;
+  static thread_local double earlier_half_ends = 0;
+  if (state().real_time && ++launches % (kQueueLength / 2) == 0)
+    host_waits_until(std::exchange(earlier_half_ends, clock_of(stream)));
 }
 
 EXPORT cudaError_t cudaStreamCreate(cudaStream_t* stream) { return create(stream); }
@@ -98,15 +109,14 @@ EXPORT cudaError_t cudaDeviceSynchronize() {
   return host_waits_until(latest_time);
 }
 
-// A query always finds the work done. Otherwise polling would never end, with no time passing.
-EXPORT cudaError_t cudaStreamQuery(cudaStream_t) {
+EXPORT cudaError_t cudaStreamQuery(cudaStream_t stream) {
   Call call(__func__);
-  return cudaSuccess;
+  return query(clock_of(stream));
 }
 
-EXPORT cudaError_t cudaEventQuery(cudaEvent_t) {
+EXPORT cudaError_t cudaEventQuery(cudaEvent_t event) {
   Call call(__func__);
-  return cudaSuccess;
+  return query(event->time);
 }
 
 EXPORT cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
@@ -157,7 +167,8 @@ EXPORT cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cuda
     else if (to_device) transfer(stream, from, size, true);
     else if (!from_device) return fail(cudaErrorInvalidValue);
     else {
-      is_read = !(state().skips_downloads && !is_default(stream));
+      bool is_bulk = !is_default(stream) || (state().real_time && size >= kLargeDownload);
+      is_read = !(state().skips_downloads && is_bulk);
       transfer(stream, to, size, false);
     }
   }
