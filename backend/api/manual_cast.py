@@ -32,7 +32,8 @@ class _CastingRing:
     The layers that use it keep it alive. To the memory manager it is a model like any other.
     """
 
-    module, turns, releasable_bytes, host_copy_bytes = None, set[object](), 0, 0
+    module, turns = None, set[object]()
+    releasable_bytes = host_copy_bytes = unread_bytes = 0
 
     def __init__(self, device: Device) -> None:
         self.id, self.label = MANAGER.id_of(self), Label("Casting layers")

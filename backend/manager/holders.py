@@ -67,6 +67,10 @@ class Client(Holder, Protocol):
     def releasable_bytes(self) -> int:
         """What it could give up of its RAM now; 0 while it runs."""
 
+    @property
+    def unread_bytes(self) -> int:
+        """Of its weights, those that only its file has."""
+
     def release(self, nbytes: int) -> int:
         """Frees at least `nbytes` of RAM if it can, and returns the bytes really freed."""
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _WORKSPACE_SHARE = 8  # kernels take workspaces that no shape shows, and allocators round
 _CACHE_SHARE = 2  # torch's own allocator keeps blocks that no longer fit, until the card is full
+_BUFFERS_ROOM = 192 * MB  # in which a plan has buffers of the full size
 
 
 def ram_margin(limit: int) -> int:
@@ -189,11 +190,28 @@ class RamPool:
         others = (c for c in manager.ours() if budget and c is not taker and c not in budget.in_use)
         return manager.in_yielding_order(other for other in others if other.releasable_bytes)
 
-    def claimable_bytes(self, client: Client) -> int:
-        """What it may count on besides what is free, and its own."""
-        budget = self._manager.budget
-        promised = budget.promised_bytes(but=client) if budget else 0
-        return sum(other.releasable_bytes for other in self._givers(client)) - promised
+    def claimable_bytes(self, client: Client, is_modest: bool = False) -> int:
+        """What it may count on besides what is free, and its own.
+
+        A modest one takes only enough for its buffers from the models that have yet to run.
+        """
+        manager, givers = self._manager, self._givers(client)
+        promised = manager.budget.promised_bytes(but=client) if manager.budget else 0
+        needed = sum(giver.releasable_bytes for giver in givers if manager.urgency(giver))
+        spared = max(needed - _BUFFERS_ROOM, 0) * is_modest
+        return sum(giver.releasable_bytes for giver in givers) - spared - promised
+
+    def spare_bytes(self, client: Client) -> int:
+        """For its copies of weights that leave the device. Models that run sooner come first.
+
+        A text encoder is needed only for a new text, so a finished one's RAM is there for others.
+        """
+        manager, urgency = self._manager, self._manager.urgency(client)
+        sooner = (other for other in manager.ours() if manager.urgency(other) > urgency)
+        finished = (giver for giver in self._givers(client) if not manager.urgency(giver))
+        encoders = (giver for giver in finished if giver.label.kind == "clip" != client.label.kind)
+        spare = self.free_bytes() + sum(encoder.releasable_bytes for encoder in encoders)
+        return spare - sum(other.unread_bytes for other in sooner)
 
     def make_room(
         self, nbytes: int, taker: Client | None = None, only_finished: bool = False

@@ -96,7 +96,6 @@ class Limits:
     ram: Limit
     has_spare_core: bool = True  # one that the model's own computing leaves idle
     keeps_ram_copy: bool = False  # of what is on the device too, as `swap` always does
-    disk_outruns_link: bool = field(default=False, compare=False)  # a RAM copy would gain nothing
     load_bytes: int = field(default=0, compare=False)  # the device's room before any activations
 
     @property

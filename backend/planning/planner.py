@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..errors import BudgetError
@@ -24,13 +24,15 @@ def make_plan(
     cached_before: Collection[int] = (),
     profile: Profile | None = None,
     slabs: Sequence[Group] = (),
+    merges_in_calls: bool = False,
 ) -> Plan:
     """The plan moves as few as it can of the units that are already on the device or in RAM.
 
     `slabs` are the groups of those in RAM that can only be freed together.
     """
     held = kept_before, cached_before, profile or Profile(), slabs
-    if limits.topology is Topology.DISCRETE and any(unit.patched for unit in units):
+    is_apart = limits.topology is Topology.DISCRETE
+    if is_apart and not merges_in_calls and any(unit.patched for unit in units):
         # Best of all, every merge is done at the load, and its room then goes to weights.
         with contextlib.suppress(BudgetError):
             plan = _Planner(units, mode, limits, merges_first=True).plan(*held)
@@ -65,6 +67,20 @@ def _work_bytes(units: Sequence[UnitSize], merges_first: bool) -> int:
     """What the device needs in every mode, besides weights."""
     lasting = (unit.work for unit in units if not (merges_first and unit.patched))
     return max(lasting, default=0) + _dequantized_bytes(units)
+
+
+def _slabs_first(
+    tiers: Iterable[Sequence[Group]], slabs: Sequence[Group]
+) -> Iterator[Sequence[Group]]:
+    """A slab that loses a unit must be read again, so before each tier come those that it touches.
+
+    One that mostly holds what the tier does not want is not worth its RAM.
+    """
+    for tier in tiers:
+        wanted = {index for group in tier for index in group}
+        yield [slab for slab in slabs if wanted.issuperset(slab)]
+        yield [slab for slab in slabs if 2 * len(wanted.intersection(slab)) >= len(slab)]
+        yield tier
 
 
 def _power_of_two(nbytes: int) -> int:
@@ -122,13 +138,10 @@ class _Planner:
         late, merging = self._make_way_for_merges(way.kept, cached_before)
         if not self.shares_ram:
             blocks = profile.blocks if way.slot_bytes else ()
-            tiers = self._cache_tiers(kept, late, cached_before, blocks)
+            tiers = self._cache_tiers(kept, late, blocks)
             wanted = {i for tier in tiers for group in tier for i in group}
             spare = max(self.limits.ram.usable - base_ram, 0)
-            cached = choose(tiers, lambda i: self.units[i].cached, spare)
-            # Dropping a slab's kept units would mean reading the rest of it again.
-            tiers = [[tuple(cached)], [slab for slab in slabs if cached.intersection(slab)]]
-            cached = choose(tiers, lambda i: self.units[i].cached, spare)
+            cached = choose(_slabs_first(tiers, slabs), lambda i: self.units[i].cached, spare)
         mode = self.mode
         if mode is Mode.AUTO:
             mode = Mode.STREAM if streams else Mode.RESIDENT
@@ -279,7 +292,7 @@ class _Planner:
         return late, peak
 
     def _cache_tiers(
-        self, kept: set[int], late: set[int], before: Collection[int], blocks: Sequence[Group]
+        self, kept: set[int], late: set[int], blocks: Sequence[Group]
     ) -> list[list[tuple[int, ...]]]:
         """What to copy to RAM, the most useful first."""
         if self.mode is Mode.DISK and not self.limits.ram.explicit:
@@ -288,17 +301,11 @@ class _Planner:
         streamed = dict.fromkeys(i for i in wanted if i not in kept and self.units[i].slot)
         merged = (i for i in (*streamed, *sorted(late)) if self.units[i].patched)
         tiers: list[list[tuple[int, ...]]] = [[(i,) for i in merged]]
-        if not self._leaves_ram_alone():
-            whole = [tuple(i for i in block if i in streamed) for block in blocks]
-            layers = [(i,) for i in streamed]
-            tiers += [[g for g in whole or layers if g and g[0] in before], whole, list(layers)]
+        whole = [tuple(i for i in block if i in streamed) for block in blocks]
+        tiers += [whole, [(i,) for i in streamed]]
         if self.mode is Mode.SWAP or self.limits.keeps_ram_copy:
             tiers.append([(i,) for i in wanted if self.units[i].read])
         return tiers
-
-    def _leaves_ram_alone(self) -> bool:
-        is_ours_to_choose = self.mode is Mode.AUTO and not self.limits.ram.explicit
-        return is_ours_to_choose and self.limits.disk_outruns_link
 
     def _reason(self, room: int) -> str:
         binding = self.limits.ram if self.topology is Topology.CPU else self.limits.vram
@@ -318,6 +325,4 @@ class _Planner:
             reason = f"{size} {'fits' if self.whole <= room else 'does not fit'} in {budget}"
         if self.topology is Topology.CPU and self.limits.vram.explicit:
             reason += "; on a CPU only ram_budget has an effect"
-        if self.whole > room and self._leaves_ram_alone():
-            reason += "; the disk is faster than the link, so the rest waits in the file"
         return reason

@@ -89,6 +89,11 @@ class Schedule:
             self._timed_size = size
         return is_due
 
+    def doubt_timing(self) -> None:
+        """The call that was last timed taught nothing."""
+        if not self.seconds:
+            self._timed_size = None
+
     def learn(self, seconds: Mapping[str, float], link_rate: float) -> None:
         """The repeats of a block get their median, since the first also warms the kernels up."""
         repeats: dict[str, list[float]] = {}

@@ -15,13 +15,13 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from ..errors import BudgetError
 from ..hardware.ram import OutOfRamError
 from ..internals import is_owned
 from ..manager.events import Cause, Recorder, Why, because, note_departure
 from ..manager.holders import Client
-from ..manager.manager import UNLIMITED
 from ..manager.pools import Pool
-from ..planning.plan import Limit, Limits, Plan, Topology, UnitSize
+from ..planning.plan import Limits, Plan, Topology, UnitSize
 from ..planning.planner import make_plan
 from ..planning.policy import Mode, Policy
 from ..planning.schedule import Schedule
@@ -34,12 +34,15 @@ from .inventory import Inventory, Rules
 from .needs import Needs
 from .options import Options
 from .paged_calls import PagedCalls
-from .profiling import disk_outruns_link, profile_of
+from .profiling import profile_of
 from .report import Label, Placement, Tiers, decision_line, model_stats
+from .room import Room
 from .store import Progress, WeightStore
 from .wiring import Wiring
 
 log = logging.getLogger("memory_mode")
+
+_FEW_MERGES = 8  # one in this many
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -86,6 +89,7 @@ class Model:
         self.store = WeightStore(self.inventory, pool)
         self.meter = self.store.meter
         self.needs, self.paging = Needs(), PagedCalls(pool, self.meter)
+        self.room = Room(self)
         self.edits = Edits(self.inventory, self.store)
         self.wiring = Wiring(self.inventory, self.store)
         self.plan: Plan | None = None  # the last one to be in force
@@ -147,6 +151,14 @@ class Model:
         return self.meter.ram_bytes
 
     @property
+    def total_bytes(self) -> int:
+        return self._tiers.device + self._tiers.ram + self._tiers.disk
+
+    @property
+    def unread_bytes(self) -> int:
+        return self._tiers.disk
+
+    @property
     def host_copy_bytes(self) -> int:
         return self._tiers.host_copy
 
@@ -178,30 +190,11 @@ class Model:
     def check(self, policy: Policy, rules: Rules | None = None) -> Plan:
         """Refuses budgets that are too small. Moves nothing."""
         sizes = self.inventory.sizes if rules is None else self.sizes_under(policy, rules)
-        return make_plan(sizes, policy.mode, self._limits_for(policy, None))
+        return make_plan(sizes, policy.mode, self.room.limits(policy, None))
 
     def sizes_under(self, policy: Policy, rules: Rules) -> list[UnitSize]:
         units = self.inventory.survey(replace(rules, options=Options.of(policy, self.device)))
         return [unit_size(unit, self.device) for unit in units]
-
-    def _limits_for(self, policy: Policy, room: int | None) -> Limits:
-        if room is None:
-            return self.pool.limits(policy, UNLIMITED, UNLIMITED)
-        limits = self._shared_limits(policy, room, is_needed=policy.mode.must_fit)
-        patches = self.inventory.rules.patches.values()
-        merging = max((patch.paged_bytes for patch in patches), default=0)
-        if pages := max(self.paging.ram_reserve, self.paging.ram_bytes) + merging:
-            ram = Limit(limits.ram.budget, max(limits.ram.usable - pages, 0))
-            limits = replace(limits, ram=ram)
-        return replace(limits, load_bytes=self.pool.load_room(self.held_bytes))
-
-    def _shared_limits(self, policy: Policy, room: int, is_needed: bool) -> Limits:
-        """Its RAM is for weights and pages together. Frames spill for what it must have."""
-        return self.pool.limits(policy, room, self._ram_besides_free(is_needed))
-
-    def _ram_besides_free(self, is_needed: bool) -> int:
-        pool = self.manager.ram
-        return self.ram_bytes + pool.claimable_bytes(self._client) + is_needed * pool.others_bytes()
 
     @locked
     def refresh(self) -> None:
@@ -253,16 +246,17 @@ class Model:
             self.last_used = time.perf_counter()
             self.refresh()
             self.manager.take_turn(self._client, self.label.title)
-            room = self._make_room() if room is None else room
-            limits = self._limits_for(self.policy, room)
+            self.room.note_load()
+            if room is None and not self.device.is_cpu:
+                room = self.room.make_on_device(self.check(self.policy).peak_bytes)
+            limits = self.room.limits(self.policy, room or 0)
             plan, slack = self.wanted_plan, sum(size.kept for size in self.inventory.sizes) // 32
             if plan and self.state is not State.LOADED:
-                if plan.peak_bytes > max(limits.load_room, plan.device_bytes):
-                    plan = None  # its merges had room that is no longer free
+                has_lost_room = plan.peak_bytes > max(limits.load_room, plan.device_bytes)
+                if has_lost_room or self._would_wait_for_merges(plan):
+                    plan = None
             if plan is None or not plan.suits(limits, slack):
-                units, sizes = self.inventory.units, self.inventory.sizes
-                is_fast = disk_outruns_link(self.policy, limits, units, sizes, self.pool)
-                plan = self._make_plan(self.policy.mode, replace(limits, disk_outruns_link=is_fast))
+                plan = self._make_plan(self.policy.mode, limits)
             if self.state is State.LOADED and plan is self.plan:
                 self._settle()
                 return
@@ -273,30 +267,11 @@ class Model:
             log.log(logging.INFO if is_news else logging.DEBUG, "%s", line)
             self._last_logged = line
 
-    def _make_room(self) -> int:
-        if self.device.is_cpu:
-            return 0
-        pool = self.pool
-        usual = pool.headroom()
-        headroom = max(usual, self.needs.headroom)
-        if (wanted := self.check(self.policy).peak_bytes - self.held_bytes) > 0:
-            with because(Why.ROOM_FOR_MODEL, self.label.title):
-                pool.make_room(wanted + headroom + pool.reserve(), [self._client])
-        must_fit = self.policy.mode.must_fit  # one bad call must not bar it
-        return pool.free_bytes() + self.held_bytes - (usual if must_fit else headroom)
-
     def _make_plan(self, mode: Mode, limits: Limits) -> Plan:
         plan = self.plan_for(limits, mode)
-        if (room := self._ram_room()) < plan.total_ram_bytes and room < limits.ram.free:
+        if (room := self.room.ram_now()) < plan.total_ram_bytes and room < limits.ram.free:
             plan = self.plan_for(replace(limits, ram=replace(limits.ram, free=room)), mode)
         return plan
-
-    def _ram_room(self) -> int:
-        """Under a Memory Budget, others may have taken RAM since its limits were set."""
-        if self.manager.budget is None:
-            return UNLIMITED
-        besides = self._ram_besides_free(self.policy.mode.must_fit)
-        return max(self.manager.ram.free_bytes() + besides, 0)
 
     def plan_for(self, limits: Limits, mode: Mode | None = None) -> Plan:
         """From what it holds now. Moves nothing."""
@@ -307,8 +282,26 @@ class Model:
             for held in (self.store.kept, self.store.cached)
         )
         profile = profile_of(inventory.units, inventory.blocks, self.schedule)
-        plan = make_plan(inventory.sizes, mode, limits, kept, cached, profile, self.store.slabs())
+        facts = inventory.sizes, mode, limits, kept, cached, profile, self.store.slabs()
+        plan = make_plan(*facts)
+        if self._would_wait_for_merges(plan):
+            with contextlib.suppress(BudgetError):
+                roomy = make_plan(*facts, merges_in_calls=True)
+                plan = roomy if roomy.device_bytes <= limits.vram.usable else plan
         return self._because(plan, plan.reason)
+
+    def _would_wait_for_merges(self, plan: Plan) -> bool:
+        """A few are soon done. Many are better left to the first call, if that has room."""
+        if not self._is_gradual or not plan.ring_bytes or plan.work_bytes:
+            return False
+        derived = sum(unit.is_derived for unit in self.inventory.units)
+        return _FEW_MERGES * len(self.store.unmerged(plan)) > derived
+
+    @property
+    def _is_gradual(self) -> bool:
+        """Whether its weights may arrive during its first call. Compiled code cannot wait."""
+        is_apart = self.device.has_streams and self.device.topology is Topology.DISCRETE
+        return is_apart and self.manager.budget is not None and not self.schedule.is_compiled
 
     def _because(self, plan: Plan, reason: str) -> Plan:
         reasons = reason, self.inventory.rules.options.note
@@ -327,8 +320,8 @@ class Model:
             return
         except OutOfRamError:
             # The system has less to give than it said, so more weights must wait in the file.
-            ram = replace(plan.limits.ram, free=plan.total_ram_bytes * 3 // 4)
-            smaller = self._make_plan(self.policy.mode, replace(plan.limits, ram=ram))
+            less = replace(plan.limits.ram, free=plan.total_ram_bytes * 3 // 4)
+            smaller = self._make_plan(self.policy.mode, replace(plan.limits, ram=less))
             if smaller.total_ram_bytes >= plan.total_ram_bytes:
                 raise
         self._adopt(smaller, progress)
@@ -378,6 +371,10 @@ class Model:
             self.device.empty_cache()
         idle = self.device.idle_bytes()
         with self._trimming(kept, state):
+            if is_evicting:
+                self.store.trim(self.store.kept, self.store.cached_for(plan))
+                streamed = {self.inventory.units[i] for i in plan.cached}.difference(kept)
+                self.room.save(streamed)
             self.store.trim(kept, self.store.cached_for(plan))
         if is_evicting and self.device.idle_bytes() - idle > self.held_bytes // 100:
             # The driver gets back only whole segments. Those that share one are loaded again.
@@ -389,9 +386,9 @@ class Model:
         plan, self.state = self.plan, State.UNLOADED
         assert plan is not None
         try:
-            rise = self.store.ram_to_fill(plan)
-            with self._taking_ram(rise), self._recorder.moves(self.label):
-                self.store.fill(plan, self.schedule, progress)
+            rise = self.store.ram_to_fill(plan) + self.room.unread_factor_bytes
+            with self.room.taking_ram(rise), self._recorder.moves(self.label):
+                self.store.fill(plan, self.schedule, progress, self._is_gradual)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
             self._leave(keep_ram=True)
@@ -400,28 +397,13 @@ class Model:
         self._settle()
         self.state = State.LOADED
 
-    @contextlib.contextmanager
-    def _taking_ram(self, nbytes: int | None = None) -> Iterator[None]:
-        """Under a Memory Budget, has idle models make way, and records how high the total went."""
-        budget, pool = self.manager.budget, self.manager.ram
-        if budget is None:
-            yield
-            return
-        with budget.moving:
-            if nbytes is not None:
-                with because(Why.ROOM_FOR_MODEL, self.label.title):
-                    pool.make_room(nbytes, self._client)
-            others = pool.models_bytes() - self.ram_bytes
-            with self.meter.highest_ram(lambda peak: budget.note_models(others + peak)):
-                yield
-
     @locked
     def ensure_loaded(self) -> None:
         if self.state is State.SHRUNK:
             self.refresh()
         if self.state is State.SHRUNK:
             with self.running():
-                if (plan := self.plan) and plan.total_ram_bytes > self._ram_room():
+                if (plan := self.plan) and plan.total_ram_bytes > self.room.ram_now():
                     self._trim_for(self._make_plan(plan.mode, plan.limits), State.SHRUNK)
                 self._fill()
         elif self.state is not State.LOADED:
@@ -434,6 +416,7 @@ class Model:
     def _leave(self, keep_ram: bool) -> int:
         before = self.held_bytes
         with self._trimming((), self._idle_state):
+            self.room.save(self.store.kept if keep_ram else ())
             self.store.trim((), self.inventory.units if keep_ram else (), idle=True)
         return before - self.held_bytes
 
@@ -466,6 +449,7 @@ class Model:
         self.edits.save(list(self.store.kept))
         self.state = State.DETACHED
         with self._recorder.moves(self.label):
+            self.room.save(self.store.kept if keep_ram and not in_finaliser else ())
             self.store.trim((), self.inventory.units if keep_ram else (), idle=True)
             self.wiring.unhook()
             self.wiring.restore(self.inventory.units)

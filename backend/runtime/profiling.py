@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..hardware.files import ReadOnlyFile
-from ..hardware.speeds import disk_rate
-from ..manager.pools import Pool
-from ..planning.plan import Limits, Profile, Topology, UnitSize
-from ..planning.policy import Mode, Policy
+from ..planning.plan import Profile
 from ..planning.schedule import Schedule
-from ..planning.sizes import MB
 from ..weights.sources import FileSource
 from ..weights.units import Block, Unit
 from .costs import ready_bytes
 
-_TIMED_FROM = 256 * MB
 _TIMED_SHARE = 0.9  # a call that used less of the weights says little about the next
 
 
@@ -42,17 +37,3 @@ def profile_of(units: Sequence[Unit], blocks: Sequence[Block], schedule: Schedul
 def files_of(units: Sequence[Unit]) -> set[ReadOnlyFile]:
     sources = (part.source for unit in units for w in unit.weights for part in w.source.parts)
     return {source.file for source in sources if isinstance(source, FileSource)}
-
-
-def disk_outruns_link(
-    policy: Policy, limits: Limits, units: Sequence[Unit], sizes: Sequence[UnitSize], pool: Pool
-) -> bool:
-    """Only `auto` with no typed RAM budget chooses by speed, and only if it streams much."""
-    is_free = policy.mode is Mode.AUTO and not (limits.ram.explicit or limits.ram.is_capped)
-    streamed = sum(size.kept for size in sizes) - limits.vram.usable
-    if not is_free or limits.topology is not Topology.DISCRETE or streamed < _TIMED_FROM:
-        return False
-    disks = [disk_rate(file) for file in files_of(units)]
-    link = pool.link_rate() if disks else None
-    # By a margin, since a disk is shared with other programs and a link is not.
-    return link is not None and all(rate is not None and rate >= 2 * link for rate in disks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -27,7 +28,8 @@ def reads_at_each_step(model: YieldingModel) -> bool:
     store = model.store
     sizes = zip(model.inventory.units, model.inventory.sizes, strict=True)
     streamed = (unit for unit, size in sizes if size.read and size.slot)
-    return any(unit not in store.kept and unit not in store.cached for unit in streamed)
+    held = store.kept, store.cached, store.arrivals
+    return not all(any(unit in place for place in held) for unit in streamed)
 
 
 class _Wish:
@@ -89,6 +91,9 @@ class ReadAhead:
 
     def __init__(self, running: YieldingModel, upcoming: Sequence[YieldingModel]) -> None:
         self._moving, self._stopped = running.manager.moving(), threading.Event()
+        calls, arrivals, this = running.calls, running.store.arrivals, weakref.ref(running)
+        is_arriving = bool(arrivals.places or arrivals.homes)
+        self._is_disk_busy = lambda: is_arriving and (one := this()) and one.calls == calls
         plans = ((model, _likely_plan(model, running)) for model in upcoming)
         wishes = [_Wish(model, plan) for model, plan in plans if plan is not None]
         self._wishes = [wish for wish in wishes if wish.slabs]
@@ -109,6 +114,8 @@ class ReadAhead:
             self._thread.join()
 
     def _run(self) -> None:
+        while self._is_disk_busy() and not self._stopped.wait(10 * _PAUSE_SECONDS):
+            pass
         for wish in self._wishes:
             started, sizes = time.perf_counter(), list[int]()
             try:

@@ -80,9 +80,10 @@ def host_copy_bytes(units: Sequence[Unit]) -> int:
 
 
 def _tier_of(weight: Weight, unit: Unit, store: WeightStore) -> str:
-    if unit in store.kept:
+    if unit in store.kept or unit in store.arrivals.places:
         return "ram_bytes" if store.device.is_cpu else "device_bytes"
-    return "ram_bytes" if unit in store.cached or weight.source.is_in_ram else "disk_bytes"
+    is_cached = unit in store.cached or unit in store.arrivals
+    return "ram_bytes" if is_cached or weight.source.is_in_ram else "disk_bytes"
 
 
 def _block_name(unit_name: str) -> str:

@@ -108,7 +108,7 @@ class ScopedModule:
     """The memory manager's client for one such module. It lives as long as the module does."""
 
     turns: frozenset[object] = frozenset()
-    releasable_bytes = host_copy_bytes = 0  # its copy in RAM is the only one
+    releasable_bytes = host_copy_bytes = unread_bytes = 0  # its copy in RAM is the only one
 
     def __init__(self, root: nn.Module, pool: Pool, node_id: str | None) -> None:
         self._pool, self._manager, self.device = pool, pool.manager, pool.device

@@ -36,6 +36,7 @@ class ManagedModel(YieldingModel):
     """A model that loads when it is used, and plans again when its calls show a better way."""
 
     _input_size = 0
+    _has_merged = False  # in the last call and for good, so weights may have the merges' room
     _too_small_for_tables: Policy | None = None
     _stopwatch: Stopwatch | None = None  # of the last call, until its events have been read
 
@@ -89,9 +90,9 @@ class ManagedModel(YieldingModel):
             self.schedule.learn(*stopwatch.read())
         make_room()
         self.ensure_loaded()
-        schedule = self.schedule
-        if stopwatch or (schedule.skips_blocks and self._by_block and not schedule.is_compiled):
-            plan = self.plan
+        schedule, is_due = self.schedule, stopwatch or self._has_merged
+        if is_due or (schedule.skips_blocks and self._by_block and not schedule.is_compiled):
+            plan, self._has_merged = self.plan, False
             self.replan()
             if self.plan is not plan:  # the new one may take more of the room
                 make_room()
@@ -109,8 +110,15 @@ class ManagedModel(YieldingModel):
         self.addresses.release_ours()
         if has_succeeded:
             self.calls, self.last_call = self.calls + 1, self.placement()
+            self.room.note_merges()
         if self.state is State.LOADED and (streamer := self.store.streamer):
             stopwatch, unscheduled_share = streamer.end_call()
+            if self.store.arrivals.count:  # then the call timed the load, and not a steady step
+                self.store.arrivals.count, stopwatch = 0, None
+                self._has_merged = bool(self.plan and self.plan.work_bytes)
+                self.schedule.doubt_timing()
+                self.edits.find()
+                self._settle()
             if has_succeeded:
                 self._stopwatch = stopwatch
                 self.schedule.skips_blocks |= unscheduled_share > _UNSCHEDULED_SHARE
@@ -125,6 +133,9 @@ class ManagedModel(YieldingModel):
         self.addresses.release_finished()
         if self.state is not State.LOADED:
             self.ensure_loaded()
+        if self.plan is not None and self.room.begins_to_generate():
+            self.wanted_plan, vram = None, self.plan.limits.vram
+            self.load(vram.free + vram.reserved)
         if is_compiled and not self.schedule.is_compiled:
             self.schedule.is_compiled = True
             self.replan()
@@ -139,13 +150,10 @@ class ManagedModel(YieldingModel):
     @locked
     def lendable(self, block: Block, views: Views | None) -> dict[Unit, list[DeviceWeight]]:
         """The block's units that are at hand, and need nothing done in their own layer's call."""
-        kept, cached, lendable = self.store.kept, self.store.cached, {}
+        kept, lendable = self.store.kept, {}
         for unit in block.units:
             weights = kept.get(unit) or (views.weights.get(unit) if views else None)
-            is_merged = (unit in cached and cached[unit].merged) or (
-                views and unit in views.unmerged
-            )
-            is_final = unit in kept or not unit.is_derived or is_merged
+            is_final = unit in kept or not (views and unit in views.unfinished)
             if weights and is_final and not any(weight.needs_its_call for weight in unit.weights):
                 if any(placeholder_of(weight) is not None for weight in unit.weights):
                     lendable[unit] = weights

@@ -16,7 +16,9 @@ from ..manager.pools import Pool
 from ..planning.plan import Buffers, Group, Plan, Topology
 from ..planning.policy import Mode
 from ..planning.schedule import Schedule
-from ..transfer.loading import Allocate, carving, load_to_device, load_to_ram
+from ..planning.streaming import choose
+from ..transfer.arrivals import Arrivals
+from ..transfer.loading import carving, download, download_merged, load_to_device, load_to_ram
 from ..transfer.manifest import Supply
 from ..transfer.meter import Meter
 from ..transfer.slots import Ring
@@ -42,9 +44,13 @@ class WeightStore:
         self.transport = Transport(self.device, self.meter, pool.manager)
         self.kept: dict[Unit, list[DeviceWeight]] = {}
         self.cached: dict[Unit, Supply] = {}
+        self._expect_nothing()
         self._decoded: Ring | None = None  # what `storage` holds in eight bits is decoded into it
         self._compute = Compute(self.device)
         weakref.finalize(self, self.transport.abandon).atexit = False
+
+    def _expect_nothing(self) -> None:
+        self.arrivals = Arrivals(self.device, self.transport.pins, self.kept, self.cached)
 
     @property
     def streamer(self) -> Streamer | None:
@@ -60,7 +66,7 @@ class WeightStore:
     def fetch(self, weight: Weight, decode: bool) -> DeviceWeight:
         unit, index = self._inventory.unit_of[weight]
         weights = self.kept.get(unit) or self.transport.target.fetch(unit)
-        loaded: DeviceWeight = weights[index]
+        loaded: DeviceWeight = self.kept.get(unit, weights)[index]  # it may have just arrived
         form = loaded.form
         if not (decode and isinstance(form, Quantized) and self._decoded):
             return loaded
@@ -98,6 +104,7 @@ class WeightStore:
         self.meter.hold("decoded")
         self.kept = {unit: self.kept[unit] for unit in kept if unit in self.kept}
         self.cached = self._whole_slabs(cached)
+        self._expect_nothing()
         self._unpin(self.cached if idle else self._inventory.units, borrowed=not idle)
 
     def kept_for(self, plan: Plan) -> list[Unit]:
@@ -113,17 +120,15 @@ class WeightStore:
         return [units[index] for index in sorted(staying, reverse=True)]
 
     def cached_for(self, plan: Plan) -> list[Unit]:
-        """The plan's RAM copies, and those that spare its load a read of the file if they fit."""
+        """The plan's RAM copies, and as many as fit of those that spare its load a read."""
         units, sizes = self._inventory.units, self._inventory.sizes
         cached = list(self._whole_slabs([units[i] for i in plan.cached]))
-        passing = self._whole_slabs([units[i] for i in plan.kept - plan.cached])
-        needed = sum(
-            size.cached for unit, size in zip(units, sizes, strict=True) if unit in passing
-        )
-        is_apart = self.device.topology is Topology.DISCRETE
-        return cached + list(passing) * (
-            is_apart and plan.ram_bytes + needed <= plan.limits.ram.usable
-        )
+        if self.device.topology is not Topology.DISCRETE:
+            return cached
+        only_kept, room = plan.kept - plan.cached, plan.limits.ram.usable - plan.ram_bytes
+        slabs = [slab for slab in self.slabs() if only_kept.issuperset(slab)]
+        passing = choose([slabs], lambda i: sizes[i].cached, max(room, 0))
+        return cached + list(self._whole_slabs([units[i] for i in passing]))
 
     def ram_to_fill(self, plan: Plan) -> int:
         """How far its RAM rises while a store that was trimmed for the plan is filled."""
@@ -167,8 +172,42 @@ class WeightStore:
         sharers = Counter(id(supply.slab) for supply in held.values())
         return {unit: s for unit, s in held.items() if sharers[id(s.slab)] == s.sharers}
 
-    def fill(self, plan: Plan, schedule: Schedule, progress: Progress | None) -> None:
-        """Adds what a store that was trimmed for the plan lacks. On failure, `trim` again."""
+    def _is_to_read(self, unit: Unit) -> bool:
+        return not all(source.is_in_ram for source in self._fastest(unit).sources)
+
+    def unmerged(self, plan: Plan) -> list[Unit]:
+        """Those that the plan holds, and that have yet to be merged."""
+        held = (self._inventory.units[i] for i in plan.kept | plan.cached)
+        waiting = (unit for unit in held if unit.is_derived and unit not in self.kept)
+        return [u for u in waiting if not (u in self.cached and self.cached[u].merged)]
+
+    def _able_to_arrive(self, plan: Plan) -> set[Unit]:
+        """Those with something slow still to be done, that the plan's ring can carry."""
+        units, sizes = self._inventory.units, self._inventory.sizes
+        size_of = dict(zip(units, sizes, strict=True))
+        to_hold = (units[i] for i in plan.kept | plan.cached if units[i] not in self.kept)
+        slow = {u for u in to_hold if not u.is_derived and self._is_to_read(u)}
+        slow.update(self.unmerged(plan) if plan.work_bytes else ())
+        slow = {u for u in slow if size_of[u].read and not (u.fixed or u.is_table)}
+        slow -= {unit for unit in slow if any(weight.quantized for weight in unit.weights)}
+        moving = slow.union(unit for i, unit in enumerate(units) if i not in plan.kept)
+        groups: Sequence[Block | Unit] = self._inventory.blocks if plan.slot_bytes else units
+        able: set[Unit] = set()
+        for group in groups if plan.ring_bytes else ():
+            together = [size_of[unit] for unit in group.units if unit in moving]
+            fits = sum(size.slot for size in together) <= (plan.slot_bytes or plan.ring_bytes)
+            if fits and sum(size.scratch for size in together) <= plan.scratch_bytes:
+                able.update(slow.intersection(group.units))
+        return able
+
+    def fill(
+        self, plan: Plan, schedule: Schedule, progress: Progress | None, is_gradual: bool
+    ) -> None:
+        """Adds what a store that was trimmed for the plan lacks. On failure, `trim` again.
+
+        If it `is_gradual`, what can is left to arrive during the next call.
+        """
+        later = self._able_to_arrive(plan) if is_gradual else set()
         units, blocks = self._inventory.units, self._inventory.blocks
         kept, cached = ([units[i] for i in sorted(chosen)] for chosen in (plan.kept, plan.cached))
         streamed = [unit for index, unit in enumerate(units) if index not in plan.kept]
@@ -180,17 +219,25 @@ class WeightStore:
         parked = [u for u in cached if u in self.cached and not self.cached[u].merged]
         early = set(kept) - late
         to_merge = [unit for unit in parked if unit.is_derived and unit not in early]
+        homes = self._allocate_slabs(to_cache, blocks if plan.slot_bytes else ())
+        due = {unit: homes.pop(unit) for unit in to_cache if unit in later}
+        due |= {unit: self.cached[unit] for unit in to_merge if unit in later}
+        to_hold = [unit for unit in to_keep if unit in later]
+        to_cache, to_merge, to_keep = (
+            [unit for unit in chosen if unit not in later]
+            for chosen in (to_cache, to_merge, to_keep)
+        )
+        self.arrivals.expect((), due)
         arrived = _tally([*to_cache, *to_merge, *to_keep], progress)
         if plan.dequantized_bytes:
             self._decoded = Ring("decoded", plan.dequantized_bytes, self.device, self.meter)
-        homes = self._allocate_slabs(to_cache, blocks if plan.slot_bytes else ())
         self._cache({u: h for u, h in homes.items() if not u.is_derived}, plan.buffers, arrived)
         if to_cache or to_keep or streamed:
             self.transport.start(plan.buffers)
         for unit in (unit for unit in (*to_cache, *to_merge) if unit.is_derived):
             self._merge(unit, homes.pop(unit) if unit in homes else self.cached[unit])
             arrived(unit)
-        del homes
+        del homes, due
         travelling = [*cached, *(unit for unit in streamed if not unit.is_table)]
         self._unpin([*travelling, *self.cached], borrowed=True)
         self.transport.pins.add(self._in_ram(travelling, borrowed=True))
@@ -198,16 +245,20 @@ class WeightStore:
         if plan.peak_bytes > plan.device_bytes and (to_keep or to_cache or to_merge):
             self.device.empty_cache()  # or later weights would split the merges' large segments
         self._keep([unit for unit in to_keep if unit in late], arrived)
+        self.arrivals.expect(to_hold, {})
         # Copies that only served this load go. Under a Memory Budget they go when RAM is wanted.
         if self._manager.budget is None or plan.mode is Mode.DISK:
-            self.cached = {unit: self.cached[unit] for unit in cached}
+            for unit in self.cached.keys() - set(cached):
+                del self.cached[unit]
         self._unpin(travelling, borrowed=True)
         if not streamed:
             self.transport.stop()
             return
         groups = blocks if plan.slot_bytes else [u for u in units if not (u.fixed or u.is_table)]
-        supplies = {unit: self._supply(unit) for unit in streamed}
-        self.transport.target = Streamer(plan, supplies, groups, schedule, self.transport)
+        supplies = {unit: self._supply(unit) for unit in (*streamed, *to_hold)}
+        self.transport.target = Streamer(
+            plan, supplies, groups, schedule, self.transport, self.arrivals
+        )
 
     def _keep(self, units: Sequence[Unit], arrived: Callable[[Unit], None]) -> None:
         self._count(arriving=units)
@@ -226,22 +277,50 @@ class WeightStore:
             self.transport.stop()
             self._count()
 
+    def savable(self, leaving: Collection[Unit], by_block: bool) -> list[tuple[list[Unit], int]]:
+        """Of these kept units, those that would have to be read again, by slab and with its bytes.
+
+        One that was cast on the device is no longer as it would travel.
+        """
+        sizes = dict(zip(self._inventory.units, self._inventory.sizes, strict=True))
+        lost = [
+            unit
+            for unit, size in sizes.items()
+            if unit in leaving and unit in self.kept and unit not in self.cached
+            if self._is_to_read(unit) and (unit.is_derived or not size.scratch)
+            if not any(weight.is_written for weight in unit.weights)
+        ]
+        groups = _by_slab(lost, self._inventory.blocks if by_block else ())
+        return [(group, sum(sizes[unit].cached for unit in group)) for group in groups]
+
+    def save(self, units: Sequence[Unit], by_block: bool) -> None:
+        """Copies kept units to RAM, which is far faster than reading them again."""
+        homes = self._allocate_slabs(units, self._inventory.blocks if by_block else ())
+        self.transport.pins.add(home.slab for home in homes.values() if home.slab is not None)
+        try:
+            for unit, home in homes.items():
+                weights = self.kept[unit]
+                if unit.is_derived:
+                    self.cached[unit] = download_merged(unit, weights, home)
+                    continue
+                parts = (part for weight in unit.weights for part in weight.source.parts)
+                plains = dict(zip(parts, (p for w in weights for p in w.plains), strict=True))
+                self.cached[unit] = download(unit, plains.__getitem__, home)
+        finally:
+            self._count()
+
     def forget(self, unit: Unit) -> None:
         """Drops the copies of a unit whose source has changed."""
         self.cached.pop(unit, None)
+        self.arrivals.homes.pop(unit, None)
         if self.streamer is not None and unit not in self.kept:
             self.streamer.resupply(unit, self._supply(unit))
         self._unpin(self._inventory.units, borrowed=True)
 
     def _allocate_slabs(self, units: Sequence[Unit], blocks: Sequence[Block]) -> dict[Unit, Supply]:
-        """One slab for the units of each block, and one for each other unit."""
         sizes = dict(zip(self._inventory.units, self._inventory.sizes, strict=True))
-        block_of = {unit: block for block in blocks for unit in block.units}
-        groups: dict[Block | Unit, list[Unit]] = {}
-        for unit in units:
-            groups.setdefault(block_of.get(unit, unit), []).append(unit)
         homes = {}
-        for group in groups.values():
+        for group in _by_slab(units, blocks):
             slab, start = ram.allocate(sum(sizes[unit].cached for unit in group)), 0
             for unit in group:
                 span = start, (start := start + sizes[unit].cached)
@@ -257,7 +336,7 @@ class WeightStore:
         if not homes:
             return
         self.transport.start(buffers, to_ram=True)
-        supplies = {unit: (self._supply(unit), _carving(home)) for unit, home in homes.items()}
+        supplies = {unit: (self._supply(unit), carving(home)) for unit, home in homes.items()}
         with closing(load_to_ram(supplies, self.transport)) as arrivals:
             for unit, sources in arrivals:
                 self.cached[unit] = replace(homes[unit], sources=sources)
@@ -271,12 +350,7 @@ class WeightStore:
         self._count(arriving=[unit])
         ((_, weights),) = load_to_device({unit: self._fastest(unit)}, self.transport)
         self.cached.pop(unit, None)  # half written, it would pass for the unmerged weights
-        allocate, bases = _carving(home), (weight.source.fastest for weight in unit.weights)
-        sources = [
-            base if not weight.is_derived and base.is_in_ram else merged.download(allocate)
-            for weight, merged, base in zip(unit.weights, weights, bases, strict=True)
-        ]
-        self.cached[unit] = replace(home, sources=sources, merged=True)
+        self.cached[unit] = download_merged(unit, weights, home)
 
     def _in_ram(self, units: Collection[Unit], borrowed: bool) -> Iterator[torch.Tensor]:
         for supply in map(self._supply, units):
@@ -290,17 +364,26 @@ class WeightStore:
         self._count()
 
     def _count(self, arriving: Sequence[Unit] = ()) -> None:
-        weights = (weight for unit in (*self.kept, *arriving) for weight in unit.weights)
+        weights = (
+            weight
+            for unit in (*self.kept, *self.arrivals.places, *arriving)
+            for weight in unit.weights
+        )
         self.meter.hold(
             "kept", device=sum(kept_bytes(w, self.device, mirrors=True) for w in weights)
         )
-        slabs = {id(s.slab): s.slab.nbytes for s in self.cached.values() if s.slab is not None}
+        homes = (*self.cached.values(), *self.arrivals.homes.values())
+        slabs = {id(s.slab): s.slab.nbytes for s in homes if s.slab is not None}
         self.meter.hold("cached", ram=sum(slabs.values()))
 
 
-def _carving(home: Supply) -> Allocate:
-    assert home.slab is not None
-    return carving(home.slab, *home.span)
+def _by_slab(units: Sequence[Unit], blocks: Sequence[Block]) -> list[list[Unit]]:
+    """One slab for the units of each block, and one for each other unit."""
+    block_of = {unit: block for block in blocks for unit in block.units}
+    groups: dict[Block | Unit, list[Unit]] = {}
+    for unit in units:
+        groups.setdefault(block_of.get(unit, unit), []).append(unit)
+    return list(groups.values())
 
 
 def _tally(units: Sequence[Unit], progress: Progress | None) -> Callable[[Unit], None]:

@@ -80,19 +80,21 @@ class YieldingModel(Model):
         """What its weights leave of its RAM."""
         weights = self.ram_bytes - self.paging.ram_bytes
         weights = max(weights, self.plan.total_ram_bytes if self.plan else 0)
-        return max(self._shared_limits(self.policy, 0, True).ram.usable - weights, 0)
+        return max(self.room.shared_limits(self.policy, 0, True).ram.usable - weights, 0)
 
     def most_ram_for_pages(self) -> int:
         """What they would leave if all that can waited in their file."""
-        return max(self._shared_limits(self.policy, 0, True).ram.usable - self.least_ram_bytes, 0)
+        return max(
+            self.room.shared_limits(self.policy, 0, True).ram.usable - self.least_ram_bytes, 0
+        )
 
     def hold_pages(self, nbytes: int) -> None:
         """Counts that much RAM for its pages, before they take it."""
-        with self._taking_ram(nbytes - self.paging.ram_bytes):
+        with self.room.taking_ram(nbytes - self.paging.ram_bytes):
             self.meter.hold("pages", ram=nbytes)
 
     def hold_merge_pages(self, nbytes: int) -> None:
-        with self._taking_ram():
+        with self.room.taking_ram():
             self.meter.hold("merge pages", ram=nbytes)
 
     def _if_idle(self, action: Callable[[], int]) -> int:
@@ -173,7 +175,7 @@ class YieldingModel(Model):
     def make_way(self, extra_bytes: int) -> None:
         """Holds only that much more than it must on the device, and leaves pages their RAM."""
         assert self.plan is not None
-        limits = self._limits_for(self.policy, UNLIMITED)
+        limits = self.room.limits(self.policy, UNLIMITED)
         device_bytes = min(self._running_bytes + extra_bytes, limits.vram.usable)
         plan = self._cut_down(self.plan, device_bytes, limits.ram)
         self._trim_for(self._because(plan, "its activations need the room"), State.SHRUNK)
@@ -208,7 +210,7 @@ class YieldingModel(Model):
 
     def park(self, units: Sequence[Unit], buffers: Buffers, by_block: bool) -> None:
         """Copies these units into spare RAM. It leaves the module alone, so any thread may call."""
-        with self._taking_ram():
+        with self.room.taking_ram():
             self.store.park(units, buffers, by_block)
         self._tiers = Tiers.of(self.inventory, self.store)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -23,8 +24,10 @@ def is_in_place(part: Part, device: Device) -> bool:
     return device.is_cpu and part.is_usable_in_place
 
 
-def carving(slab: torch.Tensor, start: int, end: int) -> Allocate:
+def carving(home: Supply) -> Allocate:
     """Lays tensors one after another in a range of a slab, as they will lie in a slot."""
+    slab, (start, end) = home.slab, home.span
+    assert slab is not None
 
     def allocate(layout: Layout) -> torch.Tensor:
         nonlocal start
@@ -32,6 +35,31 @@ def carving(slab: torch.Tensor, start: int, end: int) -> Allocate:
         return layout.over(slab.untyped_storage(), offset) if start <= end else layout.in_ram()
 
     return allocate
+
+
+def download(unit: Unit, on_device: Callable[[Part], torch.Tensor], home: Supply) -> Supply:
+    """Copies to RAM what is in a file, from tensors that are as they travelled."""
+    allocate = carving(home)
+
+    def cached(part: Part) -> Part:
+        if not isinstance(part.source, FileSource):
+            return part
+        with torch.no_grad():
+            return Part(TensorSource(allocate(part.narrow).copy_(on_device(part))), part.layout)
+
+    sources = (weight.source for weight in unit.weights)
+    return replace(
+        home, sources=[WeightSource(s.form, tuple(map(cached, s.parts))) for s in sources]
+    )
+
+
+def download_merged(unit: Unit, weights: Sequence[DeviceWeight], home: Supply) -> Supply:
+    allocate, bases = carving(home), (weight.source.fastest for weight in unit.weights)
+    sources = [
+        base if not weight.is_derived and base.is_in_ram else merged.download(allocate)
+        for weight, merged, base in zip(unit.weights, weights, bases, strict=True)
+    ]
+    return replace(home, sources=sources, merged=True)
 
 
 def _deliver(

@@ -57,10 +57,12 @@ def _merges_in_place(unit: Unit) -> bool:
 class Views:
     """The tensors on one slot, and on the scratch for those that are cast."""
 
+    manifest: Manifest
     weights: dict[Unit, list[DeviceWeight]]
     storages: list[torch.UntypedStorage]
     casts: tuple[list[torch.Tensor], list[torch.Tensor]]  # targets, and what they are cast from
     unmerged: list[Unit]  # whose patches can be merged where they lie
+    unfinished: set[Unit]  # whose patches cannot, and are merged at each use
 
     def merge(self, meter: Meter) -> None:
         """So that a block's call needs nothing more of us, and can be one compiled graph."""
@@ -90,13 +92,21 @@ class Manifest:
                 self._places[part] = arriving, self.slot_bytes, cast_at
                 self.slot_bytes += aligned(arriving.nbytes)
                 self.scratch_bytes += 0 if cast_at is None else aligned(part.layout.nbytes)
+        derived = [
+            unit for unit, supply in supplies.items() if unit.is_derived and not supply.merged
+        ]
+        self._unmerged = list(filter(_merges_in_place, derived))
+        self._unfinished = set(derived).difference(self._unmerged)
         places = self._places.items()
         self.route = copier.route([(p.source, at, layout.dtype) for p, (layout, at, _) in places])
 
+    def as_travelled(self, part: Part, slot: torch.UntypedStorage) -> torch.Tensor:
+        arriving, offset, _ = self._places[part]
+        return arriving.over(slot, offset)
+
     def views(self, storages: list[torch.UntypedStorage]) -> Views:
         """`storages` is the slot, followed by the scratch if anything is cast."""
-        unmerged = [u for u, s in self._supplies.items() if not s.merged and _merges_in_place(u)]
-        views = Views({}, storages, ([], []), unmerged)
+        views = Views(self, {}, storages, ([], []), self._unmerged, self._unfinished)
 
         def view(part: Part) -> torch.Tensor:
             arriving, offset, cast_at = self._places[part]

@@ -6,6 +6,7 @@ views are made once. Any other use of a streamed weight fetches its unit on dema
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import time
@@ -21,6 +22,7 @@ from ..planning.schedule import Schedule
 from ..planning.sizes import format_size
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight
+from .arrivals import Arrivals
 from .copier import Delivery
 from .manifest import Manifest, Supply, Views, derive
 from .slots import Ring, Slot
@@ -51,11 +53,13 @@ class Streamer:
         groups: Sequence[Block | Unit],
         schedule: Schedule,
         transport: Transport,
+        arrivals: Arrivals,
     ) -> None:
         assert transport.copier is not None
         device, stream, meter = transport.device, transport.stream, transport.meter
         self._supplies, self._slot_bytes, self._copier = supplies, plan.slot_bytes, transport.copier
         self._device, self._stream, self._meter = device, stream, meter
+        self._arrivals, self._group_of = arrivals, {u: g for g in groups for u in g.units}
         self._order = schedule.orders[bool(plan.slot_bytes)]
         self._order.declare([group.name for group in groups])
         self._streamed = {g.name: g for g in groups if any(u in supplies for u in g.units)}
@@ -127,6 +131,9 @@ class Streamer:
         try:
             views.cast()
             views.merge(self._meter)
+            if self._arrivals.places or self._arrivals.homes:
+                for unit in (u for u in views.weights if u not in views.unfinished):
+                    self._arrive(unit, views.weights[unit], views)
         except Exception:
             self.leave(views, is_untouched=False)
             raise
@@ -160,9 +167,9 @@ class Streamer:
             if self._entered and self._entered_by == threading.get_ident()
             else None
         )
-        weights = entered.weights.get(unit) if entered else None
-        is_in_block = weights is not None
-        if weights is not None:  # new views, so that the slot's storage shows who still has one
+        if entered is not None and (weights := entered.weights.get(unit)) is not None:
+            views, must_merge = entered, unit in entered.unfinished
+            # New views, so that the slot's storage shows who still has one.
             with torch.inference_mode(False):
                 weights = [DeviceWeight(w.form, [p.detach() for p in w.plains]) for w in weights]
         else:
@@ -171,14 +178,24 @@ class Streamer:
             views = self._manifest(unit).views([s.lend() for s in self._receive(unit, repeats)])
             views.cast()
             weights = views.weights[unit]
-        is_merged = is_in_block and entered and unit in entered.unmerged
-        if unit.is_derived and not (self._supplies[unit].merged or is_merged):
+            must_merge = unit.is_derived and not self._supplies[unit].merged
+        if must_merge:
             weights = derive(unit, weights, self._meter)
             self._meter.hold("derived", device=sum(w.derived_bytes for w in unit.weights))
-        elif is_in_block:
-            return weights
-        self._current = unit, weights
+        self._arrive(unit, weights, views)
+        if must_merge or views is not entered:
+            self._current = unit, weights
         return weights
+
+    def _arrive(self, unit: Unit, weights: Sequence[DeviceWeight], views: Views) -> None:
+        if unit in self._arrivals:
+            travelled = functools.partial(views.manifest.as_travelled, slot=views.storages[0])
+            try:
+                supply = self._arrivals.take(unit, weights, travelled)
+            except BaseException:  # its copy in RAM may be half merged
+                self._supply(unit, Supply([weight.source for weight in unit.weights]))
+                raise
+            self._supply(unit, supply)
 
     def done_with(self, unit: Unit) -> None:
         """Frees the unit's slot now, unless the unit tends to be called again at once."""
@@ -195,15 +212,26 @@ class Streamer:
         self._current = None
 
     def resupply(self, unit: Unit, supply: Supply) -> None:
-        self._drop(len(self._ahead))
+        """Its values have changed."""
         self._drop_current()
-        self._supplies[unit] = supply
-        self._manifests = {g: m for g, m in self._manifests.items() if unit not in g.units}
-        self._views = {
-            key: views for key, views in self._views.items() if unit not in views.weights
-        }
+        self._supply(unit, supply)
         if self._entered is not None:
             self._entered[1].weights.pop(unit, None)
+
+    def _supply(self, unit: Unit, supply: Supply | None) -> None:
+        """With None, it is streamed no more."""
+        group = self._group_of.get(unit, unit)
+        if any(transfer.group in (unit, group) for transfer in self._ahead):
+            self._drop(len(self._ahead))
+        if supply is not None:
+            self._supplies[unit] = supply
+        else:
+            del self._supplies[unit]
+            if self._supplies.keys().isdisjoint(group.units):
+                self._streamed.pop(group.name, None)
+        self._manifests.pop(unit, None)
+        self._manifests.pop(group, None)
+        self._views = {key: views for key, views in self._views.items() if key[0] is not group}
 
     def _receive(self, group: Block | Unit, repeats: bool) -> list[Slot]:
         """The group's slot, which compute may now use, and its scratch if it needs one."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -119,6 +119,7 @@ class Patch:
     shape: tuple[int, ...] | None = field(default=None, compare=False)  # if it resizes the weight
     least_bytes: int = field(default=0, compare=False)  # its room, if the rest can be paged
     paged_bytes: int = field(default=0, compare=False)  # more temporaries, which wait in RAM
+    factors: Mapping[Hashable, int] = field(default_factory=dict, compare=False)  # their bytes
 
     def apply(self, loaded: DeviceWeight, key: str) -> DeviceWeight:
         device_type = loaded.plains[0].device.type

@@ -165,6 +165,7 @@ def build(vram, ram_bytes, room_bytes, disk_rate, link_rate, flop_rate, is_stock
     machine.reset(capacity=vram, real_time=True, skips_downloads=True, **rates)
     DISK.rate, RAM.holds_copies = disk_rate, is_stock
     RAM.capacity = room_bytes if is_stock else float("inf")
+    mmap.MADV_HUGEPAGE = mmap.MADV_NOHUGEPAGE  # or one small write would count as a large one
     os.preadv, time.perf_counter = DISK.preadv, machine.now
     torch.Tensor.copy_, torch.Tensor.to = _copy, _to
     torch.UntypedStorage.from_file = staticmethod(_map)

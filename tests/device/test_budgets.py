@@ -167,16 +167,10 @@ def test_copies_made_for_their_address_go_with_an_offload(gpu):
     assert gpu.used() == 0
 
 
-@pytest.mark.parametrize(("link_rate", "waits_in_ram"), [(1e3, False), (1e15, True)])
-def test_auto_leaves_ram_alone_if_the_disk_outruns_the_link(
-    tmp_path, gpu, machine, monkeypatch, link_rate, waits_in_ram
-):
-    monkeypatch.setattr("memory_mode.backend.runtime.profiling._TIMED_FROM", LAYER_BYTES)
-    monkeypatch.setattr("memory_mode.backend.runtime.profiling.disk_rate", lambda file: 1e9)
+def test_auto_uses_ram_before_it_reads_twice_however_slow_the_link(tmp_path, gpu, machine):
     reference = seeded(Stack)
-    machine.reset(link_rate=link_rate)
+    machine.reset(link_rate=1e3)
     module, handle = managed(reference, gpu.device, "auto", source=saved(reference, tmp_path))
     assert torch.equal(module(inputs(gpu.device)).cpu(), expected(reference, gpu.device))
     stats = handle.stats()
-    assert (stats["ram_bytes"] > 0, stats["disk_bytes"] == 0) == (waits_in_ram, waits_in_ram)
-    assert ("faster than the link" in stats["reason"]) != waits_in_ram
+    assert stats["ram_bytes"] > 0 and stats["disk_bytes"] == 0

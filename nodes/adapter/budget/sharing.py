@@ -142,8 +142,10 @@ class Sharing:
         if not self._waiting:
             self._budget.in_use.clear()
             self._upcoming = self._needs.after(self.node_id or "")
-            modules = (need.patcher.model for need in self._upcoming)
-            self._budget.upcoming = list(map(self._manager.id_of, modules))
+            # A node may go on to any of its other models, as from a VAE to its text encoder.
+            needs = *self._needs.of_node(self.node_id or ""), *self._upcoming
+            others = (need.patcher.model for need in needs if need.patcher is not patcher)
+            self._budget.upcoming = list(dict.fromkeys(map(self._manager.id_of, others)))
         session = session_of(patcher.model)
         if session and self._reading and self._reading.wants(session.model):
             self.stop_reading()

@@ -23,7 +23,7 @@ from ....backend.runtime.costs import unit_size
 from ....backend.runtime.dividing import pagers_part
 from ....backend.runtime.inventory import Inventory, Rules
 from ....backend.runtime.options import Options
-from ....backend.runtime.profiling import disk_outruns_link, files_of, profile_of
+from ....backend.runtime.profiling import files_of, profile_of
 from ....backend.runtime.report import host_copy_bytes
 from ....backend.weights.units import Unit, find_blocks
 from .. import private
@@ -88,12 +88,9 @@ class _Table:
         self._copy_bytes = max(self._copy_bytes, copy)
         if mode is Mode.DISK and not files:
             return f"{name}This mode needs a safetensors file, and a loader that says which it is."
-        is_fast = disk_outruns_link(policy, limits, units, sizes, self._pool)
         profile = profile_of(units, find_blocks(self._patcher.model, units), self._schedule)
         try:
-            plan = make_plan(
-                sizes, mode, replace(limits, disk_outruns_link=is_fast), profile=profile
-            )
+            plan = make_plan(sizes, mode, limits, profile=profile)
         except BudgetError as error:
             return name + str(error).partition(" To run in less")[0]
         expected = forecast(sizes, plan, self._device.topology, self._activations, copy)

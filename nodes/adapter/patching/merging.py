@@ -64,6 +64,7 @@ def loras_of(patcher: Any, layers: Layers, at_runtime: bool) -> Loras:
                 work_bytes=_work_bytes(weight, math.prod(shape), entries, patcher.load_device),
                 shape=shape if is_resized else None,
                 least_bytes=_least_bytes(math.prod(shape), entries),
+                factors={id(tensor): tensor.nbytes for tensor in _factor_tensors(entries)},
             )
     return loras
 
@@ -208,6 +209,10 @@ def _least_bytes(numel: int, entries: Sequence[Any]) -> int:
     return 9 * numel // 2 + 4 * _factors(entries) if is_plain else 0
 
 
-def _factors(entries: Sequence[Any]) -> int:
+def _factor_tensors(entries: Sequence[Any]) -> list[torch.Tensor]:
     adapters: list[Any] = [getattr(entry[1], "weights", ()) for entry in entries]
-    return sum(t.numel() for weights in adapters for t in weights if torch.is_tensor(t))
+    return [t for weights in adapters for t in weights if torch.is_tensor(t)]
+
+
+def _factors(entries: Sequence[Any]) -> int:
+    return sum(tensor.numel() for tensor in _factor_tensors(entries))

@@ -101,19 +101,3 @@ def test_with_a_lora_at_a_published_size_the_plan_is_the_runs(stand_in):
     run = prompts.sample_model(stand_in, graph, model, given=given, cfg=2.0)  # as the plan assumes
     assert plan["auto"]["link"] == pytest.approx(run.steps[-1].uploaded, rel=0.15)
     assert plan["auto"]["peak"] <= 6 * GB and "last bits" not in text
-
-
-def test_the_plan_leaves_ram_alone_as_the_run_does_if_the_disk_outruns_the_link(sim):
-    sim.call("machine", capacity=30 * MB, link_rate=10_000)
-    sim.call("time_links_from", nbytes=MB)
-    try:
-        text, plan = planned(sim, "flux_deep", "1 16 8 8", None, on_demand=True)
-        sampled(sim, "flux_deep", sampler={"steps": 1}, on_demand=True)
-    finally:
-        sim.call("time_links_from")
-    if "Disk: not measured" in text:
-        pytest.skip("this file system has no direct reads, so its speed is not measured")
-    entry = sim.entry("flux_deep")
-    assert "faster than the link" in entry["reason"]
-    assert plan["auto"]["file"] == pytest.approx(entry["disk_bytes"], rel=0.1)
-    assert plan["stream"]["file"] == 0

@@ -130,12 +130,3 @@ async def limit_ram(request):
 
     psutil.virtual_memory = limited if nbytes else real
     return web.json_response({})
-
-
-@PromptServer.instance.routes.post("/probe/time_links_from")
-async def time_links_from(request):
-    """Only a model that streams much is worth timing the disk for. This makes a small one count."""
-    profiling = importlib.import_module("memory_mode.backend.runtime.profiling")
-    usual = USUAL.setdefault("timed_from", profiling._TIMED_FROM)
-    profiling._TIMED_FROM = (await request.json()).get("nbytes", usual)
-    return web.json_response({})

@@ -87,11 +87,12 @@ class _GridsInRam:
 
 @functools.cache
 def run_whole_templates():
-    """From now on convolutions, attention and int8 products take the time and memory of a card's."""
+    """From now on convolutions, attention and int8 products take a card's time and memory."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("convolution", _convolve, "CUDA")
     library.impl("cumsum", lambda given, *_, dtype=None: given.to(dtype or torch.long), "CUDA")
     library.impl("_scaled_dot_product_efficient_attention", _attend, "CUDA")
+    torch.backends.cudnn.enabled = True  # it is never reached, but others plan by it
     comfy.ops.NVIDIA_MEMORY_CONV_BUG_WORKAROUND = False
     comfy.ops.scaled_dot_product_attention = torch.nn.functional.scaled_dot_product_attention
     comfy.text_encoders.qwen_vl.torch = _GridsInRam()
