@@ -77,7 +77,8 @@ def stages_for(python: Sequence[str | Path], scratch: Path, tests: Sequence[str]
         stages.append(Stage(f"Device tests, {allocator}", pytest, 4, variables | for_tests, log))
         benchmark = [*python, CHECKOUT / "benchmarks" / "gpu.py", f"--scratch={scratch}"]
         benchmarks.append(Stage(f"Benchmark, {allocator}", benchmark, 2, variables))
-    return stages + benchmarks
+    prompts = [*python, CHECKOUT / "benchmarks" / "prompts_gpu.py", f"--scratch={scratch}"]
+    return [*stages, *benchmarks, Stage("Benchmark, whole prompts", prompts, 2)]
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

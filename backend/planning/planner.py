@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ..errors import BudgetError
@@ -69,20 +69,6 @@ def _work_bytes(units: Sequence[UnitSize], merges_first: bool) -> int:
     return max(lasting, default=0) + _dequantized_bytes(units)
 
 
-def _slabs_first(
-    tiers: Iterable[Sequence[Group]], slabs: Sequence[Group]
-) -> Iterator[Sequence[Group]]:
-    """A slab that loses a unit must be read again, so before each tier come those that it touches.
-
-    One that mostly holds what the tier does not want is not worth its RAM.
-    """
-    for tier in tiers:
-        wanted = {index for group in tier for index in group}
-        yield [slab for slab in slabs if wanted.issuperset(slab)]
-        yield [slab for slab in slabs if 2 * len(wanted.intersection(slab)) >= len(slab)]
-        yield tier
-
-
 def _power_of_two(nbytes: int) -> int:
     return 1 << max(nbytes - 1, 0).bit_length()
 
@@ -141,7 +127,11 @@ class _Planner:
             tiers = self._cache_tiers(kept, late, blocks)
             wanted = {i for tier in tiers for group in tier for i in group}
             spare = max(self.limits.ram.usable - base_ram, 0)
-            cached = choose(_slabs_first(tiers, slabs), lambda i: self.units[i].cached, spare)
+            # A slab that loses a unit must be read again, so those that serve as they are go first.
+            serving = [s for s in slabs if 8 * self._in_ram(set(s) - wanted) < self._in_ram(s)]
+            cached = choose([serving, *tiers], lambda i: self.units[i].cached, spare)
+            tiers = [[tuple(cached)], [slab for slab in slabs if cached.intersection(slab)]]
+            cached = choose(tiers, lambda i: self.units[i].cached, spare)
         mode = self.mode
         if mode is Mode.AUTO:
             mode = Mode.STREAM if streams else Mode.RESIDENT
@@ -162,10 +152,13 @@ class _Planner:
             buffers=buffers,
             device_bytes=device_bytes,
             peak_bytes=max(device_bytes, merging),
-            ram_bytes=base_ram + sum(self.units[i].cached for i in cached),
+            ram_bytes=base_ram + self._in_ram(cached),
             wants_vram=streams,
             wants_ram=streams if self.shares_ram else not wanted <= cached,
         )
+
+    def _in_ram(self, group: Iterable[int]) -> int:
+        return sum(self.units[i].cached for i in group)
 
     def _least_ram_for_weights(self) -> int:
         if self.shares_ram:

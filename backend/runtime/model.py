@@ -36,7 +36,7 @@ from .options import Options
 from .paged_calls import PagedCalls
 from .profiling import profile_of
 from .report import Label, Placement, Tiers, decision_line, model_stats
-from .room import Room
+from .room import ModelRoom
 from .store import Progress, WeightStore
 from .wiring import Wiring
 
@@ -89,7 +89,7 @@ class Model:
         self.store = WeightStore(self.inventory, pool)
         self.meter = self.store.meter
         self.needs, self.paging = Needs(), PagedCalls(pool, self.meter)
-        self.room = Room(self)
+        self.room = ModelRoom(self)
         self.edits = Edits(self.inventory, self.store)
         self.wiring = Wiring(self.inventory, self.store)
         self.plan: Plan | None = None  # the last one to be in force

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _MODEST_PASSES = 2  # a text encoder that reads its weights more often is generating text
 
 
-class Room:
+class ModelRoom:
     """A model's limits, and the RAM that it takes within them. It must not keep the model alive."""
 
     def __init__(self, model: Model) -> None:
@@ -68,11 +68,11 @@ class Room:
         return model.ram_bytes + claimable + is_needed * pool.others_bytes()
 
     def ram_now(self) -> int:
-        """Under a Memory Budget, others may have taken RAM since its limits were set."""
+        """Under a Memory Budget, others or its pages may have taken RAM since its limits were set."""
         model = self._model
         if model.manager.budget is None:
             return UNLIMITED
-        besides = self._ram_besides_free(model.policy.mode.must_fit)
+        besides = self._ram_besides_free(model.policy.mode.must_fit) - model.paging.ram_bytes
         return max(model.manager.ram.free_bytes() + besides, 0)
 
     @property

@@ -73,7 +73,7 @@ def test_with_no_gpu_it_says_so_and_runs_nothing(tmp_path):
     command = [sys.executable, CHECKOUT / "scripts" / "run.py", "prove", "--report", report]
     done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=False)
     text = report.read_text()
-    assert done.returncode == 1 and "finds no CUDA GPU" in text and text.count("not run") == 4
+    assert done.returncode == 1 and "finds no CUDA GPU" in text and text.count("not run") == 5
 
 
 @pytest.mark.thorough

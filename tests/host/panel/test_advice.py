@@ -60,8 +60,8 @@ class Run:
 
 
 def steady(server, policy, **options):
-    """The second prompt, when nothing has to be loaded."""
-    Run(server, policy, **options | {"steps": 2})
+    """The second prompt. The steps of the first load the model, time it and plan again."""
+    Run(server, policy, **options | {"steps": 3})
     return Run(server, policy, **options)
 
 
