@@ -7,7 +7,7 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch.overrides import has_torch_function
@@ -37,6 +37,8 @@ from .views import change_view, view
 log = logging.getLogger("memory_mode")
 
 _LINEAR, _CONVOLUTION = torch.ops.aten.linear.default, torch.ops.aten.convolution.default
+T = TypeVar("T")
+
 _CPU = torch.device("cpu")
 
 
@@ -274,6 +276,18 @@ def set_aside() -> Iterator[None]:
             yield
     finally:
         THREAD.pager = pager
+
+
+def unseen(call: Callable[..., T], *args: Any) -> T:
+    """For work on weights alone, which being watched would make several times as slow."""
+    if THREAD.pager is None:
+        return call(*args)
+
+    def aside() -> T:
+        with set_aside():
+            return call(*args)
+
+    return cast(T, unwatched(aside))
 
 
 def inexact_note(names: list[str]) -> str:

@@ -68,7 +68,7 @@ class ModelRoom:
         return model.ram_bytes + claimable + is_needed * pool.others_bytes()
 
     def ram_now(self) -> int:
-        """Under a Memory Budget, others or its pages may have taken RAM since its limits were set."""
+        """Under a Memory Budget, others or its pages may have taken RAM since it was planned."""
         model = self._model
         if model.manager.budget is None:
             return UNLIMITED

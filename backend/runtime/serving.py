@@ -10,6 +10,7 @@ import torch
 
 from ..errors import BudgetError, CheckpointError
 from ..internals import is_owned
+from ..paging.mode import unseen
 from ..planning.policy import Policy
 from ..transfer.manifest import Views
 from ..transfer.stopwatch import Stopwatch
@@ -140,7 +141,7 @@ class ManagedModel(YieldingModel):
             self.schedule.is_compiled = True
             self.replan()
         streamer = self.store.streamer
-        return streamer.enter(block) if streamer else None
+        return unseen(streamer.enter, block) if streamer else None
 
     @locked
     def leave_block(self, views: Views, is_untouched: bool) -> None:
@@ -177,7 +178,7 @@ class ManagedModel(YieldingModel):
             self.ensure_loaded()
             unit, is_loaded = self._unit_of(weight), True
         if unit is not None and is_loaded:
-            return self.store.fetch(weight, decode)
+            return unseen(self.store.fetch, weight, decode)
         # A placeholder that outlived its place in the module still has its values.
         loaded = weight.derived(weight.source.read(self.device.target))
         return (

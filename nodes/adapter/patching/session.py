@@ -34,6 +34,7 @@ from ....backend.runtime.inventory import Rules
 from ....backend.runtime.options import is_torch_linear
 from ....backend.runtime.profiling import files_of
 from ....backend.runtime.serving import ManagedModel
+from ....backend.weights.formats.gguf import is_gguf
 from .. import private
 from .attachment import Attachment, Lineage
 from .describing import Describer, wants_file
@@ -132,9 +133,9 @@ class Session:
         self.model = ManagedModel(module, pool, attachment.label, Rules(borrowed=True))
         self.is_attached = False
         self._has_host_copy = not attachment.deferred
-        # Under a budget, Dynamic VRAM's mapping of the file is no reason to drop our RAM copies.
-        is_mapped = attachment.adoption is not None and attachment.dynamic_class is not None
-        self._keeps_copies = attachment.deferred or is_mapped
+        # Under a budget, a loader's mapping of the file is no reason to drop our RAM copies.
+        is_mapped = attachment.dynamic_class is not None or any(map(is_gguf, attachment.paths))
+        self._keeps_copies = attachment.deferred or (is_mapped and attachment.adoption is not None)
         self._lineages: set[int] = set()
         self._owner: int | None = None
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
