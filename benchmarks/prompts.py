@@ -89,8 +89,20 @@ def judge(report, results, names, computer):
                 | {f"{title}, GB": f"{one.read_bytes / GB:.1f}" for title, one in read.items()}
             )
             targets(report, f"{name}, {computer.name}, {case}", least, unlimited, stock, ours)
+        if name == "Wan 2.2" and all(timed):
+            judge_switch(report, computer, timed[0]["new seed"], timed[2]["cold"], timed[0]["cold"])
     if rows:
         report.table(computer.name, rows)
+
+
+def judge_switch(report, computer, loaded, ours, unlimited):
+    """The time of the second expert's sampler beyond its steps, beside a plain load."""
+    steps, with_ours, with_load = (
+        [seconds for name, seconds, *_ in prompt.nodes if name == "KSamplerAdvanced"][-1]
+        for prompt in (loaded, ours, unlimited)
+    )
+    share, case = (with_ours - steps) / (with_load - steps), f"Second expert, {computer.name}"
+    report.target(case, share, "at most", 0.2, "x the wait for its load", digits=2)
 
 
 def targets(report, case, least, unlimited, stock, ours):

@@ -15,7 +15,7 @@ SECTIONS = ("cpu", "cold_file", "paced", "device", "nodes", "lora", "layers", "h
 SECTIONS += ("flux_simulated", "flux_stand_in", "flux_full")
 SECTIONS += ("paging", "paging_simulated", "paging_lengths", "frames")
 SECTIONS_WITH_PEERS = {"cpu", "device"}
-SCRIPTS = ("prompts", "storage", "watching")
+SCRIPTS = ("prompts", "small_cards", "storage", "watching")
 NAMED = ("every_node", *SCRIPTS)  # run only when named
 
 
