@@ -18,7 +18,7 @@ from .adapter.monitoring.showing import claim, refusing
 from .adapter.patching.after_use import KEEPER
 from .adapter.patching.apply import adopt_loaded
 from .adapter.patching.attachment import LoaderOutput
-from .policy_nodes import CATEGORY
+from .policy_nodes import FOR_ONE_MODEL
 
 _TOOLTIPS = {
     "weight_dtype": "This sets the weights' precision, as it does in ComfyUI's own loader.",
@@ -55,7 +55,7 @@ class _Loader(io.ComfyNode):
         return io.Schema(
             node_id=cls.node_id,
             display_name=loaders.title_of(cls.stock_id),
-            category=CATEGORY,
+            category=FOR_ONE_MODEL,
             description="Works like ComfyUI's own loader, but leaves the weights in the file until "
             "they are needed, so that it keeps no copy in RAM.",
             inputs=inputs,

@@ -17,6 +17,7 @@ from .adapter.budget.enforcing import Enforcer
 from .adapter.dynamic_vram import Reserve
 from .adapter.following import Follower
 from .adapter.host import ComfyHost
+from .adapter.monitoring.stopping import Stopping
 from .adapter.monitoring.watching import Watching
 from .adapter.monitoring.watching_frees import CachedFrees
 from .adapter.other_packs import OtherPacks
@@ -44,8 +45,14 @@ class MemoryModeExtension(ComfyExtension):
         watcher = MemoryModeReport.watcher = Watcher(MANAGER, folder / "settings.json")
         frees = MemoryModeFree.frees = CachedFrees(watcher)
         scopes = MemoryModeScope.scopes = ScopeListener(MANAGER)
-        # Watching comes first, so that a node's account includes what the others do for it.
-        listeners = [Watching(watcher), frees, AfterUses(MANAGER), Reserve(MANAGER)]
+        # A node's account begins after a pause, and includes what the others do for that node.
+        listeners = [
+            Stopping(watcher.pause),
+            Watching(watcher),
+            frees,
+            AfterUses(MANAGER),
+            Reserve(MANAGER),
+        ]
         listeners += [Enforcer(watcher), scopes, OtherPacks(MANAGER)]
         await ComfyAPI().caching.register_provider(Follower(listeners))
         server = getattr(PromptServer, "instance", None)

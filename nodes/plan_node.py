@@ -8,7 +8,7 @@ from comfy_api.latest import io, ui
 
 from .adapter.monitoring.forecasting import plan_text
 from .adapter.monitoring.showing import refusing, show
-from .policy_nodes import CATEGORY
+from .policy_nodes import FOR_ONE_MODEL
 
 
 class MemoryModePlan(io.ComfyNode):
@@ -19,7 +19,7 @@ class MemoryModePlan(io.ComfyNode):
         return io.Schema(
             node_id="MemoryModePlan",
             display_name="Memory Plan",
-            category=CATEGORY,
+            category=FOR_ONE_MODEL,
             description="Predicts, for each mode, how much VRAM and RAM a model would take and "
             "whether it would fit. It loads nothing.",
             inputs=[

@@ -12,7 +12,7 @@ from .adapter.monitoring.showing import claim, refusing, show
 from .adapter.patching.apply import Applied, apply_to_clip, apply_to_model, apply_to_vae
 from .adapter.patching.place import NodePlace
 
-CATEGORY = "memory"
+CATEGORY, FOR_ONE_MODEL = "memory", "memory/advanced"
 
 _MODE_TOOLTIP = (
     "auto keeps the whole model on the GPU if it fits, and streams it if it does not. "
@@ -94,7 +94,7 @@ class _PolicyNode(io.ComfyNode):
         return io.Schema(
             node_id=cls.node_id,
             display_name=cls.title,
-            category=CATEGORY,
+            category=FOR_ONE_MODEL,
             description=f"Runs {cls.subject} inside a memory budget, with the same output.",
             search_aliases=["offload", "low vram", "block swap", "budget"],
             inputs=[

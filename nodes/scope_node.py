@@ -21,7 +21,7 @@ from ..backend.planning.sizes import format_size
 from .adapter.following import Listener
 from .adapter.monitoring.prompts import ancestors, node_of
 from .adapter.monitoring.showing import refusing, show
-from .policy_nodes import CATEGORY
+from .policy_nodes import FOR_ONE_MODEL
 
 DEFAULT_FREE_FIRST = "3 GB"
 
@@ -111,7 +111,7 @@ class MemoryModeScope(io.ComfyNode):
         return io.Schema(
             node_id="MemoryModeScope",
             display_name="Memory Scope",
-            category=CATEGORY,
+            category=FOR_ONE_MODEL,
             description="Takes back the GPU memory that upstream nodes leave behind. "
             "Their models still work: each returns when it is next used.",
             search_aliases=["leak", "unload", "automatic memory management"],

@@ -57,6 +57,7 @@ export function addBox(node) {
   const host = /** @type {GraphNode & HostAdditions} */ (node);
   const widget = host.addDOMWidget("outcome", "memory_mode_outcome", element, {
     serialize: false, // keeps it out of the prompt
+    hideInPanel: true, // the properties panel would show it as an input, and take its element
     getMinHeight: () => boxes.get(node)?.height ?? 0,
   });
   widget.serialize = false; // and out of the saved workflow, where values go by position

@@ -5,6 +5,15 @@ import { size } from "./format.js";
 import { Setting } from "./settings.js";
 
 const MEMORIES = { vram: "VRAM", ram: "RAM" };
+/** @type {Record<string, string>} */
+const LABELS = { vram_budget: "VRAM budget", ram_budget: "RAM budget" };
+const PEAKED = {
+  running: "running workflow has so far peaked at",
+  finished: "latest run peaked at",
+  stopped: "latest run did not finish. It had peaked at",
+  cached: "",
+};
+const CACHED = "Every node of the latest run was cached, so there was nothing to measure.";
 const CARDS_HINT = "A size applies to each card. To tell them apart: gpu:0 = 7 GB; gpu:1 = 5 GB";
 
 /** @param {string} text */
@@ -15,8 +24,12 @@ const cardName = (device) => device.replace(/^\w+/, "gpu");
 
 export class Budgets {
   settings = [
-    new Setting("vram_budget", "VRAM budget", "Type a size such as 6 GB, or type auto or off."),
-    new Setting("ram_budget", "RAM budget", "Models and frames beyond this wait on disk."),
+    new Setting(
+      "vram_budget",
+      LABELS.vram_budget,
+      "Type a size such as 6 GB, or type auto or off.",
+    ),
+    new Setting("ram_budget", LABELS.ram_budget, "Models and frames beyond this wait on disk."),
   ];
   #peaks = { vram: html("div"), ram: html("div") };
   #remarks = html("div", { class: "mm-remarks" });
@@ -29,28 +42,63 @@ export class Budgets {
     this.#remarks,
   );
 
+  constructor() {
+    this.element.addEventListener("click", ({ target }) => {
+      const { offer, value = "" } = target instanceof HTMLElement ? target.dataset : {};
+      this.settings.find(({ element }) => element.dataset.setting === offer)?.enter(value);
+    });
+  }
+
   /** @param {Stats} stats */
   draw({ budget, devices }) {
+    const outcome = budget?.outcome ?? "cached";
+    const hasPeaks = budget && outcome !== "cached" && !budget.refusal?.has_stopped;
+    const refused = budget?.refusal?.offers[0]?.[0] ?? "vram_budget";
+    const refusalOf = (/** @type {string} */ name) =>
+      budget?.refusal && name === refused ? refusal(budget.refusal) : [];
     const hasCards = devices.filter(({ type }) => type !== "cpu").length > 1;
-    const cards = (budget?.cards ?? []).flatMap(({ device, vram_bytes, peak_vram_bytes }) =>
-      peakBar("device", vram_bytes, peak_vram_bytes, hasCards ? cardName(device) : ""),
+    const cards = (hasPeaks ? budget.cards : []).flatMap(
+      ({ device, vram_bytes, peak_vram_bytes }) =>
+        peakBar("device", outcome, vram_bytes, peak_vram_bytes, hasCards ? cardName(device) : ""),
     );
     this.settings[0].element.classList.toggle("mm-wide", hasCards);
-    show(this.#peaks.vram, [...(hasCards ? [note(CARDS_HINT)] : []), ...cards]);
-    show(this.#peaks.ram, budget ? inRam(budget) : []);
+    show(this.#peaks.vram, [
+      ...(hasCards ? [note(CARDS_HINT)] : []),
+      ...refusalOf("vram_budget"),
+      ...cards,
+    ]);
+    show(this.#peaks.ram, [...refusalOf("ram_budget"), ...(hasPeaks ? inRam(budget) : [])]);
     show(this.#remarks, budget ? remarks(budget) : []);
   }
 }
 
+/** @param {NonNullable<BudgetEntry["refusal"]>} refusal */
+function refusal({ text, offers, has_stopped }) {
+  const said = text
+    .replace(/\bv?ram_budget\b/g, (name) => LABELS[name])
+    .replace(" in the Memory Mode panel", "");
+  const buttons = offers.map(([offer, value]) => {
+    const attributes = { type: "button", class: "mm-button", "data-offer": offer };
+    return html(
+      "button",
+      { ...attributes, "data-value": value },
+      `Set the ${LABELS[offer]} to ${value}`,
+    );
+  });
+  const sequel = has_stopped ? "" : " The run went on with the budget that it had.";
+  return [note(said + sequel, "mm-error"), ...buttons];
+}
+
 /**
  * @param {"device" | "ram"} memory
+ * @param {BudgetEntry["outcome"]} outcome
  * @param {Bytes} limit
  * @param {Bytes} peak
  */
-function peakBar(memory, limit, peak, card = "") {
+function peakBar(memory, outcome, limit, peak, card = "") {
   if (limit === null || peak === null) return [];
   const isOver = peak > limit;
-  const peaked = `${card ? `On ${card}, the` : "The"} latest run peaked at ${size(peak)}`;
+  const peaked = `${card ? `On ${card}, the` : "The"} ${PEAKED[outcome]} ${size(peak)}`;
   const text = isOver
     ? `${peaked}, which is ${size(peak - limit)} over its ${size(limit)}.`
     : `${peaked} of its ${size(limit)}.`;
@@ -62,7 +110,7 @@ function peakBar(memory, limit, peak, card = "") {
   return [
     html(
       "div",
-      { class: "mm-bar", role: "img", "aria-label": text },
+      { class: `mm-bar mm-${outcome}`, role: "img", "aria-label": text },
       part(memory, Math.min(peak, limit)),
       isOver && part("full", peak - limit),
     ),
@@ -71,20 +119,26 @@ function peakBar(memory, limit, peak, card = "") {
 }
 
 /** @param {BudgetEntry} budget */
-function inRam({ ram_bytes, peak_ram_bytes, scratch_bytes, written_bytes }) {
+function inRam({ outcome, ram_bytes, peak_ram_bytes, scratch_bytes, written_bytes }) {
   const onDisk =
     `It wrote ${size(written_bytes)} of frames and other tensors to disk, ` +
     `and ${size(scratch_bytes)} wait there now.`;
   return [
-    ...peakBar("ram", ram_bytes, peak_ram_bytes),
+    ...peakBar("ram", outcome, ram_bytes, peak_ram_bytes),
     ...(scratch_bytes || written_bytes ? [note(onDisk)] : []),
   ];
 }
 
 /** @param {BudgetEntry} budget */
-function remarks({ source, beyond, left_to_host, absent_cards, notes }) {
+function remarks({ outcome, source, beyond, left_to_host, absent_cards, notes }) {
   return [
-    ...notes.map((text) => note(text, "mm-error")),
+    ...(outcome === "cached" ? [note(CACHED)] : []),
+    ...notes.map((text) =>
+      note(
+        text.replace(/\bv?ram_budget\b/, (name) => LABELS[name]),
+        "mm-error",
+      ),
+    ),
     ...(source === "node"
       ? [note("That run had a Memory Budget node. These settings apply where it says auto.")]
       : []),

@@ -20,14 +20,16 @@ export function isOurs(node) {
  * @param {GraphNode[]} outer
  * @returns {Place[]}
  */
-export function ourPlaces(nodes = app.rootGraph.nodes, outer = []) {
+export function allPlaces(nodes = app.rootGraph.nodes, outer = []) {
   return nodes.flatMap((node) => {
     if (outer.includes(node)) return []; // a saved subgraph can contain itself
     const path = [...outer, node];
-    if (node.isSubgraphNode()) return ourPlaces(node.subgraph.nodes, path);
-    return isOurs(node) ? [{ id: path.map(({ id }) => id).join(":"), node, outer }] : [];
+    if (node.isSubgraphNode()) return allPlaces(node.subgraph.nodes, path);
+    return [{ id: path.map(({ id }) => id).join(":"), node, outer }];
   });
 }
+
+export const ourPlaces = () => allPlaces().filter(({ node }) => isOurs(node));
 
 /**
  * The widget that gives an input its value. For a promoted input, that is the subgraph node's.

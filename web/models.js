@@ -150,7 +150,7 @@ function comparison(model) {
 /** @param {ModelEntry} model */
 function modeSentence({ owner, mode, effective_mode, reason }) {
   if (owner === "comfyui" || owner === "scope") return `${reason}.`;
-  if (!effective_mode) return `Its mode is ${mode}, and it has not run yet.`;
+  if (!effective_mode) return `Its mode is ${mode}, and it is not loaded.`;
   if (mode === effective_mode) return `Its mode is ${mode}: ${reason}.`;
   return `Its mode is ${mode}. Its latest plan is ${effective_mode}, because ${reason}.`;
 }

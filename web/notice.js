@@ -49,6 +49,13 @@ export class Notice {
     this.#show(`A workflow is running, so ${names} will be freed when it ends.`);
   }
 
+  /** What happens while the panel cannot be seen is not news when it is opened again. */
+  forget() {
+    this.#toldUntil = null;
+    this.#answer.until = 0;
+    this.#show("");
+  }
+
   /** @param {string} text */
   #show(text) {
     if (this.element.textContent !== text) this.element.textContent = text;

@@ -4,7 +4,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { boxOf } from "./boxes.js";
 import { html, show } from "./dom.js";
-import { ourPlaces, widgetFor } from "./graph.js";
+import { allPlaces, ourPlaces, widgetFor } from "./graph.js";
 import { getResults } from "./server.js";
 
 /** @typedef {import("./graph.js").Place} Place */
@@ -14,6 +14,8 @@ const SWITCHED_OFF = { 2: "muted", 4: "bypassed" };
 
 /** @type {{workflow: string, outcomes: Outcome[]}} */
 let latest = { workflow: "", outcomes: [] };
+/** @type {Map<string, string>} by a workflow's id, which two tabs can share, the last to run it */
+const queuedFrom = new Map();
 let round = 0; // an answer to an earlier round is dropped
 
 /** @param {string} text */
@@ -28,19 +30,50 @@ function paragraphs(place) {
     ({ node_id, class_type }) => node_id === place.id && class_type === place.node.comfyClass,
   );
   if (!outcome) return [aside("The result appears here after a run that uses this node.")];
-  const hasChanged = Object.entries(outcome.inputs).some(([name, value]) => {
-    const widget = widgetFor(place, name)?.widget;
-    return widget && widget.value !== value;
-  });
-  const style = hasChanged ? "mm-muted" : outcome.is_refusal ? "mm-refusal" : "";
+  const doubt = doubtAbout(place, outcome);
+  const style = doubt ? "mm-muted" : outcome.is_refusal ? "mm-refusal" : "";
   return [
-    ...(hasChanged ? [aside("The inputs have changed since this result:")] : []),
+    ...(doubt ? [aside(doubt)] : []),
     ...offers(place, outcome),
     ...outcome.text.split("\n").map((line) => {
       const isTableRow = /\S {2,}\S.* {2,}\S/.test(line); // every other line wraps
       return html("p", { class: `${style} ${isTableRow ? "mm-table-row" : ""}` }, line);
     }),
   ];
+}
+
+/**
+ * A seed that changes by itself after each run does not count, nor does a text with wildcards.
+ * @param {Place} place
+ * @param {Record<string, unknown>} inputs
+ */
+function hasChanged(place, inputs) {
+  return Object.entries(inputs).some(([name, value]) => {
+    const widget = widgetFor(place, name)?.widget;
+    const isComparable = widget && !widget.linkedWidgets?.length && typeof value !== "object";
+    return isComparable && widget.value !== value && !String(widget.value).includes("{");
+  });
+}
+
+/**
+ * @param {Place} place
+ * @param {Outcome} outcome
+ */
+function doubtAbout(place, { inputs, upstream }) {
+  if (hasChanged(place, inputs)) return "The inputs have changed since this result:";
+  const places = new Map(allPlaces().map((found) => [found.id, found]));
+  const hasMoved = Object.entries(upstream).some(([id, values]) => {
+    const earlier = places.get(id);
+    return !earlier || earlier.node.mode in SWITCHED_OFF || hasChanged(earlier, values);
+  });
+  if (hasMoved) return "A node before this one has changed since this result:";
+  const { openWorkflows, activeWorkflow } = /** @type {any} */ (app.extensionManager).workflow;
+  const isTwin = (/** @type {any} */ tab) =>
+    tab.path !== activeWorkflow?.path && tab.activeState?.id === app.rootGraph.id;
+  const isOwn = queuedFrom.get(app.rootGraph.id) === activeWorkflow?.path;
+  return !isOwn && openWorkflows.some(isTwin)
+    ? "This may be from another tab with this workflow:"
+    : "";
 }
 
 /**
@@ -67,8 +100,10 @@ function takeOffer({ target }) {
   const place = ourPlaces().find((found) => found.id === id);
   const found = place && widgetFor(place, input);
   if (!found) return;
+  app.canvas.emitBeforeChange(); // so that it is saved with the workflow, and can be undone
   found.widget.value = value;
   found.widget.callback?.(value);
+  app.canvas.emitAfterChange();
   found.node.setDirtyCanvas(true, true);
   draw();
 }
@@ -112,6 +147,10 @@ export function graphLoaded() {
 export function followOutcomes() {
   document.addEventListener("click", takeOffer, { capture: true });
   api.addEventListener("graphChanged", draw);
+  api.addEventListener("promptQueued", () => {
+    const { activeWorkflow } = /** @type {any} */ (app.extensionManager).workflow;
+    queuedFrom.set(app.rootGraph.id, activeWorkflow?.path);
+  });
   api.addEventListener("status", refresh); // every page hears it, whichever one queued the run
   /** @type {EventTarget} */ (api).addEventListener("memory_mode.outcomes", refresh);
 }

@@ -7,6 +7,7 @@ import { Budgets } from "./budgets.js";
 import { html, show } from "./dom.js";
 import { asGone, freeButton, modelCards } from "./models.js";
 import { Notice } from "./notice.js";
+import { PauseControl } from "./pause.js";
 import { free, getHistory, getSettings, getStats } from "./server.js";
 import { otherSettings, showProblems } from "./settings.js";
 import { timeline } from "./timeline.js";
@@ -20,6 +21,7 @@ const SPANS = [
 
 export class Panel {
   #notice = new Notice();
+  #pause = new PauseControl();
   #problems = html("div", { class: "mm-problems", role: "alert", hidden: true });
   #bars = html("div", { class: "mm-stack" });
   #models = html("div", { class: "mm-stack" });
@@ -33,6 +35,18 @@ export class Panel {
     { "aria-label": "Time span" },
     ...SPANS.map(([value, label]) => html("option", { value }, label)),
   );
+  #body = html(
+    "div",
+    { class: "mm-body" },
+    this.#problems,
+    section("Budget for every workflow", this.#budgets.element),
+    section("In use now", this.#bars),
+    section("Timeline", this.#span, this.#timeline),
+    section("Models", this.#models),
+    section("What moved, and why", this.#moves),
+    section("Nodes of the last run", this.#nodes),
+    section("Settings", ...this.#settings.map((setting) => setting.element)),
+  );
   #root = html(
     "div",
     { class: "mm-panel" },
@@ -40,21 +54,12 @@ export class Panel {
       "header",
       { class: "mm-row" },
       html("h2", { class: "mm-name" }, "Memory"),
+      this.#pause.button,
       freeButton("ram", "Offload all", "Moves every model from the GPU to RAM."),
       freeButton("release", "Release all", "Frees the RAM of every model too."),
     ),
-    html(
-      "div",
-      { class: "mm-body" },
-      this.#problems,
-      section("Budget for every workflow", this.#budgets.element),
-      section("In use now", this.#bars),
-      section("Timeline", this.#span, this.#timeline),
-      section("Models", this.#models),
-      section("What moved, and why", this.#moves),
-      section("Nodes of the last run", this.#nodes),
-      section("Settings", ...this.#settings.map((setting) => setting.element)),
-    ),
+    this.#pause.line,
+    this.#body,
     this.#notice.element,
   );
 
@@ -65,11 +70,13 @@ export class Panel {
   #round = 0; // an answer to an earlier round is dropped
   #timer = 0;
   #isOnScreen = false;
+  #isFreeing = false;
   // The host hands the same container to the next custom tab, without telling us.
   #successor = new MutationObserver(() => this.unmount());
 
   constructor() {
     this.#root.addEventListener("click", (event) => this.#clicked(event));
+    this.#root.addEventListener("mouseleave", () => this.#body.style.removeProperty("--mm-shift"));
     this.#span.addEventListener("change", () => this.#draw());
     // The host spares only text fields its one-key shortcuts, but a list is typed into as well.
     this.#span.addEventListener("keydown", (event) => {
@@ -103,7 +110,9 @@ export class Panel {
   async #poll() {
     const round = ++this.#round;
     clearTimeout(this.#timer);
-    if (!this.#isOnScreen || !this.#root.isConnected || document.hidden) return;
+    if (!this.#isOnScreen || !this.#root.isConnected || document.hidden) {
+      return this.#notice.forget();
+    }
     const asked = performance.now();
     const [stats, history, settings] = await Promise.all([
       getStats(),
@@ -112,6 +121,7 @@ export class Panel {
     ]).catch(() => [null, null, null]);
     if (round !== this.#round) return;
     if (stats) this.#stats = { ...stats, models: this.#steady(stats.models) };
+    if (stats) this.#pause.follow(stats, asked);
     this.#history = history;
     this.#root.classList.toggle("mm-offline", !stats);
     this.#notice.follow(stats, history);
@@ -124,11 +134,13 @@ export class Panel {
   }
 
   /**
-   * While the pointer is here, a model that has gone keeps its card, so that no other takes its spot.
+   * While the pointer or the focus is on the cards, a model that has gone keeps its card, so that no
+   * other takes its spot.
    * @param {ModelEntry[]} models
    */
   #steady(models) {
-    const shown = (this.#root.matches(":hover") && this.#stats?.models) || [];
+    const isInUse = this.#root.matches(":hover") || this.#models.matches(":focus-within");
+    const shown = (isInUse && this.#stats?.models) || [];
     const byId = new Map(shown.map((model) => [model.id, asGone(model)]));
     for (const model of models) byId.set(model.id, model);
     return [...byId.values()];
@@ -136,20 +148,38 @@ export class Panel {
 
   #draw() {
     if (!this.#stats || !this.#history) return;
+    const pointedAt = this.#models.querySelector(".mm-card:hover");
+    const top = pointedAt?.getBoundingClientRect().top ?? 0;
     this.#budgets.draw(this.#stats);
     show(this.#bars, memoryBars(this.#stats));
     show(this.#models, modelCards(this.#stats));
     show(this.#timeline, timeline(this.#history, Number(this.#span.value) || null));
     show(this.#moves, moves(this.#history));
     show(this.#nodes, nodeRuns(this.#history));
+    if (pointedAt) this.#keepAt(pointedAt, top);
+  }
+
+  /**
+   * Scrolls by as much as what is above the card has grown or shrunk, and pads where it cannot.
+   * @param {Element} card
+   * @param {number} top
+   */
+  #keepAt(card, top) {
+    const { style } = this.#body;
+    this.#body.scrollTop += card.getBoundingClientRect().top - top;
+    const shift = parseFloat(style.getPropertyValue("--mm-shift") || "0");
+    style.setProperty("--mm-shift", `${shift + top - card.getBoundingClientRect().top}px`);
   }
 
   /** @param {MouseEvent} event */
-  async #clicked({ target }) {
+  async #clicked({ target, detail }) {
     if (!(target instanceof HTMLElement) || !target.dataset.free) return;
+    if (detail > 1 || this.#isFreeing) return; // the second press would answer that nothing moved
+    this.#isFreeing = true;
     const { free: to, id } = target.dataset;
     const name = this.#stats?.models.find((model) => model.id === id)?.title ?? "every model";
     await this.#notice.tellOf(name, free(to, id));
+    this.#isFreeing = false;
     await this.#poll();
   }
 }

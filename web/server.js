@@ -53,6 +53,12 @@ export const changeSettings = (changes) => call("settings", changes);
 export const free = (to, model) => call("free", { to, model });
 
 /**
+ * @param {boolean} paused
+ * @returns {Promise<PauseState>}
+ */
+export const setPaused = (paused) => call("pause", { paused });
+
+/**
  * Fetches only what `known` lacks.
  * @param {MemoryHistory | null} known
  * @returns {Promise<MemoryHistory>}

@@ -57,6 +57,16 @@ export class Setting {
     else if (!this.#isEdited && asked > this.#savedAt + SAVED_SHOWN_MS) this.#say("");
   }
 
+  /**
+   * As if it had been typed.
+   * @param {string} value
+   */
+  enter(value) {
+    this.#input.value = value;
+    this.#isEdited = true;
+    return this.#save();
+  }
+
   async #save() {
     if (!this.#isEdited) return;
     const typed = this.#input.value;

@@ -17,7 +17,9 @@ interface HostAdditions {
     name: string,
     type: string,
     element: HTMLElement,
-    options: import("@comfyorg/comfyui-frontend-types").DOMWidgetOptions<string>,
+    options: import("@comfyorg/comfyui-frontend-types").DOMWidgetOptions<string> & {
+      hideInPanel?: boolean;
+    },
   ): { serialize?: boolean };
 }
 
@@ -70,6 +72,12 @@ interface ModelEntry extends Tiers {
 
 interface BudgetEntry {
   source: "node" | "setting";
+  outcome: "running" | "finished" | "stopped" | "cached";
+  refusal: {
+    text: string;
+    offers: [setting: string, value: string][];
+    has_stopped: boolean;
+  } | null;
   vram_bytes: Bytes;
   ram_bytes: Bytes;
   peak_vram_bytes: Bytes;
@@ -83,7 +91,12 @@ interface BudgetEntry {
   left_to_host: { name: string; reason: string }[];
 }
 
-interface Stats {
+interface PauseState {
+  pause: "running" | "pausing" | "paused";
+  pause_note: string | null;
+}
+
+interface Stats extends PauseState {
   budget?: BudgetEntry | null;
   pending_free: boolean;
   devices: DeviceEntry[];
@@ -151,6 +164,7 @@ interface Outcome {
   node_id: string;
   class_type: string;
   inputs: Record<string, unknown>;
+  upstream: Record<string, Record<string, unknown>>;
   text: string;
   is_refusal: boolean;
   offers: [input: string, value: string][];

@@ -133,7 +133,9 @@ class _Routes:
     async def _stats_text(self) -> str:
         # Read first: "not pending" must never come with figures from before the freeing.
         is_pending = self._watcher.pending_free
-        return json.dumps(snapshot.snapshot(self._manager, await self._figures.get(), is_pending))
+        pause = self._watcher.pause.entry()
+        stats = snapshot.snapshot(self._manager, await self._figures.get(), is_pending)
+        return json.dumps(stats | pause)
 
     async def history(self, request: web.Request) -> web.Response:
         since = math.nan
@@ -157,6 +159,18 @@ class _Routes:
         if freed is None:
             return _answer({"pending_free": True}, 202)
         return _answer(asdict(freed) | {"text": str(freed)})
+
+    async def pause(self, request: web.Request) -> web.Response:
+        is_paused = (await _body_of(request, ("paused",))).get("paused")
+        if not isinstance(is_paused, bool):
+            raise _refusal(
+                web.HTTPBadRequest, "Give 'paused' as true to pause, or false to resume."
+            )
+        try:
+            await asyncio.to_thread(self._watcher.set_paused, is_paused)
+        except MemoryModeError as error:  # such as a checkpoint that has gone
+            raise _refusal(web.HTTPConflict, str(error)) from None
+        return _answer(self._watcher.pause.entry())
 
     async def settings(self, request: web.Request) -> web.Response:
         saved = await asyncio.to_thread(self._watcher.read_settings)
@@ -211,3 +225,4 @@ def add_routes(routes: web.RouteTableDef, watcher: Watcher) -> None:
     routes.get("/memory_mode/settings")(handlers.settings)
     routes.post("/memory_mode/settings")(handlers.change_settings)
     routes.post("/memory_mode/free")(handlers.free)
+    routes.post("/memory_mode/pause")(handlers.pause)

@@ -84,6 +84,8 @@ def snapshot(
     return {
         "schema": SCHEMA,
         "pending_free": pending_free,
+        "pause": "running",
+        "pause_note": None,
         "devices": devices,
         "ram": ram_entry(manager),
         "models": [holder.stats() for holder in holders],

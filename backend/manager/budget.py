@@ -20,6 +20,8 @@ from .wishes import RAM as RAM
 from .wishes import VRAM as VRAM
 from .wishes import Wish, card_name
 
+Refusal = tuple[str, tuple[tuple[str, str], ...]]  # its text, and each field with a figure for it
+
 
 @dataclass(frozen=True)
 class Total:
@@ -47,7 +49,9 @@ class PromptBudget:
         self.cards: dict[Device, Total] = {}  # those that the prompt has used so far
         self.ram: Total | None = None
         self.peak_models_bytes = self.peak_process_bytes = 0  # in RAM
-        self.has_refused = False  # in the node that ran last
+        self.refusal: Refusal | None = None  # in the node that ran last
+        # Takes in a figure that was changed in the panel, given what the next call asks for.
+        self.follow_panel: Callable[[Callable[[], Sequence[Any]]], None] = lambda demands: None
         # Models that take turns within a step, as a ControlNet and its diffusion model do. One
         # that has yet to load is promised that much RAM.
         self.in_use: weakref.WeakKeyDictionary[Client, int] = weakref.WeakKeyDictionary()
@@ -101,5 +105,6 @@ class PromptBudget:
             f"The {name} of {size} in {place} is too small to run {title}. "
             f"A budget that works for it is {offer}."
         )
-        error.offers, self.has_refused = ((name, offer),), True
+        error.offers = ((name, offer),)
+        self.refusal = str(error), error.offers
         return error

@@ -30,6 +30,9 @@ class Why(Enum):
     WEIGHTS_CHANGED = "its LoRAs or weights changed"
     LIMITS_CHANGED = "its policy or the free memory changed"
     SCHEDULE_CHANGED = "its calls showed a better way to stream it"
+    PAUSED = "the workflow was paused"
+    OTHER_PROGRAM = "another program took the memory"
+    TAKEN_OVER = "Memory Mode took it over from ComfyUI"
     OTHER_WORK = "other work needed the memory"
     ROOM_FOR_MODEL = "{} needed room"
     ROOM_FOR_ACTIVATIONS = "{} needed room for activations"
@@ -112,6 +115,10 @@ def note_departure(model_id: str, label: Label, cause: Cause) -> None:
         _remember(model_id, label, cause, cause)
 
 
+def has_arrived_before(model_id: str) -> bool:
+    return model_id in _why_absent
+
+
 def note_arrival(model_id: str, label: Label) -> Cause:
     """Says why the model is being loaded."""
     if model_id in _why_absent:
@@ -170,8 +177,9 @@ class Recorder:
             note_departure(self._id, label, cause.returning())
         elif change > 0:
             cause = note_arrival(self._id, label)
-            has_read_before = read > 0 or cause.is_return
-            kind = "reread" if has_read_before and meter.disk_read_bytes > read else "load"
+            is_again = cause.is_return or (read > 0 and cause.why is Why.WEIGHTS_CHANGED)
+            reads = meter.disk_read_bytes > read or meter.is_reading
+            kind = "reread" if is_again and reads else "load"
         if change:
             seconds = time.perf_counter() - started
             EVENTS.append(Event(kind, self._id, label, abs(change), seconds, cause))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -124,6 +126,13 @@ class Host:
 
     def check_cancel(self) -> None:
         """Raises if the user has cancelled."""
+
+    def calling_often(self, call: Callable[[], None]) -> AbstractContextManager[None]:
+        """Inside, any thread calls that wherever it looks for a cancel, as between two layers."""
+        return nullcontext()
+
+    def scratch_folder(self) -> Path:
+        return Path(tempfile.gettempdir())
 
     def pin_limit(self) -> int | None:
         """For its pins and ours together. None if it has no opinion."""

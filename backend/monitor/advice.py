@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ..manager.events import Event
 from .accounts import NodeRun
@@ -18,9 +18,12 @@ _LOADING_MATTERS_FROM = 0.25
 
 
 def advise(
-    nodes: Sequence[NodeRun], models: Sequence[ModelUse], events: Sequence[Event]
+    nodes: Sequence[NodeRun],
+    models: Sequence[ModelUse],
+    events: Sequence[Event],
+    freeing: Collection[str],
 ) -> tuple[str, str]:
-    """The bottleneck, and the suggestion."""
+    """The bottleneck, and the suggestion. `freeing` names the prompt's nodes that free memory."""
     seconds = sum(node.seconds for node in nodes)
     if not seconds:
         return (
@@ -29,7 +32,7 @@ def advise(
         )
     loads = [event for event in events if event.kind in ("load", "reread")]
     paces = list(filter(None, (Pace.of(use, loads) for use in models if not use.paged_bytes)))
-    changes = [*spared_loads(loads, models, nodes)]
+    changes = [*spared_loads(loads, models, nodes, freeing)]
     # Planning a large model many times takes seconds, and cannot save more than the wait.
     waiting = (pace for pace in paces if pace.waited >= _WORTH_CHANGING * seconds)
     changes += [change for pace in waiting for change in larger_budgets(pace)]

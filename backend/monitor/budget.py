@@ -10,7 +10,7 @@ import torch
 
 from ..hardware import ram
 from ..hardware.device import Device, DeviceLike
-from ..manager.budget import PromptBudget, Total
+from ..manager.budget import PromptBudget, Refusal, Total
 from ..manager.events import Why, because
 from ..manager.manager import UNLIMITED, MemoryManager
 from ..manager.pools import Pool
@@ -20,7 +20,7 @@ from ..runtime.model import Model
 from .ram_account import RamAccount
 from .run import ModelUse
 from .settings import Settings
-from .wording import listed, on_pieces, share_of
+from .wording import listed, on_paging, on_pieces, share_of
 
 
 class _Breach(NamedTuple):
@@ -58,6 +58,11 @@ class BudgetAccount:
     def __init__(
         self, manager: MemoryManager, in_nodes: Sequence[Wish], panel: Callable[[], Settings]
     ) -> None:
+        self._in_nodes, self.outcome = in_nodes, "running"
+        self.kept_budget: Refusal | None = (
+            None  # why a figure that was typed meanwhile was not taken
+        )
+        self._live: dict[Device, int] = {}  # the peaks, with those of the running node
         self._manager, self.pool = manager, manager.pool(manager.compute_device())
         self.node_ids = list(dict.fromkeys(w.node_id for w in in_nodes if w.node_id is not None))
         self.pools = {card.number: manager.pool(card) for card in self.pool.device.cards()}
@@ -88,6 +93,52 @@ class BudgetAccount:
         with because(Why.BUDGET_CHANGED):
             in_ram.make_room(0)
 
+    def totals_for(self, panel: Settings) -> tuple[dict[Device, Total], Total | None]:
+        """With other settings in the panel. For the rest of a run, `off` is as `auto`."""
+
+        def total(name: str, now: Total, size: int, spare: int) -> Total:
+            wishes = _deciding(self._in_nodes, name, now.card, lambda: panel)
+            new = _smallest(wishes or [Wish.of(name, "auto")], now.card, size, spare)
+            return now if new is None or new.limit == now.limit else new
+
+        cards, now = self.budget.cards, self.budget.ram
+        spare = ram.spare_bytes() + self._manager.ram.used_bytes()
+        return (
+            {
+                c: total(VRAM, t, c.total_bytes(), c.free_bytes() + (c.allocated_bytes() or 0))
+                for c, t in cards.items()
+            },
+            now and total(RAM, now, ram.total_bytes(), spare),
+        )
+
+    def adopt_totals(self, panel: Settings) -> None:
+        """Between two calls, comes down to the budget's new totals. The peaks count from here."""
+        self._on_cards = {
+            n: _deciding(self._in_nodes, VRAM, n, lambda: panel) for n in self._on_cards
+        }
+        for card, total in self.budget.cards.items():
+            if total.limit is not None:
+                _evict_down_to(self._manager.pool(card), total.limit, ours_only=True)
+            self._restart_peak(card)
+        in_ram = self._manager.ram
+        if self.budget.ram_limit is not None:
+            in_ram.tidy()
+            in_ram.release_for_tensors(0)
+            self.budget.spill(-in_ram.tensor_room())
+        self.ram.restart_peak()
+
+    def _restart_peak(self, card: Device) -> None:
+        if hasattr(card.module, "reset_peak_memory_stats"):
+            card.module.reset_peak_memory_stats(card.target)  # only this catches a brief peak
+        self._peaks[card] = self._live[card] = 0
+
+    def look(self) -> None:
+        """From the watcher's thread, so that the peaks rise during a long node too."""
+        for card in list(self._peaks):
+            self._live[card] = self._peak_of(card)
+        if self.ram.is_counting:
+            self.budget.note_process(ram.process_bytes())
+
     def pool_of(self, device: DeviceLike) -> Pool | None:
         """None for anything but a card. A card with no number is the one that is current."""
         kind = self.pool.device.target.type
@@ -108,8 +159,7 @@ class BudgetAccount:
             if total.limit is not None:
                 with because(Why.BUDGET_CHANGED):
                     _come_down_to(pool, total.limit)
-            if hasattr(card.module, "reset_peak_memory_stats"):
-                card.module.reset_peak_memory_stats(card.target)  # only this catches a brief peak
+            self._restart_peak(card)
         self._measure_card(card, "What other nodes had left on the GPU")
 
     def measure(self, culprit: str) -> None:
@@ -125,10 +175,12 @@ class BudgetAccount:
                 if inexact := model.paging.inexact:
                     self.inexact[title] = sorted({*inexact, *self.inexact.get(title, ())})
 
-    def _measure_card(self, card: Device, culprit: str) -> None:
+    def _peak_of(self, card: Device) -> int:
         highest = (card.counter(f"max_memory_{name}") or 0 for name in ("reserved", "allocated"))
-        peak = max(card.reserved_bytes() or 0, *highest) + self._manager.host.dynamic_bytes(card)
-        if peak > self._peaks[card]:
+        return max(card.reserved_bytes() or 0, *highest) + self._manager.host.dynamic_bytes(card)
+
+    def _measure_card(self, card: Device, culprit: str) -> None:
+        if (peak := self._peak_of(card)) > self._peaks[card]:
             self._peaks[card], limit = peak, self.budget.limit_of(card)
             if limit is not None and peak > limit:
                 self._breaches[_Breach(culprit, "vram", card.number)] = peak - limit
@@ -150,14 +202,38 @@ class BudgetAccount:
         return [card_name(card) for card in sorted(named - self._on_cards.keys())]
 
     def _card_entry(self, card: Device) -> dict[str, Any]:
-        total = self.budget.cards.get(card)
-        return {"vram_bytes": total and total.nbytes, "peak_vram_bytes": self._peaks.get(card)}
+        total, peak = self.budget.cards.get(card), self._peaks.get(card)
+        if peak is not None and self.outcome == "running":
+            peak = max(peak, self._live.get(card, 0))
+        return {"vram_bytes": total and total.nbytes, "peak_vram_bytes": peak}
+
+    def _refusal_entry(self) -> dict[str, Any] | None:
+        """One that the panel can end, by a figure in its own fields."""
+        ended = self.budget.refusal if self.outcome == "stopped" else None
+        text, offers = ended or self.kept_budget or ("", ())
+        totals = (*self.budget.cards.values(), self.budget.ram)
+        in_panel = {total.wish.name for total in totals if total and total.node_id is None}
+        offers = tuple(offer for offer in offers if offer[0] in in_panel)
+        return {"text": text, "offers": offers, "has_stopped": bool(ended)} if text else None
+
+    def _above_the_machine(self) -> list[str]:
+        sizes = [(total, "card", card.total_bytes()) for card, total in self.budget.cards.items()]
+        sizes += [(total, "machine", ram.total_bytes()) for total in [self.budget.ram] if total]
+        return [
+            f"The {total.wish.name} of {format_size(total.nbytes)} is more than the "
+            f"{format_size(size)} that this {holder} has, so it limits nothing."
+            for total, holder, size in sizes
+            if not total.is_auto and total.nbytes > size
+        ]
 
     def entry(self) -> dict[str, Any]:
         return {
             "source": "node" if self.node_ids else "setting",
             **self._card_entry(self.pool.device),
             **self.ram.entry(),
+            "notes": [*self._above_the_machine(), *self.ram.notes],
+            "outcome": self.outcome,
+            "refusal": self._refusal_entry(),
             "cards": [{"device": str(c.target), **self._card_entry(c)} for c in list(self._peaks)],
             "absent_cards": self._absent_cards(),
             "beyond": [
@@ -169,7 +245,8 @@ class BudgetAccount:
 
     def summary(self, uses: Sequence[ModelUse]) -> str:
         """The peaks, what broke a budget, and where each model waited."""
-        lines = [
+        lines = ["This run did not finish."] * (self.outcome == "stopped")
+        lines += [
             _against(f"VRAM{self._on(card.number)}", self._peaks[card], total)
             for card, total in self.budget.cards.items()
         ]
@@ -197,14 +274,15 @@ class BudgetAccount:
         for (name, memory, card), nbytes in self._all_breaches():
             held = f"{format_size(nbytes)} of {memory.upper()}{self._on(card)}"
             lines.append(f"{name} held {held} that Memory Mode cannot move.")
-        return lines + self.ram.notes
+        return lines + self._above_the_machine() + self.ram.notes
 
     def _where_it_waited(self, use: ModelUse) -> str:
         on_card = f"on {self._name_of(use.pool.device.number) or 'the GPU'}"
         places = {"device_bytes": on_card, "ram_bytes": "in RAM", "disk_bytes": "in its file"}
         parts = [f"{share_of(use.entry, k)} {place}" for k, place in places.items() if use.entry[k]]
         size = format_size(use.entry["total_bytes"])
-        return f"{use.label.title} has {size} of weights. It ran with {listed(parts or ['none'])}."
+        text = f"{use.label.title} has {size} of weights. It ran with {listed(parts or ['none'])}."
+        return " ".join([text, *on_paging(use)])
 
 
 def _held_bytes(pool: Pool) -> int:
@@ -215,7 +293,11 @@ def _come_down_to(pool: Pool, limit: int) -> None:
     for hosted in pool.manager.host.holders():
         if hosted.device == pool.device and hosted.evictable_bytes:
             hosted.evict(UNLIMITED)
-    for holder in pool.idle():
+    _evict_down_to(pool, limit)
+
+
+def _evict_down_to(pool: Pool, limit: int, ours_only: bool = False) -> None:
+    for holder in pool.idle(ours_only=ours_only):
         if (excess := _held_bytes(pool) - limit) > 0:
             holder.evict(excess)
     pool.device.empty_cache()

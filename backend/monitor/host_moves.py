@@ -15,6 +15,7 @@ from ..manager.events import (
     Event,
     Why,
     current_cause,
+    has_arrived_before,
     note_arrival,
     note_departure,
 )
@@ -69,8 +70,10 @@ class HostMoves:
             elif key not in now and all(model.id != key for model in self._manager.ours()):
                 _note_gone(key, seen, cause, seconds)
         for key in arrivals:
+            # The host reads a file only to build a module, unless that one is dynamic.
+            has_read = not has_arrived_before(key) or (now[key].is_dynamic and key not in before)
             why = note_arrival(key, now[key].label)
-            kind = "reread" if key not in before and why.is_return else "load"
+            kind = "reread" if has_read and why.is_return else "load"
             EVENTS.append(Event(kind, key, now[key].label, changes[key], None, why))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ..hardware import ram
 from ..manager.events import Cause, Event, Why
@@ -11,7 +11,6 @@ from ..planning.policy import AfterUse, Mode
 from ..planning.sizes import MB, format_size
 from ..weights.formats.safetensors import is_safetensors
 from .accounts import NodeRun
-from .freeing import BY_HAND
 from .run import ModelUse
 from .wording import Suggestion, at_least, listed, named
 
@@ -21,7 +20,10 @@ _PUSHED_OUT = (Why.HOST_DROPPED, Why.HOST_MADE_ROOM, Why.ROOM_FOR_MODEL)
 
 
 def spared_loads(
-    loads: Sequence[Event], models: Sequence[ModelUse], nodes: Sequence[NodeRun]
+    loads: Sequence[Event],
+    models: Sequence[ModelUse],
+    nodes: Sequence[NodeRun],
+    freeing: Collection[str],
 ) -> Iterator[Suggestion]:
     """Loads that would not have been needed, each at the time that it was measured to take."""
     uses = {use.entry["id"]: use for use in models}
@@ -29,7 +31,7 @@ def spared_loads(
     for use in uses.values():
         own = [event for event in returns if event.model_id == use.entry["id"]]
         yield from _by_after_use(use, own, nodes)
-    asked = {e.cause for e in returns if e.cause.why is Why.ASKED} - {BY_HAND.returning()}
+    asked = {e.cause for e in returns if e.cause.why is Why.ASKED and e.cause.subject in freeing}
     for cause in asked:
         yield from _without_freeing(cause, [e for e in returns if e.cause == cause], uses, nodes)
 
@@ -56,8 +58,11 @@ def _by_after_use(
     policy = use.decision.policy
     may_use_ram = policy.mode is not Mode.DISK or not policy.ram_budget.is_auto
     can_be_kept = is_on_demand and may_use_ram and not any(size.patched for size in sizes)
-    if choice is AfterUse.AUTO and can_be_kept:
-        rereads = [e for e in own if e.kind == "reread" and e.cause.why in _PUSHED_OUT]
+    # A Memory Budget already keeps in RAM what fits there.
+    if choice is AfterUse.AUTO and can_be_kept and use.pool.manager.budget is None:
+        # On a CPU a model waits where it computes, so it is pushed out whether kept or not.
+        causes = (Why.HOST_DROPPED,) if use.pool.device.is_cpu else _PUSHED_OUT
+        rereads = [e for e in own if e.kind == "reread" and e.cause.why in causes]
         needed = sum(size.cached or size.kept for size in sizes)
         if rereads and needed <= use.decision.plan.limits.ram.usable:
             link = use.pool.link_rate() or math.inf
@@ -74,7 +79,7 @@ def _without_freeing(
     cause: Cause, loads: Sequence[Event], uses: dict[str, ModelUse], nodes: Sequence[NodeRun]
 ) -> Iterator[Suggestion]:
     freed = [uses[key] for key in dict.fromkeys(event.model_id for event in loads)]
-    if _could_stay(freed, nodes):
+    if _could_stay(freed, nodes, cause.subject):
         names, gain = listed(use.label.title for use in freed), _seconds_of(loads)
         yield Suggestion(
             f"Bypass {cause.subject}, as there is room for {names} to stay loaded.",
@@ -82,18 +87,26 @@ def _without_freeing(
         )
 
 
-def _could_stay(uses: Sequence[ModelUse], nodes: Sequence[NodeRun]) -> bool:
+def _absent_bytes(use: ModelUse, nodes: Sequence[NodeRun], freer: str | None) -> Iterator[int]:
+    """For each node, what its peak lacks of the model. With no `freer`, it left at once."""
+    is_there = False
+    for node in nodes:
+        is_there |= node.node_id in use.node_ids
+        yield 0 if is_there else use.entry["held_device_bytes"]
+        is_there &= freer not in (None, str(node.node))
+
+
+def _could_stay(
+    uses: Sequence[ModelUse], nodes: Sequence[NodeRun], freer: str | None = None
+) -> bool:
     """Whether every node of the run would have had room with these models loaded beside it."""
     pool = uses[0].pool
     if pool.device.is_cpu:
         return sum(use.entry["held_ram_bytes"] for use in uses) <= ram.spare_bytes()
     room = pool.free_bytes() + (pool.device.allocated_bytes() or 0) - pool.headroom()
-    return all(
-        (node.peak_device_bytes or 0)
-        + sum(use.entry["held_device_bytes"] for use in uses if node.node_id not in use.node_ids)
-        <= room - pool.reserve()
-        for node in nodes
-    )
+    peaks = [node.peak_device_bytes or 0 for node in nodes]
+    absent = (_absent_bytes(use, nodes, freer) for use in uses)
+    return all(sum(parts) <= room - pool.reserve() for parts in zip(peaks, *absent, strict=True))
 
 
 def leaner_loaders(models: Sequence[ModelUse]) -> Iterator[str]:

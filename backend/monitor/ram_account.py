@@ -22,6 +22,7 @@ class RamAccount:
         self.rest_bytes = manager.ram.rest_bytes or 0
         self.scratch: Scratch | None = None
         self.notes: list[str] = []
+        self.is_counting = False
         self._auto_bytes = 0
         self._breaches: dict[str, int] = {}  # by who held them
         self._named_bytes = 0  # the highest peak that has been laid at someone's door
@@ -40,8 +41,12 @@ class RamAccount:
         """Before the first node, once what earlier prompts left has made way."""
         if is_at_rest:
             self.rest_bytes = self._manager.ram.measure_rest()
-        self._budget.peak_process_bytes = 0
+        self._budget.peak_process_bytes, self.is_counting = 0, True
         self.measure("What earlier runs had left")
+
+    def restart_peak(self) -> None:
+        self._budget.peak_process_bytes = self._budget.peak_models_bytes = self._named_bytes = 0
+        self._auto_bytes = 0
 
     def measure(self, culprit: str) -> None:
         """`culprit` is named if the peak has passed the budget, and no model explains that."""
@@ -77,7 +82,6 @@ class RamAccount:
             "scratch_bytes": waiting,
             "peak_scratch_bytes": max(scratch.peak_bytes if scratch else 0, waiting),
             "written_bytes": scratch.written_bytes if scratch else 0,
-            "notes": list(self.notes),
         }
 
     def sentences(self) -> list[str]:

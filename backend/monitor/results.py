@@ -17,6 +17,7 @@ class Result:
     class_type: str
     inputs: Mapping[str, Any]  # as it ran, so that a page can tell when they have changed since
     text: str
+    upstream: Mapping[str, Mapping[str, Any]]  # the same, for each node that feeds it
     is_refusal: bool = False
     offers: tuple[tuple[str, str], ...] = ()  # an input and a value that would end the refusal
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -64,7 +64,10 @@ def _counters(manager: MemoryManager) -> dict[str, list[Any]]:
 class Run:
     """Collects a prompt's node runs and the models that they used."""
 
-    def __init__(self, manager: MemoryManager, number: int) -> None:
+    def __init__(
+        self, manager: MemoryManager, number: int, node_names: Collection[str] = ()
+    ) -> None:
+        self.node_names = node_names  # of those that free memory
         self._manager, self.number, self.start = manager, number, time.time()
         self.nodes: deque[NodeRun] = deque(maxlen=NODE_RUNS_KEPT)
         self._uses: dict[tuple[str, Label], ModelUse] = {}

@@ -14,6 +14,7 @@ from ..planning.sizes import AUTO, format_size, parse_budget
 
 BUDGETS = (VRAM, RAM)
 SCRATCH_FOLDER = "scratch_folder"
+SCRATCH_REMEDY = "set scratch_folder in Memory Mode's settings file to a folder on another disk"
 _MOST_MINUTES = 7 * 24 * 60
 
 
@@ -73,6 +74,15 @@ class Settings:
         for name in changes.keys() - known.keys():
             raise PolicyError(f"There is no setting {name!r}. There are: {', '.join(known)}.")
         return Settings(**(known | dict(changes)))
+
+    def check_reserve(self, device: Device) -> None:
+        """For a new value. A saved `auto` still opens, and reserves nothing."""
+        if parse_budget(self.reserved_vram, "reserved_vram") == AUTO:
+            raise PolicyError(
+                "reserved_vram cannot be auto, since nothing says what other programs will want. "
+                "Give a size such as 2 GB or 10%, or 0."
+            )
+        self.reserved_bytes(device)
 
     def reserved_bytes(self, device: Device) -> int:
         if device.is_cpu:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 
 from ..errors import MemoryModeError, PolicyError
+from ..hardware.scratch import Scratch
 from ..manager.events import Cause, Why, because
 from ..manager.manager import MemoryManager
 from .accounts import Node
+from .budget import BudgetAccount
 from .freeing import Freed, FreeRequest, free
 from .history import UsageHistory
+from .pause import Pause
 from .report import report
 from .run import ModelUse, Run
-from .settings import Settings
+from .settings import SCRATCH_REMEDY, Settings
 from .settings_file import Saved, SettingsFile
 
 log = logging.getLogger("memory_mode")
@@ -23,6 +28,7 @@ log = logging.getLogger("memory_mode")
 # A long node repeats its peak with each step, so it needs fewer looks than a short one.
 _YOUNG_NODE_SECONDS = 1.0
 _PAUSE_SECONDS = {"young node": 0.05, "prompt": 0.25, "idle": 1.0}
+_FOR_A_PAUSE = FreeRequest(cause=Cause(Why.PAUSED))
 
 
 class Watcher:
@@ -44,12 +50,25 @@ class Watcher:
         self._freeing = threading.RLock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
+        self.pause = Pause(manager, lambda: Scratch(self.scratch_folder, SCRATCH_REMEDY))
+        self.account: BudgetAccount | None = None  # of the running prompt's budget
         self._applied_reserve = Settings().reserved_vram
         self._log_problems()
 
     @property
     def settings(self) -> Settings:
         return self.saved.settings
+
+    @property
+    def scratch_folder(self) -> Path:
+        return Path(self.settings.scratch_folder or self.manager.host.scratch_folder())
+
+    def set_paused(self, is_paused: bool) -> None:
+        """From any thread. With no prompt to stop, the models leave the card as on request."""
+        self.pause.ask(is_paused)
+        with self.manager.host.between_prompts() if is_paused else nullcontext(False) as is_idle:
+            if is_idle:
+                self.free_now(_FOR_A_PAUSE)
 
     def start(self) -> None:
         """The thread starts when there is first something to watch."""
@@ -87,6 +106,8 @@ class Watcher:
     def look(self) -> None:
         """One round of the thread's work."""
         self.history.observe(with_moves=not self._is_freeing)
+        if (account := self.account) is not None:
+            account.look()
         self.manager.yield_pins()  # the host cannot ask for them, so we look at its pins
         if self.run is None:
             if self._pending:
@@ -99,7 +120,7 @@ class Watcher:
         with self._lock:
             settings = self.settings.changed(changes)
             if "reserved_vram" in changes:  # one saved for a larger device must not block the rest
-                settings.reserved_bytes(self.manager.compute_device())
+                settings.check_reserve(self.manager.compute_device())
             if self._file is None:
                 self.saved = Saved(settings)
             elif changes:
@@ -130,12 +151,12 @@ class Watcher:
                 log.warning("Memory Mode: %s", text)
         self._logged = set(texts)
 
-    def prompt_started(self) -> None:
+    def prompt_started(self, node_names: Collection[str] = ()) -> None:
         self.read_settings()
         self._free_pending()
         self._prompts += 1
         self.history.begin_prompt()
-        self.run = Run(self.manager, self._prompts)
+        self.run = Run(self.manager, self._prompts, node_names)
         self.start()
         self._wake.set()
 
@@ -150,6 +171,8 @@ class Watcher:
     def prompt_ended(self) -> None:
         self.run, self._last_busy = None, time.perf_counter()
         self._free_pending()
+        if self.pause.is_asked:
+            self.free_now(_FOR_A_PAUSE)
 
     def report(self) -> str:
         run = self.run or Run(self.manager, self._prompts)

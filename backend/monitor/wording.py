@@ -89,10 +89,11 @@ def outcome(use: ModelUse) -> str:
         text += f", and {share_of(entry, 'disk_bytes')} of its weights waited in its file"
     if copy:
         text += f". Of that RAM, {format_size(copy)} is the copy that its loader keeps"
-    return " ".join([f"{use.label.title}: {text}.", *_on_paging(use)])
+    split, inexact = entry["split_operations"] or (), entry["inexact_operations"] or ()
+    return " ".join([f"{use.label.title}: {text}.", *on_paging(use), *on_pieces(split, inexact)])
 
 
-def _on_paging(use: ModelUse) -> Iterator[str]:
+def on_paging(use: ModelUse) -> Iterator[str]:
     if use.paged_bytes:
         waited = use.paged_wait_seconds
         cost = f"cost {format_seconds(waited)} of waiting" if waited else "kept nothing waiting"
@@ -100,7 +101,6 @@ def _on_paging(use: ModelUse) -> Iterator[str]:
             "Its activations did not fit, so some waited in RAM. That moved "
             f"{format_size(use.paged_bytes)} and {cost}."
         )
-    yield from on_pieces(use.entry["split_operations"] or (), use.entry["inexact_operations"] or ())
 
 
 def on_pieces(split: Iterable[str], inexact: Collection[str], verb: str = "ran") -> Iterator[str]:

@@ -120,6 +120,18 @@ class Pager:
         self.room = FixedRoom(0, 0)  # its owner holds this pager
         return sum(page.nbytes for page in stranded)
 
+    @property
+    def is_busy(self) -> bool:
+        """With an operation, or with a kernel that may have its operands' addresses."""
+        return self.is_moving or bool(self._kernels)
+
+    @contextlib.contextmanager
+    def standing_still(self) -> Iterator[set[int]]:
+        """It minds nothing that is done inside. Gives the storages that must not move."""
+        with self._moving():
+            self.table.bury_dead()
+            yield {key for key, page in self.table.pages.items() if page.holder}
+
     def note_compiled_code(self) -> None:
         self.has_met_compiled_code = True
 

@@ -47,7 +47,10 @@ def forecast(
     work = plan.work_bytes
     repeated = max((unit.work for unit, cached in streamed if not cached), default=0)
     peak = max(plan.peak_bytes, plan.device_bytes - work + repeated + activation_bytes)
-    moved = sum(unit.kept if cached and unit.patched else unit.slot for unit, cached in streamed)
+    moved = sum(
+        unit.kept if cached and unit.patched else unit.sent or unit.slot
+        for unit, cached in streamed
+    )
     read = sum(unit.read for unit in from_file if unit.slot)
     if topology is Topology.CPU:
         return Forecast(0, ram_bytes, file_bytes, peak + plan.ram_bytes + copy_bytes, 0, read)

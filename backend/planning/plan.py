@@ -43,6 +43,7 @@ class UnitSize:
     cached: int = 0  # as a copy in RAM; 0 if a copy would gain nothing
     owned: int = 0  # RAM that is its only home, and so is always held
     read: int = 0  # as it lies in the file
+    sent: int = 0  # as it travels unmerged, if that is less than its slot
     scratch: int = 0  # its cast, while streamed
     work: int = 0  # temporaries while it is patched or laid out
     dequantized: int = 0  # its decoded form, wherever it waits

@@ -314,6 +314,8 @@ class _Planner:
             reason = "with no ram_budget, only buffers are held"
         elif not self.whole:
             reason = "the weights are used where they lie in RAM"
+        elif not binding.usable:
+            reason = f"activations and other models leave no room for its {size}"
         else:
             reason = f"{size} {'fits' if self.whole <= room else 'does not fit'} in {budget}"
         if self.topology is Topology.CPU and self.limits.vram.explicit:

@@ -74,6 +74,7 @@ def unit_size(unit: Unit, device: Device) -> UnitSize:
     return UnitSize(
         kept=sum(kept_bytes(weight, device, mirrors=False) for weight in weights),
         slot=max(travelling, sum(map(_whole_bytes, weights)) * is_derived) * moves,
+        sent=travelling * moves,
         total=sum(map(ready_bytes, weights)),
         cached=sum(_cached_bytes(weight, is_derived) for weight in weights),
         owned=sum(map(owned_bytes, weights)),

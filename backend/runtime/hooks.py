@@ -150,6 +150,7 @@ class BlockHook:
         with supplier.running():
             if torch.is_grad_enabled() and self._records(args, kwargs):
                 return call(*args, **kwargs)
+            supplier.before_block()
             views, loan = supplier.enter_block(block, is_compiled(call)), None
             try:
                 loan = self._loan(views)

@@ -182,7 +182,7 @@ class Model:
         options = Options.of(policy, self.device)
         self.inventory.rules = replace(rules or self.inventory.rules, options=options)
         if policy != self.policy:
-            self._outdate()
+            self.reconsider()
             self.plan = None
         self.policy, self.last_call = policy, None
         self.refresh()
@@ -205,14 +205,15 @@ class Model:
         if self.inventory.is_stale:
             if self.state is State.LOADED:
                 note_departure(self.id, self.label, Cause(Why.WEIGHTS_CHANGED))
-            self._outdate()
+            self.reconsider()
             self.edits.save(gone)
             # A removed adapter would point at us, should it be added again.
             self.wiring.restore(unit for unit in gone if unit.weights[0].is_adapter)
             self.store.trim(self.inventory.units, self.inventory.units)
             self._settle()
 
-    def _outdate(self) -> None:
+    def reconsider(self) -> None:
+        """Has its next use plan anew."""
         self.wanted_plan = None
         self.interrupted()
 

@@ -60,6 +60,7 @@ class Needs:
 
     def __init__(self) -> None:
         self.headroom = 0  # what the latest calls wanted free, or 0 if that is not known
+        self.room = 0  # the same, even if it is only a guess
         self._by_kind: dict[Hashable, Need] = {}
 
     def of(self, kind: Hashable) -> Need:

@@ -129,6 +129,10 @@ class ManagedModel(YieldingModel):
             if self.state is State.LOADED and (streamer := self.store.streamer):
                 streamer.passing(unit)
 
+    def before_block(self) -> None:
+        if (safe_point := self.manager.safe_point) is not None:
+            safe_point()
+
     @locked
     def enter_block(self, block: Block, is_compiled: bool) -> Views | None:
         self.addresses.release_finished()

@@ -246,6 +246,7 @@ class WeightStore:
             self.device.empty_cache()  # or later weights would split the merges' large segments
         self._keep([unit for unit in to_keep if unit in late], arrived)
         self.arrivals.expect(to_hold, {})
+        self.meter.is_reading = any(map(self._is_to_read, later))
         # Copies that only served this load go. Under a Memory Budget they go when RAM is wanted.
         if self._manager.budget is None or plan.mode is Mode.DISK:
             for unit in self.cached.keys() - set(cached):

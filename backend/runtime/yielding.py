@@ -181,6 +181,16 @@ class YieldingModel(Model):
         self._trim_for(self._because(plan, "its activations need the room"), State.SHRUNK)
 
     @locked
+    def step_aside(self) -> None:
+        """During its own call. It returns under the same plan. The call may hold its buffers."""
+        self.refresh()
+        fixed = [unit for unit in self.store.kept if unit.fixed]
+        is_planned = self.state in (State.LOADED, State.SHRUNK)
+        with self._trimming(fixed, State.SHRUNK if is_planned else self._idle_state):
+            self.room.save(self.store.kept.keys() - set(fixed))
+            self.store.trim(fixed, self.inventory.units)
+
+    @locked
     def offload(self, to_ram: bool) -> int:
         """Leaves the device. Returns the bytes freed there."""
         self.refresh()

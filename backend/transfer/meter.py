@@ -18,6 +18,7 @@ class Meter:
         self.peak_device_bytes = self.peak_ram_bytes = 0
         self.transferred_bytes = self.disk_read_bytes = 0
         self.wait_seconds = 0.0
+        self.is_reading = False  # its latest load left reads to the next call
 
     def hold(self, account: str, *, device: int = 0, ram: int = 0) -> None:
         """Sets what `account` holds on the compute device, and in RAM besides."""

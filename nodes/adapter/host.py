@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
+import folder_paths
 import torch
 from comfy.cli_args import args
 
 from ...backend.hardware.device import Device
 from ...backend.manager.holders import Evictable, Host
 from ...backend.manager.manager import UNLIMITED, MemoryManager
+from ...backend.patching import ThreadPatch
 from .dynamic_vram import recorded_bytes
 from .host_models import HostModel, drop_cast_buffers, loaded_models
 from .monitoring.pausing import worker_paused
@@ -99,6 +103,20 @@ class ComfyHost(Host):
 
     def check_cancel(self) -> None:
         comfy.model_management.throw_exception_if_processing_interrupted()
+
+    def calling_often(self, call: Callable[[], None]) -> AbstractContextManager[None]:
+        def replace(original: Callable[[], None]) -> Callable[[], None]:
+            def look() -> None:
+                original()
+                call()
+
+            return look
+
+        name = "throw_exception_if_processing_interrupted"
+        return ThreadPatch[None](lambda: [(comfy.model_management, name, replace)]).active(None)
+
+    def scratch_folder(self) -> Path:
+        return Path(folder_paths.get_temp_directory())
 
     def pin_limit(self) -> int | None:
         """ComfyUI cannot ask for our pins, so some of its limit is left for it to grow into.

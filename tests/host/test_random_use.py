@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +11,7 @@ from memory_mode.backend.planning.sizes import KB, MB
 from support import clips
 from support.server import Graph, PromptError
 from support.walk import Walk, action, wander
-from support.watching import free
+from support.watching import free, meanwhile, pause, pausing, settings, typing, until
 from support.workflows import (
     LATENTS,
     MODES,
@@ -222,6 +223,31 @@ class HostUse(Walk):
         with pytest.raises(PromptError) as failure:
             self.queue(self.branch, fault=self.pick("cancel", "raise"))
         assert failure.value.was_cancelled or "planted" in failure.value.message
+
+    @action(4)
+    def disturb(self):
+        """A pause, a figure typed in the panel, or another program comes in the first step."""
+        self.branch |= {"counts": True, "cards": self.pick("main", "second")}
+        layer, budget = self.random.randint(1, 30), self.budget
+        figure = f"{self.random.randint(*BUDGETS_KB[0])} KB"
+        deeds = [pausing(1, layer), typing(1, layer, vram_budget=figure)]
+        deeds += [{"step": 1, "ram_surplus": -(1 << 33)}, {"step": 2, "ram_surplus": 1 << 33}]
+        deeds = self.pick(deeds[:1], deeds[1:2], deeds[2:], deeds)
+        self.say(deeds)
+        self.budget, figures = (), {"vram_budget": self.pick("auto", "16 MB"), "ram_budget": "auto"}
+        with (
+            ThreadPoolExecutor(1) as thread,
+            settings(self.server, **figures),
+            meanwhile(self.server, *deeds),
+        ):
+            running = thread.submit(self.queue, self.branch)
+            until(lambda: running.done() or self.server.stats()["pause"] == "paused", 120)
+            if not running.done():
+                self.tally["paused"] += 1
+                assert [card["used"] for card in self.server.call("cards")] == [0, 0]
+            pause(self.server, False)
+            running.result()
+        self.budget = budget
 
     @action(3)
     def free(self):

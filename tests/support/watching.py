@@ -81,3 +81,33 @@ def paced_disk(server, bytes_per_second):
         yield
     finally:
         server.call("pace_disk")
+
+
+def pause(server, paused=True):
+    status, answer = server.request("/memory_mode/pause", {"paused": paused})
+    assert status == 200, answer
+    return answer
+
+
+def until_paused(server):
+    until(lambda: server.stats()["pause"] == "paused", seconds=120)
+
+
+def pausing(step, layer):
+    return {"step": step, "layer": layer, "post": ["/memory_mode/pause", {"paused": True}]}
+
+
+def typing(step, layer=1, **figures):
+    return {"step": step, "layer": layer, "post": ["/memory_mode/settings", figures]}
+
+
+@contextlib.contextmanager
+def meanwhile(server, *deeds):
+    """Gives a list that has each step's figures afterwards. See the probe pack's `Script`."""
+    server.call("meanwhile", deeds=deeds)
+    steps = []
+    try:
+        yield steps
+    finally:
+        pause(server, False)
+        steps += server.call("meanwhile")

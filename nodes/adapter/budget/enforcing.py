@@ -13,13 +13,11 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
-import folder_paths
 import torch
 from comfy_execution.graph import ExecutionList
 
@@ -42,6 +40,7 @@ from .bounding import Bounding
 from .foreseeing import Foresight
 from .frames import Frames
 from .reloading import reload_changed_files, reload_copies
+from .retyping import Retyping
 from .sharing import Sharing
 from .upcoming import Upcoming
 from .wishes import wishes_in
@@ -108,11 +107,14 @@ class Enforcer(Listener):
             with because(Why.BUDGET_CHANGED):
                 reload_copies()
         self._account, self._manager.budget_entry = account, account.entry
+        self._watcher.account = account
         has_ram = account.budget.ram is not None
         needs = Upcoming(graph, builds_models_first=account.has_figures or has_ram)
         if has_ram:
-            folder = self._watcher.settings.scratch_folder or folder_paths.get_temp_directory()
-            self._frames = enter(Frames(account, needs, graph, Path(folder)).in_force())
+            folder = self._watcher.scratch_folder
+            self._frames = enter(Frames(account, needs, graph, folder).in_force())
+        self._prompt.callback(setattr, account.budget, "follow_panel", account.budget.follow_panel)
+        account.budget.follow_panel = Retyping(account, self._watcher).follow
         sharing = self._sharing = Sharing(account, needs, Foresight(graph, needs))
         self._prompt.callback(sharing.stop_reading)
         stock = comfy.model_patcher.ModelPatcher
@@ -147,6 +149,7 @@ class Enforcer(Listener):
         if sharing is None or account is None or node_id in self._node_ids:
             return
         is_first, sharing.node_id, self._has_worked = not self._has_worked, node_id, True
+        account.budget.follow_panel(tuple)
         if account.has_vram:
             self._node.callback(account.pool.device.empty_cache)  # which serves all cards
             self._node.callback(cleanup_cache)
@@ -172,14 +175,18 @@ class Enforcer(Listener):
             sharing.node_stopped()
             if (running := self._watcher.history.running) is not None:
                 account.budget.note_process(running.peak().ram)
-            account.budget.has_refused &= not finished
+            account.budget.refusal = None if finished else account.budget.refusal
             account.measure(f"Beyond the budget, {node_of(self._graph, node_id)}")
 
     def prompt_ended(self) -> None:
         account, run = self._account, self._watcher.run
         self._graph = self._account = self._sharing = self._frames = None
         self._prompt.close()
-        if account is not None and self._has_worked and not account.budget.has_refused:
+        self._watcher.account = None
+        if account is not None:
+            account.outcome = "stopped" if self._has_failed else "finished"
+            account.outcome = account.outcome if self._has_worked else "cached"
+        if account is not None and self._has_worked and not account.budget.refusal:
             for line in account.warnings():
                 log.warning("Memory Mode: %s", line)
             for node_id in account.node_ids:

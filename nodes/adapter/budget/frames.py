@@ -20,6 +20,7 @@ from ....backend.hardware.scratch import Scratch, file_system_in_ram, scratch_by
 from ....backend.internals import SPILLING, SPILLING_BESIDE_COMPILER
 from ....backend.manager.events import Why, because
 from ....backend.monitor.budget import BudgetAccount
+from ....backend.monitor.settings import SCRATCH_REMEDY
 from ....backend.paging.mode import spilling
 from ....backend.planning.sizes import MB
 from ....backend.runtime.paged_calls import is_moving_weights
@@ -32,7 +33,6 @@ from .outputs import drop_outdated, sorted_claims
 from .upcoming import Upcoming, models_in
 from .wrapping import wrapped
 
-_REMEDY = "set scratch_folder in Memory Mode's settings file to a folder on another disk"
 _FRAMES = {"IMAGE", "MASK", "AUDIO", "VIDEO"}
 _MODELS = {"MODEL", "CLIP", "VAE"}
 # What a node may allocate for each byte that it is given. A decoder makes hundreds of them.
@@ -47,7 +47,7 @@ class Frames:
     def __init__(self, account: BudgetAccount, needs: Upcoming, graph: Any, folder: Path) -> None:
         self._account, self._needs, self._graph, self._folder = account, needs, graph, folder
         self._manager, self._pool = account.pool.manager, account.pool.manager.ram
-        self._scratch = account.ram.scratch = Scratch(folder, _REMEDY)
+        self._scratch = account.ram.scratch = Scratch(folder, SCRATCH_REMEDY)
         self._has_begun = False
         self._can_spill: bool | None = None
         self._node_id: str | None = None
@@ -185,7 +185,7 @@ class Frames:
             if kind:
                 self._account.ram.notes.append(
                     f'The scratch folder "{self._folder.name}" is on {kind}, which is itself in '
-                    f"RAM, so it was not used. To keep frames inside the budget, {_REMEDY}."
+                    f"RAM, so it was not used. To keep frames inside the budget, {SCRATCH_REMEDY}."
                 )
         return self._can_spill
 

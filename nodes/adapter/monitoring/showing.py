@@ -25,7 +25,7 @@ from ....backend.monitor.results import RESULTS, Result
 from ....backend.monitor.run import ModelUse
 from ....backend.monitor.wording import outcome
 from ..patching.attachment import attachment_of
-from .prompts import Signatures, node_of, prompt_queue, running_graph
+from .prompts import Signatures, ancestors, node_of, prompt_queue, running_graph
 
 _OUR_NODES = "MemoryMode"  # how their class names begin
 _TEXTS_KEPT = 1024
@@ -66,9 +66,15 @@ class Showing:
         return (key for key, found in self._ours.items() if found == maker.signature)
 
     def _result(self, node_id: str, text: str) -> Result:
-        node = self.graph.get_node(node_id)
-        inputs = {name: value for name, value in node["inputs"].items() if not is_link(value)}
-        return Result(node_id, node["class_type"], inputs, text)
+        def typed(key: str) -> dict[str, Any]:
+            inputs = self.graph.get_node(key)["inputs"]
+            return {name: value for name, value in inputs.items() if not is_link(value)}
+
+        # Those that another node has made while the prompt ran are in no page.
+        feeders = (key for key in ancestors(self.graph, [node_id]) if key != node_id)
+        upstream = {key: typed(key) for key in feeders if key in self.graph.original_prompt}
+        class_type = self.graph.get_node(node_id)["class_type"]
+        return Result(node_id, class_type, typed(node_id), text, upstream)
 
     def _put(self, result: Result) -> None:
         self._shown.add(result.node_id)

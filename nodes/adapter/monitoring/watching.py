@@ -9,6 +9,7 @@ from ....backend.monitor.watcher import Watcher
 from ..following import Listener
 from .prompts import node_of
 from .showing import showing
+from .watching_frees import NODE_CLASS
 
 log = logging.getLogger("memory_mode")
 
@@ -20,7 +21,10 @@ class Watching(Listener):
         self._watcher = watcher
 
     def prompt_started(self, graph: Any) -> None:
-        self._watcher.prompt_started()
+        keys = (
+            k for k in graph.all_node_ids() if graph.get_node(k).get("class_type") == NODE_CLASS
+        )
+        self._watcher.prompt_started({str(node_of(graph, key)) for key in keys})
         showing()
 
     def node_started(self, node_id: str) -> None:

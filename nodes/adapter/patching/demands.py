@@ -100,6 +100,7 @@ def refusal(
                     offer = format_size(min(demand.least_ram, most.ram), round_up=True)
                     error.args = (f"{error} Its {RAM} must also be raised, to {offer}.",)
                     error.offers += ((RAM, offer),)
+                    budget.refusal = str(error), error.offers
                 return error
     return kind(_too_large_for(most, demand))
 

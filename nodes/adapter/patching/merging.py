@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,9 @@ from .runtime_lora import adapters_for, plain_factors
 
 Layers = Sequence[tuple[str, torch.nn.Module, list[str]]]
 HookPatches = Mapping[str, Sequence[Any]]  # the entries of the hooks that are on, by key
+
+_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_ROUNDED_AT_ONCE = 4096 * 4096  # elements, by a host too old to use comfy-kitchen for that
 
 
 @dataclass
@@ -198,9 +202,30 @@ def _work_bytes(weight: torch.Tensor, numel: int, entries: Sequence[Any], device
     per_element = working + 8 + (working if working < 4 else 0)
     if not all(plain_factors(entry[1]) for entry in entries):
         per_element += 8
+    nbytes = numel * per_element
     if weight.dtype.itemsize == 1 or hasattr(weight, "__tensor_flatten__"):
-        per_element = max(per_element, working + 20)
-    return aligned(numel * per_element + 4 * _factors(entries)) + 8 * aligned(1)
+        is_lean = _is_plain_fp8(weight) and _rounds_in_one_kernel(device.type)
+        in_doubt = min(numel, _ROUNDED_AT_ONCE) if is_lean else numel
+        nbytes = max(nbytes, numel * (working + 2 * is_lean) + 20 * in_doubt)
+    return aligned(nbytes + 4 * _factors(entries)) + 8 * aligned(1)
+
+
+def _is_plain_fp8(weight: Any) -> bool:
+    """With one scale for all of it, or none."""
+    is_wrapper = hasattr(weight, "__tensor_flatten__")
+    data, *scales = (
+        [getattr(weight, n) for n in weight.__tensor_flatten__()[0]] if is_wrapper else [weight]
+    )
+    return data.dtype in _FP8 and all(scale.numel() == 1 for scale in scales)
+
+
+@functools.cache
+def _rounds_in_one_kernel(device_type: str) -> bool:
+    """comfy-kitchen's does. Its fallback has temporaries of the whole weight's size."""
+    kitchen = sys.modules.get("comfy_kitchen")
+    backend = getattr(kitchen, "list_backends", dict)().get(device_type, {})
+    is_on = backend.get("available") and not backend.get("disabled")
+    return bool(is_on) and "stochastic_rounding_fp8" in backend.get("capabilities", ())
 
 
 def _least_bytes(numel: int, entries: Sequence[Any]) -> int:

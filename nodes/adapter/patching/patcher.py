@@ -11,6 +11,7 @@ from comfy.patcher_extension import CallbacksMP
 
 from ....backend.errors import MemoryModeError, UnsupportedError
 from ....backend.hardware.device import Device
+from ....backend.manager.events import Cause, Why, note_departure
 from ....backend.manager.manager import MANAGER, UNLIMITED
 from ....backend.runtime.dividing import evictable_bytes
 from ....backend.weights.lazy import LazyTensor
@@ -82,13 +83,20 @@ class ManagedPatcher(_StockPatcher):
         return max(self.planned[1], loaded) + reserved
 
     def get_free_memory(self, device: torch.device) -> int:
+        """The host chooses each step's batches by it, so under a budget its first answer stands."""
         session = self._attached_session()
         free: int = super().get_free_memory(device)
-        return free + (evictable_bytes(session.model) if session else 0)
+        if session is None:
+            return free
+        free += evictable_bytes(session.model)
+        return free if MANAGER.budget is None else session.free_when_asked.setdefault(device, free)
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, **kwargs: Any) -> int:
         with self.use_ejected(skip_and_inject_on_exit_only=True):
             before: int = self.loaded_size()
+            if before and self._attached_session() is None:
+                cause = Cause(Why.TAKEN_OVER)
+                note_departure(MANAGER.id_of(self.model), self.attachment.label, cause)
             self.unpatch_model(CPU, unpatch_weights=self._attached_session() is None)
             self.patch_model(load_weights=False)
             self._load(before + extra_memory, kwargs.get("force_patch_weights", False))

@@ -48,6 +48,17 @@ def refuse(pool: Pool, error: BudgetError) -> None:
         raise error
 
 
+def demand_of(call: Call, method: str, args: Any, kwargs: Mapping[str, Any]) -> Demand:
+    model = call.model
+    module, floor = model.module, Memory(_floor(model), model.least_ram_bytes)
+    demand = Demand(model.label.title, floor, recording_of(model, method, args, kwargs))
+    if demand.recording is None:
+        demand.guess = max(2 * call.need.nbytes, guess_from_weights(module))
+    elif method == STEP:
+        demand.size_at = functools.partial(size_at, module, args[0].shape)
+    return demand
+
+
 @contextlib.contextmanager
 def refusing_beyond_budget(
     call: Call, method: str, args: Any, kwargs: Mapping[str, Any]
@@ -61,13 +72,7 @@ def refusing_beyond_budget(
         is_own = name == RAM and not model.policy.ram_budget.is_auto
         if pool.manager.budget is None or is_own or not call.may_page:
             raise
-        module, floor = model.module, Memory(_floor(model), model.least_ram_bytes)
-        demand = Demand(model.label.title, floor, recording_of(model, method, args, kwargs))
-        if demand.recording is None:
-            demand.guess = max(2 * call.need.nbytes, guess_from_weights(module))
-        elif method == STEP:
-            demand.size_at = functools.partial(size_at, module, args[0].shape)
-        now = allowed_memory(pool)
+        demand, now = demand_of(call, method, args, kwargs), allowed_memory(pool)
         failed = now.vram if name == VRAM else max(now.ram, pool.manager.ram.models_bytes())
         missing = error.missing_bytes if isinstance(error, RamFullError) else 0
         has_begun = call.is_watched or THREAD.pager is not None

@@ -24,6 +24,7 @@ from ....backend.paging.swap import DoesNotFitError
 from ....backend.planning.policy import Policy
 from ....backend.runtime.call import Call
 from ....backend.runtime.dividing import make_room, most_room, must_page, room_now
+from ....backend.runtime.giving_way import GivingWay
 from ....backend.runtime.model import State
 from ....backend.runtime.needs import Evidence, Need, kind_of
 from ....backend.runtime.scoped import keep_for_steps
@@ -40,7 +41,7 @@ from .activations import (
     hosts_estimate,
     recording_of,
 )
-from .refusals import fits_the_limit, refusing_beyond_budget
+from .refusals import demand_of, fits_the_limit, refusing_beyond_budget
 from .while_paging import pageable_host, turn_to_watch
 
 _TRACES_ERROR = 2  # a trace is trusted to within this factor
@@ -110,6 +111,7 @@ class RoomGuard:
         self._wanted: dict[Hashable, int] = {}  # the room, by the kind of call
         self._spilling: set[Hashable] = set()
         self._latest_kind: Hashable = None
+        self._giving_way = GivingWay()
 
     def __call__(
         self, method: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
@@ -120,6 +122,11 @@ class RoomGuard:
         if _is_patched(options := kwargs.get("transformer_options") or {}):
             keep_for_steps(options, model)
         call, decide = Call(model), functools.partial(self._decide, method, args, kwargs)
+        budget = model.manager.budget
+        if budget is not None and not model.is_running and THREAD.pager is None:
+            budget.follow_panel(lambda: [demand_of(call, method, args, kwargs)])
+            if method == STEP:
+                self._giving_way.before_step(model)
         try:
             with (
                 turn_to_watch() as turn,
@@ -280,6 +287,7 @@ class RoomGuard:
             return
         headroom, free = pool.headroom(wanted), room_now(pool)
         model.needs.headroom, ample = headroom * is_known, headroom + wanted // _WAVER_SHARE
+        model.needs.room = headroom
         has_choice = is_step and is_known and model.policy.vram_budget.is_auto
         if headroom > free:
             can_stream_more = model.store.streamer and model.spare_bytes

@@ -132,6 +132,7 @@ class Session:
     def __init__(self, module: torch.nn.Module, pool: Pool, attachment: Attachment) -> None:
         self.model = ManagedModel(module, pool, attachment.label, Rules(borrowed=True))
         self.is_attached = False
+        self.free_when_asked: dict[torch.device, int] = {}  # first, since its latest load
         self._has_host_copy = not attachment.deferred
         # Under a budget, a loader's mapping of the file is no reason to drop our RAM copies.
         is_mapped = attachment.dynamic_class is not None or any(map(is_gguf, attachment.paths))
@@ -199,7 +200,7 @@ class Session:
 
     def load(self, patcher: Any, attachment: Attachment, offered: float) -> None:
         """The module must hold no other patcher's work, unless that patcher is ours."""
-        self._owner = id(attachment.lineage)
+        self._owner, self.free_when_asked = id(attachment.lineage), {}
         device_room = room_at_load(self.model, attachment.policy, offered)
         left = self.model.pool.free_bytes() + self.model.held_bytes - offered
         wanted = patcher.patches_uuid, wants_file(attachment, self.model.device)

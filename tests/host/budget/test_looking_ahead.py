@@ -11,6 +11,7 @@ from support.fixtures import thorough
 from support.server import output
 from support.stand_in.checkpoints import SHORT_FLUX
 from support.stand_in.prompts import sample_model
+from support.watching import meanwhile
 from support.workflows import budgeted, lora, sample, sample_part, unet
 
 FILE_BYTES = 17 * MB  # of each expert, which takes twice that on the device
@@ -64,6 +65,29 @@ def test_an_idle_model_first_gives_up_the_copies_of_weights_that_stay_on_the_dev
     least = 2 * (2 * ran["total_bytes"] - held - ran["device_bytes"])
     assert held >= 0.97 * ram
     assert bytes_read(stand_in) - before <= 1.1 * least
+
+
+def flux_with_lora(graph):
+    return [sample(graph, lora(graph, unet(graph, "flux_deep"), "flux_deep"), cfg=1.0, steps=3)]
+
+
+def test_a_first_step_begins_before_its_weights_are_read_and_reads_each_once(sim):
+    want = run(sim, flux_with_lora)
+    sim.unload()
+    with meanwhile(sim) as steps:
+        assert run(sim, flux_with_lora, "16 MB", "128 MB") == want
+    first, second, third = (step["read"] for step in steps)
+    assert first < 0.1 * FILE_BYTES < 0.9 * FILE_BYTES < second == third < 1.1 * FILE_BYTES
+
+
+def test_weights_that_another_model_pushes_off_the_device_wait_in_spare_ram(sim):
+    build = functools.partial(two_experts, strength=0.5)
+    want = run(sim, build)
+    sim.unload()
+    assert run(sim, build, "24 MB", "256 MB") == want
+    before = bytes_read(sim)
+    assert run(sim, build, "24 MB", "256 MB") == want
+    assert bytes_read(sim) - before < 0.1 * FILE_BYTES  # those that are only cast are read again
 
 
 def test_a_model_with_no_consumer_left_leaves_before_one_that_has(sim):

@@ -21,7 +21,17 @@ import nodes
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from . import frames, leaky, loaders, narrow, on_stand_in, other_pack, scenarios, step_cache
+from . import (
+    frames,
+    leaky,
+    loaders,
+    meanwhile,
+    narrow,
+    on_stand_in,
+    other_pack,
+    scenarios,
+    step_cache,
+)
 
 gc.freeze()  # the host collects at every unload, and need not search its own code each time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
@@ -33,6 +43,7 @@ if DEVICE.startswith("sim"):
         dynamic=DEVICE == "sim-dynamic"
     )
     frames.count_only_models(True)
+meanwhile.add_route(machine)
 
 
 class Probe:

@@ -1,0 +1,37 @@
+"""A template at its published size, on the benchmark's smallest computer, reads little."""
+
+import pytest
+
+from support.hosts import CHECKOUT
+from support.stand_in import why_unavailable
+from support.stand_in.templates import z_image
+
+
+@pytest.fixture
+def harness(monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
+    import harness.computers
+    import harness.least
+
+    return harness
+
+
+def test_the_least_bytes_are_those_that_do_not_fit(harness):
+    step = [(layer, 10, 0) for layer in range(10)]
+    assert harness.least.moved_bytes(step * 3, 100) == 100
+    assert harness.least.moved_bytes(step * 3, 25, beside=35) == 100 + 2 * 40
+    assert harness.least.moved_bytes_when_repeated(step, 60) == 40
+    assert harness.least.moved_bytes_when_repeated([*step, (10, 5, 60)], 60) == 105
+
+
+@pytest.mark.optional
+def test_a_new_seed_reads_next_to_nothing_and_a_new_text_only_its_encoder(host, harness, tmp_path):
+    if reason := why_unavailable(host.python):
+        pytest.skip(reason)
+    computers = harness.computers
+    with computers.switched_on(host, tmp_path, computers.COMPUTERS[0], is_stock=False) as (_, run):
+        prompts = [run(z_image, wish) for wish in computers.cases_of(z_image).values()]
+    cold, seed, text = (prompt.read_bytes / computers.GB for prompt in prompts)
+    # Beside its table the encoder has 6.8 GB, and the other two models have 11.6.
+    assert 18 < cold < 19.2 and seed < 1 and text < 8
+    assert max(prompt.peak_bytes for prompt in prompts) <= computers.COMPUTERS[0].vram
