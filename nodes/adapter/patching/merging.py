@@ -223,7 +223,7 @@ def _is_plain_fp8(weight: Any) -> bool:
 def _rounds_in_one_kernel(device_type: str) -> bool:
     """comfy-kitchen's does. Its fallback has temporaries of the whole weight's size."""
     kitchen = sys.modules.get("comfy_kitchen")
-    backend = getattr(kitchen, "list_backends", dict)().get(device_type, {})
+    backend = kitchen.list_backends().get(device_type, {}) if kitchen else {}
     is_on = backend.get("available") and not backend.get("disabled")
     return bool(is_on) and "stochastic_rounding_fp8" in backend.get("capabilities", ())
 
