@@ -24,11 +24,7 @@ const cardName = (device) => device.replace(/^\w+/, "gpu");
 
 export class Budgets {
   settings = [
-    new Setting(
-      "vram_budget",
-      LABELS.vram_budget,
-      "Type a size such as 6 GB, or type auto or off.",
-    ),
+    new Setting("vram_budget", LABELS.vram_budget, "A size such as 6 GB, or auto or off."),
     new Setting("ram_budget", LABELS.ram_budget, "Models and frames beyond this wait on disk."),
   ];
   #peaks = { vram: html("div"), ram: html("div") };

@@ -18,6 +18,8 @@ let latest = { workflow: "", outcomes: [] };
 const queuedFrom = new Map();
 let round = 0; // an answer to an earlier round is dropped
 
+const tabs = () => /** @type {any} */ (app.extensionManager).workflow;
+
 /** @param {string} text */
 const aside = (text) => html("p", { class: "mm-muted" }, text);
 
@@ -67,7 +69,7 @@ function doubtAbout(place, { inputs, upstream }) {
     return !earlier || earlier.node.mode in SWITCHED_OFF || hasChanged(earlier, values);
   });
   if (hasMoved) return "A node before this one has changed since this result:";
-  const { openWorkflows, activeWorkflow } = /** @type {any} */ (app.extensionManager).workflow;
+  const { openWorkflows, activeWorkflow } = tabs();
   const isTwin = (/** @type {any} */ tab) =>
     tab.path !== activeWorkflow?.path && tab.activeState?.id === app.rootGraph.id;
   const isOwn = queuedFrom.get(app.rootGraph.id) === activeWorkflow?.path;
@@ -148,9 +150,12 @@ export function followOutcomes() {
   document.addEventListener("click", takeOffer, { capture: true });
   api.addEventListener("graphChanged", draw);
   api.addEventListener("promptQueued", () => {
-    const { activeWorkflow } = /** @type {any} */ (app.extensionManager).workflow;
-    queuedFrom.set(app.rootGraph.id, activeWorkflow?.path);
+    queuedFrom.set(app.rootGraph.id, tabs().activeWorkflow?.path);
   });
+  // A tab becomes the active one only some time after its graph has loaded.
+  tabs().$onAction?.(
+    (/** @type {any} */ { name, after }) => name === "openWorkflow" && after(draw),
+  );
   api.addEventListener("status", refresh); // every page hears it, whichever one queued the run
   /** @type {EventTarget} */ (api).addEventListener("memory_mode.outcomes", refresh);
 }

@@ -151,6 +151,13 @@ def test_a_model_that_could_have_stayed_is_not_loaded_again(sim):
         assert before.load_seconds - after.load_seconds == pytest.approx(before.gain, rel=0.1)
 
 
+def test_a_model_of_over_half_the_card_is_told_to_stay_only_while_a_node_frees_it(sim):
+    sim.call("machine", capacity=62 * MB, link_rate=SLOW_LINK)
+    options = {"name": "flux_deep", "steps": 1}
+    assert "Bypass" in steady(sim, {"mode": "auto"}, free=True, **options).suggestion
+    assert "Bypass" not in Run(sim, {"mode": "auto"}, **options).suggestion
+
+
 def test_a_model_is_not_told_to_stay_where_there_is_no_room(sim):
     def run():
         graph = Graph()

@@ -31,6 +31,15 @@ def test_a_model_that_returns_after_another_workflow_says_why_it_had_left(sim, p
     assert gone[-1]["cause_kind"] in ("host_dropped", "host_made_room")
 
 
+def test_a_node_that_is_bypassed_and_enabled_again_reads_nothing_and_says_why(sim):
+    since = now(sim)
+    for policy in ({"mode": "auto"}, None, {"mode": "auto"}):
+        sampled(sim, "flux", policy, ONE_STEP)
+    loads = [e for e in events(sim, since, "flux") if e["kind"] in ("load", "reread")]
+    assert [event["kind"] for event in loads] == ["load"] * 3
+    assert "Memory Mode took it over" in loads[2]["cause"]
+
+
 def test_under_dynamic_vram_another_workflow_is_told_from_an_unload(dynamic):
     sampled(dynamic, "flux", sampler=ONE_STEP)
     since = now(dynamic)

@@ -35,7 +35,7 @@ def test_settings_are_saved_refused_by_their_label_and_followed(frontend, sim):
 
 def test_the_peaks_are_drawn_against_the_budgets_with_what_broke_them(frontend):
     card = {"device": "cuda:0", "vram_bytes": 6 * GB, "peak_vram_bytes": 3 * GB}
-    budget = {"source": "node", "cards": [card], "absent_cards": ["gpu:3"]}
+    budget = {"source": "node", "cards": [card], "absent_cards": ["gpu:3"], "outcome": "finished"}
     budget |= {"ram_bytes": GB, "peak_ram_bytes": GB + 512 * MB, "notes": ["<i>On tmpfs.</i>"]}
     budget |= {"written_bytes": 5 * GB, "scratch_bytes": 2 * GB}
     budget["beyond"] = [{"name": "<b>a.ckpt</b>", "bytes": 700 * MB, "memory": "ram"}]

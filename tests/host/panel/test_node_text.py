@@ -94,6 +94,45 @@ def test_an_offer_is_taken_by_key_and_reaches_a_budget_promoted_twice(frontend):
     assert policy["inputs"]["vram_budget"] == offered
 
 
+def test_an_offer_that_was_taken_can_be_undone(frontend):
+    opened(frontend, is_vue=False)
+    frontend.enter(POLICY, "vram_budget", "1 KB")
+    refused(frontend)
+    shows(frontend, POLICY, "vram_budget is 1 KB").get_by_role("button").click()
+    assert frontend.prompt()[str(POLICY)]["inputs"]["vram_budget"] != "1 KB"
+    frontend.page.keyboard.press("ControlOrMeta+z", delay=100)
+    until(lambda: frontend.prompt()[str(POLICY)]["inputs"]["vram_budget"] == "1 KB")
+
+
+def test_a_result_is_marked_after_a_change_upstream_and_in_a_second_tab(frontend):
+    opened(frontend, is_vue=False)
+    frontend.run()
+    assert "changed" not in shows(frontend, POLICY, "Ran as").inner_text()
+    frontend.enter(LOADER, "weight_dtype", "fp8_e4m3fn")
+    shows(frontend, POLICY, "A node before this one has changed")
+    frontend.enter(LOADER, "weight_dtype", "default")
+    expect(frontend.box(POLICY)).not_to_contain_text("changed")
+    script = "async (saved) => { await app.loadGraphData(saved, true, true, 'twin') }"
+    frontend.page.evaluate(script, frontend.saved())
+    expect(frontend.box(POLICY)).to_contain_text(re.compile("another tab|appears here after"))
+
+
+def test_the_properties_panel_leaves_the_box_alone(frontend):
+    opened(frontend, is_vue=False)
+    frontend.run()
+    frontend.select(POLICY)
+    size = shows(frontend, POLICY, "Ran as").bounding_box()
+    toggle = frontend.page.get_by_role("button", name="Toggle properties panel")
+    toggle.click()
+    properties = frontend.page.get_by_test_id("properties-panel")
+    expect(properties).to_contain_text("vram_budget")
+    assert "outcome" not in properties.inner_text()
+    toggle.click()
+    expect(properties).to_be_hidden()
+    after = frontend.box(POLICY).bounding_box()
+    assert (after["width"], after["height"]) == pytest.approx((size["width"], size["height"]))
+
+
 def test_the_walk_ends_in_a_subgraph_that_contains_itself(frontend, sim):
     """Frontend 1.62 opens such a workflow. 1.48 does not, so these nodes are plain objects."""
     (module,) = (url for url in sim.get("/extensions") if re.search("Memory-Mode.*/graph.js", url))

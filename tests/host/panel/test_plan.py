@@ -8,7 +8,7 @@ from memory_mode.backend.planning.sizes import GB, MB, parse_budget
 from support.fixtures import thorough
 from support.server import Graph, output
 from support.stand_in import prompts
-from support.workflows import NONCES, inputs, lora, model_chain, sampled
+from support.workflows import NONCES, inputs, lora, model_chain, sample, sampled
 
 
 def planned(server, name, shape, policy, **chain):
@@ -79,6 +79,25 @@ def test_the_ram_of_each_mode_is_what_the_run_takes_with_its_loaders_copy(sim, o
         entry = sim.entry("flux")
         taken = entry["held_ram_bytes"] + entry["host_copy_bytes"]
         assert plan[mode]["ram"] == pytest.approx(taken, rel=0.15, abs=MB), mode
+
+
+def test_with_a_lora_on_a_file_narrower_than_its_compute_dtype_the_plan_is_the_runs(sim):
+    def model(graph):
+        chain = model_chain(graph, "flux_deep", {"mode": "disk", "vram_budget": "8 MB"}, True)
+        return lora(graph, chain, "flux_deep")
+
+    graph = Graph()
+    node = graph.add(
+        "MemoryModePlan", model=model(graph), latent=output(inputs(graph, "1 16 8 8"), 2)
+    )
+    _, plan = figures(sim.run(graph)[node[0]]["text"][0])
+    moved = []
+    for _ in range(3):
+        graph = Graph()
+        sim.digests(graph, sample(graph, model(graph), cfg=1.0, steps=2))
+        moved.append(sim.entry("flux_deep")["transferred_bytes"])
+    assert plan["disk"]["link"] == pytest.approx((moved[2] - moved[1]) / 2, rel=0.15)
+    assert plan["disk"]["ram"] == pytest.approx(sim.entry("flux_deep")["held_ram_bytes"], rel=0.15)
 
 
 def test_a_budget_that_is_larger_than_the_card_is_not_an_ordinary_row(sim):

@@ -1,0 +1,131 @@
+"""The page says how a run stands or ended, and its controls do one thing each."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from memory_mode.backend.planning.sizes import GB
+from support.server import Graph, PromptError
+from support.watching import meanwhile, pausing, settings, until
+from support.workflows import sample, sampled, unet
+
+ONE_STEP = {"steps": 1}
+
+
+@pytest.fixture
+def budgets(frontend):
+    return frontend.panel.locator(".mm-budgets")
+
+
+def press(frontend, button):
+    button.focus()
+    frontend.page.keyboard.press("Enter")
+
+
+def test_a_pause_outlives_a_reload_and_ends_by_key(frontend, sim):
+    want = sampled(sim, "flux_deep", sampler={"steps": 2})
+    graph, line = Graph(), frontend.panel.locator(".mm-paused")
+    probe = graph.add("ProbeDigest", value=sample(graph, unet(graph, "flux_deep"), steps=2))
+    with meanwhile(sim, pausing(1, 40)):
+        prompt = sim.queue(graph)
+        expect(line).to_contain_text("Paused. The GPU is free")
+        frontend.reload()
+        frontend.show_panel()
+        expect(line).to_contain_text("Paused.")
+        press(frontend, frontend.panel.get_by_role("button", name="Resume"))
+        assert sim.wait(prompt)[probe[0]]["digest"] == [want]
+    expect(line).to_be_hidden()
+
+
+def test_a_double_click_pauses_once_and_frees_an_idle_card(frontend, sim):
+    sampled(sim, sampler=ONE_STEP)
+    with meanwhile(sim):
+        frontend.panel.get_by_role("button", name="Pause").dblclick()
+        expect(frontend.panel.get_by_role("button", name="Resume")).to_be_visible()
+        assert sim.stats()["pause"] == "paused" and sim.call("machine")["used"] == 0
+
+
+def test_a_refusal_stands_beside_its_field_and_its_button_works(frontend, sim, budgets):
+    beside = budgets.locator('[data-budget="vram"]')
+    with settings(sim):
+        expect(frontend.enter_setting("VRAM budget", "100 KB")).to_contain_text("Saved.")
+        with pytest.raises(PromptError):
+            sampled(sim, sampler=ONE_STEP)
+        expect(beside.locator(".mm-error")).to_contain_text("100 KB")
+        assert "vram_budget" not in beside.inner_text() and "peaked" not in budgets.inner_text()
+        button = beside.get_by_role("button", name="Set the VRAM budget to")
+        offered = button.get_attribute("data-value")
+        press(frontend, button)
+        until(lambda: sim.get("/memory_mode/settings")["vram_budget"] == offered)
+        sampled(sim, sampler=ONE_STEP)
+        expect(beside).to_contain_text(f"of its {offered}")
+        expect(button).to_have_count(0)
+
+
+def test_a_run_that_is_running_cached_or_cancelled_is_called_that(frontend, sim, budgets):
+    graph = Graph()
+    graph.add("ProbeDigest", value=sample(graph, unet(graph, "flux"), steps=1))
+    sim.call("machine", capacity=GB)
+    with settings(sim, vram_budget="2 GB"):
+        sim.run(graph)
+        expect(budgets).to_contain_text("The latest run peaked at")
+        expect(budgets).to_contain_text("VRAM budget of 2 GB is more than the 1 GB")
+        sim.run(graph)
+        expect(budgets).to_contain_text("Every node of the latest run was cached")
+        assert "peaked" not in budgets.inner_text()
+        graph = Graph()
+        graph.add("ProbeDigest", value=sample(graph, unet(graph, "flux"), steps=2))
+        with meanwhile(sim, pausing(2, 1)):
+            prompt = sim.queue(graph)
+            expect(budgets).to_contain_text(re.compile(r"so far peaked at [\d.]+ MB"))
+            sim.request("/interrupt", {})
+            with pytest.raises(PromptError):
+                sim.wait(prompt)
+        expect(budgets).to_contain_text("The latest run did not finish.")
+
+
+def test_a_double_click_on_release_acts_once_and_is_no_news_later(frontend, sim):
+    sampled(sim, policy={"mode": "auto"}, sampler=ONE_STEP, on_demand=True)
+    notice = frontend.panel.locator(".mm-notice")
+    frontend.panel.locator(".mm-card").get_by_role("button", name="Release").dblclick()
+    expect(notice).to_contain_text("flux.safetensors")
+    frontend.page.wait_for_timeout(500)  # for the answer to a second request
+    assert "Nothing was moved" not in notice.inner_text()
+    frontend.show_panel(False)
+    frontend.show_panel()
+    expect(notice).to_have_text("")
+
+
+def test_the_focus_stays_with_a_model_that_has_gone(frontend, sim):
+    sampled(sim, "flux", sampler=ONE_STEP)
+    cards = frontend.panel.locator(".mm-card")
+    expect(cards.locator(".mm-name")).to_have_text(["flux.safetensors"])
+    cards.get_by_role("button", name="Release").focus()
+    sampled(sim, "wan", {"mode": "auto"}, ONE_STEP, on_demand=True)
+    expect(cards.locator(".mm-name")).to_have_text(["flux.safetensors", "wan.safetensors"])
+    frontend.page.keyboard.press("Enter")
+    frontend.page.wait_for_timeout(500)  # for a request that must not come
+    assert sim.entry("wan")["held_device_bytes"]
+
+
+def test_a_card_under_the_pointer_stays_while_the_lines_above_it_change(frontend, sim, budgets):
+    sampled(sim, sampler=ONE_STEP)
+    release = frontend.panel.locator(".mm-card").get_by_role("button", name="Release")
+    release.hover()
+    spot = release.bounding_box()
+    with settings(sim, vram_budget="1 GB"):
+        sampled(sim, sampler=ONE_STEP)
+        expect(budgets).to_contain_text("peaked")
+        top = frontend.panel.locator(".mm-card").bounding_box()["y"]
+    sampled(sim, sampler=ONE_STEP)
+    expect(budgets).not_to_contain_text("peaked")
+    assert frontend.panel.locator(".mm-card").bounding_box()["y"] == pytest.approx(top, abs=2)
+    assert release.bounding_box() == pytest.approx(spot, abs=4)
+
+
+def test_auto_is_refused_as_the_vram_for_other_programs(frontend, sim):
+    with settings(sim):
+        field = frontend.enter_setting("VRAM for other programs", "auto")
+        expect(field).to_contain_text("VRAM for other programs cannot be auto")
+        expect(frontend.enter_setting("VRAM for other programs", "1 MB")).to_contain_text("Saved.")
