@@ -40,8 +40,11 @@ def test_every_node_has_tooltips_and_a_help_page(cpu):
     everything = cpu.get("/object_info")
     ours = {name: schema for name, schema in everything.items() if name.startswith("MemoryMode")}
     assert ours.keys() >= POLICY_NODES.keys() | LOADERS.keys()
+    assert next(iter(ours)) == "MemoryModeBudget"
     for name, schema in ours.items():
-        assert schema["category"] == "memory" and schema["description"]
+        is_for_all = name in ("MemoryModeBudget", "MemoryModeFree", "MemoryModeReport")
+        assert schema["category"] == ("memory" if is_for_all else "memory/advanced")
+        assert schema["description"]
         for group in ("required", "optional"):
             assert all(options["tooltip"] for _, options in schema["input"].get(group, {}).values())
         page = cpu.get(f"/extensions/Memory-Mode.main/docs/{name}.md")
@@ -82,7 +85,16 @@ def test_the_stats_cover_the_hosts_models_too_and_name_no_folder(each_cpu):
     ours = model_chain(graph, "flux", {"mode": "stream", "ram_budget": "3 MB"}, on_demand=True)
     each_cpu.digests(graph, sample(graph, ours), sample(graph, unet(graph, "wan"), "wan"))
     stats = each_cpu.get("/api/memory_mode/stats")
-    assert list(stats) == ["schema", "pending_free", "devices", "ram", "models", "budget"]
+    assert list(stats) == [
+        "schema",
+        "pending_free",
+        "pause",
+        "pause_note",
+        "devices",
+        "ram",
+        "models",
+        "budget",
+    ]
     models = {model["name"]: model for model in stats["models"]}
     flux, wan = models["flux.safetensors"], models["wan.safetensors"]
     assert (flux["owner"], flux["kind"], flux["node_id"]) == ("memory_mode", "model", ours[0])

@@ -140,7 +140,7 @@ def test_the_walk_ends_in_a_subgraph_that_contains_itself(frontend, sim):
         const ours = { id: 2, comfyClass: "MemoryMode", isSubgraphNode: () => false };
         const looped = { id: 1, subgraph: { nodes: [ours] }, isSubgraphNode: () => true };
         looped.subgraph.nodes.push(looped);
-        return (await import(module)).ourPlaces([looped]).map(({ id }) => id);
+        return (await import(module)).allPlaces([looped]).map(({ id }) => id);
     }"""
     assert frontend.page.evaluate(script, module) == ["1:2"]
 
