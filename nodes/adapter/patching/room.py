@@ -79,7 +79,8 @@ def room_at_load(model: ManagedModel, policy: Policy, offered: float) -> int:
         offered = free - comfy.model_management.minimum_inference_memory()
     if must_fit or is_novram() or not model.needs.headroom:
         return int(offered)
-    known = free - model.needs.headroom
+    # No more than its first step will leave it, or that step would throw this load's plan away.
+    known = free - model.needs.headroom - model.needs.headroom // _WAVER_SHARE
     return known if hasattr(model.module, STEP) else min(known, int(offered))
 
 

@@ -18,6 +18,15 @@ def budgets(frontend):
     return frontend.panel.locator(".mm-budgets")
 
 
+def only_card(frontend, sim):
+    """The page may still show an earlier test's, and would keep them once the pointer is there."""
+    cards = frontend.panel.locator(".mm-card")
+    card = frontend.panel.locator(f'[data-model="{sim.entry("flux")["id"]}"]')
+    expect(card).to_be_visible()
+    expect(cards).to_have_count(1)
+    return card
+
+
 def press(frontend, button):
     button.focus()
     frontend.page.keyboard.press("Enter")
@@ -88,7 +97,8 @@ def test_a_run_that_is_running_cached_or_cancelled_is_called_that(frontend, sim,
 def test_a_double_click_on_release_acts_once_and_is_no_news_later(frontend, sim):
     sampled(sim, policy={"mode": "auto"}, sampler=ONE_STEP, on_demand=True)
     notice = frontend.panel.locator(".mm-notice")
-    frontend.panel.locator(".mm-card").get_by_role("button", name="Release").dblclick()
+    card = only_card(frontend, sim)
+    card.get_by_role("button", name="Release").dblclick()
     expect(notice).to_contain_text("flux.safetensors")
     frontend.page.wait_for_timeout(500)  # for the answer to a second request
     assert "Nothing was moved" not in notice.inner_text()
@@ -100,8 +110,8 @@ def test_a_double_click_on_release_acts_once_and_is_no_news_later(frontend, sim)
 def test_the_focus_stays_with_a_model_that_has_gone(frontend, sim):
     sampled(sim, "flux", sampler=ONE_STEP)
     cards = frontend.panel.locator(".mm-card")
-    expect(cards.locator(".mm-name")).to_have_text(["flux.safetensors"])
-    cards.get_by_role("button", name="Release").focus()
+    card = only_card(frontend, sim)
+    card.get_by_role("button", name="Release").focus()
     sampled(sim, "wan", {"mode": "auto"}, ONE_STEP, on_demand=True)
     expect(cards.locator(".mm-name")).to_have_text(["flux.safetensors", "wan.safetensors"])
     frontend.page.keyboard.press("Enter")
@@ -111,16 +121,17 @@ def test_the_focus_stays_with_a_model_that_has_gone(frontend, sim):
 
 def test_a_card_under_the_pointer_stays_while_the_lines_above_it_change(frontend, sim, budgets):
     sampled(sim, sampler=ONE_STEP)
-    release = frontend.panel.locator(".mm-card").get_by_role("button", name="Release")
+    card = only_card(frontend, sim)
+    release = card.get_by_role("button", name="Release")
     release.hover()
     spot = release.bounding_box()
     with settings(sim, vram_budget="1 GB"):
         sampled(sim, sampler=ONE_STEP)
         expect(budgets).to_contain_text("peaked")
-        top = frontend.panel.locator(".mm-card").bounding_box()["y"]
+        top = card.bounding_box()["y"]
     sampled(sim, sampler=ONE_STEP)
     expect(budgets).not_to_contain_text("peaked")
-    assert frontend.panel.locator(".mm-card").bounding_box()["y"] == pytest.approx(top, abs=2)
+    assert card.bounding_box()["y"] == pytest.approx(top, abs=2)
     assert release.bounding_box() == pytest.approx(spot, abs=4)
 
 
