@@ -49,11 +49,11 @@ class Run:
 
 
 @contextlib.contextmanager
-def serving(host, scratch, device, flags=(), models=None, card=None):
+def serving(host, scratch, device, flags=(), models=None, card=None, env=None):
     base = Path(tempfile.mkdtemp(dir=scratch))
     (base / "custom_nodes").mkdir()
     link_folder(base / "custom_nodes" / "timer_pack", BENCHMARKS / "timer_pack")
-    server = Server(host, base, models or model_folder(host, scratch), device, flags, card=card)
+    server = Server(host, base, models or model_folder(host, scratch), device, flags, env, card)
     try:
         yield server
     finally:

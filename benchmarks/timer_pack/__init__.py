@@ -41,13 +41,15 @@ class BenchmarkTimer:
 
 
 NODE_CLASS_MAPPINGS = {"BenchmarkTimer": BenchmarkTimer}
+if DEVICE == "gpu":
+    NODE_CLASS_MAPPINGS["ProbeEnd"] = importlib.import_module(".on_card", __name__).ProbeEnd
 
 
 @PromptServer.instance.routes.post("/probe/whole_prompts")
 async def whole_prompts(request):
     """Calls a function of that module, which needs both other packs to have been imported."""
     arguments = await request.json()
-    module = importlib.import_module(".whole_prompts", __name__)
+    module = importlib.import_module(".on_card" if DEVICE == "gpu" else ".whole_prompts", __name__)
     return web.json_response(getattr(module, arguments.pop("do"))(**arguments))
 
 

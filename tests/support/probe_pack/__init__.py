@@ -251,6 +251,9 @@ async def get_machine(request):
     """The simulated device's figures; then resets it, if there are settings."""
     if DEVICE == "stand-in":
         return await on_stand_in.get_machine(request)
+    if DEVICE == "gpu":
+        used, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        return web.json_response({"used": used, "reserved": reserved})
     settings = await request.json()
     names = ("used", "peak", "pinned", "uploaded", "downloaded", "flops", "races")
     figures = {name: getattr(machine, name) for name in names} | {"elapsed": machine.elapsed()}

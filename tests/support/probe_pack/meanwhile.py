@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import os
 import urllib.request
 from unittest import mock
 
@@ -49,6 +50,8 @@ class Script:
             self._do_what_is_due()
 
     def _restart_peak(self):
+        if os.environ["PROBE_DEVICE"] == "gpu":
+            return None  # a real card's only record of its peak is torch's, which the budget uses
         if self._machine is None:
             peak = _stand_in().figures()["peak"]
             _stand_in().reset()
