@@ -43,6 +43,7 @@ class MemoryModeExtension(ComfyExtension):
                 stream.reconfigure(errors="backslashreplace")
         folder = Path(folder_paths.get_system_user_directory("memory_mode"))
         watcher = MemoryModeReport.watcher = Watcher(MANAGER, folder / "settings.json")
+        MANAGER.prompt_entry = watcher.prompt_entry
         frees = MemoryModeFree.frees = CachedFrees(watcher)
         scopes = MemoryModeScope.scopes = ScopeListener(MANAGER)
         # A node's account begins after a pause, and includes what the others do for that node.

@@ -14,6 +14,9 @@ const PEAKED = {
   cached: "",
 };
 const CACHED = "Every node of the latest run was cached, so there was nothing to measure.";
+const DEFERRED =
+  "This applies from the next run. The running workflow began without a size here, and to load " +
+  "its models in another way now could change its image. Pause frees the GPU at once.";
 const CARDS_HINT = "A size applies to each card. To tell them apart: gpu:0 = 7 GB; gpu:1 = 5 GB";
 
 /** @param {string} text */
@@ -46,12 +49,14 @@ export class Budgets {
   }
 
   /** @param {Stats} stats */
-  draw({ budget, devices }) {
+  draw({ budget, devices, deferred_budgets = [] }) {
     const outcome = budget?.outcome ?? "cached";
     const hasPeaks = budget && outcome !== "cached" && !budget.refusal?.has_stopped;
     const refused = budget?.refusal?.offers[0]?.[0] ?? "vram_budget";
-    const refusalOf = (/** @type {string} */ name) =>
-      budget?.refusal && name === refused ? refusal(budget.refusal) : [];
+    const notTaken = (/** @type {string} */ name) => [
+      ...(budget?.refusal && name === refused ? refusal(budget.refusal) : []),
+      ...(deferred_budgets.includes(name) ? [note(DEFERRED, "mm-error")] : []),
+    ];
     const hasCards = devices.filter(({ type }) => type !== "cpu").length > 1;
     const cards = (hasPeaks ? budget.cards : []).flatMap(
       ({ device, vram_bytes, peak_vram_bytes }) =>
@@ -60,10 +65,10 @@ export class Budgets {
     this.settings[0].element.classList.toggle("mm-wide", hasCards);
     show(this.#peaks.vram, [
       ...(hasCards ? [note(CARDS_HINT)] : []),
-      ...refusalOf("vram_budget"),
+      ...notTaken("vram_budget"),
       ...cards,
     ]);
-    show(this.#peaks.ram, [...refusalOf("ram_budget"), ...(hasPeaks ? inRam(budget) : [])]);
+    show(this.#peaks.ram, [...notTaken("ram_budget"), ...(hasPeaks ? inRam(budget) : [])]);
     show(this.#remarks, budget ? remarks(budget) : []);
   }
 }

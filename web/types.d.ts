@@ -98,6 +98,7 @@ interface PauseState {
 
 interface Stats extends PauseState {
   budget?: BudgetEntry | null;
+  deferred_budgets?: string[];
   pending_free: boolean;
   devices: DeviceEntry[];
   ram: { total_bytes: Bytes; available_bytes: Bytes; process_bytes: Bytes };

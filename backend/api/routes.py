@@ -132,10 +132,9 @@ class _Routes:
 
     async def _stats_text(self) -> str:
         # Read first: "not pending" must never come with figures from before the freeing.
-        is_pending = self._watcher.pending_free
-        pause = self._watcher.pause.entry()
+        is_pending, prompt = self._watcher.pending_free, self._watcher.prompt_entry()
         stats = snapshot.snapshot(self._manager, await self._figures.get(), is_pending)
-        return json.dumps(stats | pause)
+        return json.dumps(stats | prompt)
 
     async def history(self, request: web.Request) -> web.Response:
         since = math.nan

@@ -84,8 +84,7 @@ def snapshot(
     return {
         "schema": SCHEMA,
         "pending_free": pending_free,
-        "pause": "running",
-        "pause_note": None,
+        **manager.prompt_entry(),
         "devices": devices,
         "ram": ram_entry(manager),
         "models": [holder.stats() for holder in holders],

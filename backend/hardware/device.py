@@ -220,6 +220,10 @@ class Device:
         # Some Intel drivers report the same free memory whatever has been allocated.
         return min(free, max(allowed - reserved, 0)) + idle_cache
 
+    def attainable_bytes(self) -> int:
+        """What torch's tensors could take in all: what they have, and what is free."""
+        return self.free_bytes() + self.usage().allocated
+
     def _drivers_figures(self) -> tuple[int, int]:
         try:
             free, total = self.module.mem_get_info(self.target)

@@ -96,15 +96,24 @@ class PromptBudget:
         return total.wish.retyped(self._named_card(total), format_size(nbytes, round_up=True))
 
     def too_small(
-        self, total: Total, title: str, least: int, kind: type[BudgetError] = BudgetError
+        self,
+        total: Total,
+        title: str,
+        least: int,
+        kind: type[BudgetError] = BudgetError,
+        more_ram: int = 0,
     ) -> BudgetError:
+        """`more_ram` is the RAM budget that it needs besides, if that must rise too."""
         name, offer, card = total.wish.name, self.retyped(total, least), self._named_card(total)
         size = format_size(total.nbytes) + ("" if card is None else f" for {card_name(card)}")
         place = "the Memory Budget node" if total.node_id else "the Memory Mode panel"
-        error = kind(
-            f"The {name} of {size} in {place} is too small to run {title}. "
-            f"A budget that works for it is {offer}."
-        )
-        error.offers = ((name, offer),)
-        self.refusal = str(error), error.offers
+        text = f"The {name} of {size} in {place} is too small to run {title}. "
+        text += f"A budget that works for it is {offer}."
+        offers = {name: offer}
+        if more_ram:
+            offers[RAM] = format_size(more_ram, round_up=True)
+            text += f" Its {RAM} must also be raised, to {offers[RAM]}."
+        error = kind(text)
+        error.offers = tuple(offers.items())
+        self.refusal = text, error.offers
         return error

@@ -47,6 +47,7 @@ class Why(Enum):
     SCOPE_ENDED = "its memory scope ended"
     HOST_NEEDED_ROOM = "ComfyUI needed room for {}"
     HOST_MADE_ROOM = "ComfyUI made room for {}"
+    HOST_DECIDED = "ComfyUI decided so {}"
     HOST_UNLOADED = "ComfyUI unloaded it"
     HOST_DROPPED = "ComfyUI dropped its {} from the node cache"
     DISCARDED = "nothing referred to it any more"
@@ -119,10 +120,10 @@ def has_arrived_before(model_id: str) -> bool:
     return model_id in _why_absent
 
 
-def note_arrival(model_id: str, label: Label) -> Cause:
-    """Says why the model is being loaded."""
+def note_arrival(model_id: str, label: Label, otherwise: Cause) -> Cause:
+    """Says why the model is being loaded. `otherwise` is for one that had not left."""
     if model_id in _why_absent:
-        cause = _why_absent.get(model_id) or current_cause(Cause(Why.MORE_ROOM))
+        cause = _why_absent.get(model_id) or otherwise
     else:
         # Without a file to know it by, a model that the host built may have run before.
         is_unknown = label.identity is None and label.owner == "comfyui"
@@ -176,7 +177,7 @@ class Recorder:
             kind, cause = "evict" if on_device else "release", current_cause(Cause(Why.OTHER_WORK))
             note_departure(self._id, label, cause.returning())
         elif change > 0:
-            cause = note_arrival(self._id, label)
+            cause = note_arrival(self._id, label, current_cause(Cause(Why.MORE_ROOM)))
             is_again = cause.is_return or (read > 0 and cause.why is Why.WEIGHTS_CHANGED)
             reads = meter.disk_read_bytes > read or meter.is_reading
             kind = "reread" if is_again and reads else "load"

@@ -32,6 +32,12 @@ class MemoryManager:
         self.reserved_device_bytes = 0  # the user's: what `auto` budgets leave for other programs
         self.budget: PromptBudget | None = None  # while a prompt runs under one
         self.budget_entry: Callable[[], object] = lambda: None  # for the stats; it outlasts that
+        # What the stats say of the running prompt. Without a host there is none to pause.
+        self.prompt_entry: Callable[[], dict[str, object]] = lambda: {
+            "pause": "running",
+            "pause_note": None,
+            "deferred_budgets": [],
+        }
         self.safe_point: Callable[[], None] | None = None  # while a pause is asked for
         self.ram = RamPool(self)
         self._lock = threading.RLock()

@@ -54,6 +54,10 @@ class Pool:
         idle = self.manager.host.idle_bytes(self.device.target)
         return self.within_limit(self.device.free_bytes() + idle)
 
+    def attainable_bytes(self) -> int:
+        """As the device's, but within the limit."""
+        return self.free_bytes() + self.device.usage().allocated
+
     def outside_bytes(self) -> int:
         """What is free on the card beyond the limit."""
         free = 0 if self.limit is None else self.device.free_bytes()

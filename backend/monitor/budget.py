@@ -59,9 +59,8 @@ class BudgetAccount:
         self, manager: MemoryManager, in_nodes: Sequence[Wish], panel: Callable[[], Settings]
     ) -> None:
         self._in_nodes, self.outcome = in_nodes, "running"
-        self.kept_budget: Refusal | None = (
-            None  # why a figure that was typed meanwhile was not taken
-        )
+        self.kept_budget: Refusal | None = None  # why a figure typed meanwhile was not taken
+        self.following: set[str] = set()  # the panel's budgets whose changes reach this prompt
         self._live: dict[Device, int] = {}  # the peaks, with those of the running node
         self._manager, self.pool = manager, manager.pool(manager.compute_device())
         self.node_ids = list(dict.fromkeys(w.node_id for w in in_nodes if w.node_id is not None))
@@ -104,10 +103,7 @@ class BudgetAccount:
         cards, now = self.budget.cards, self.budget.ram
         spare = ram.spare_bytes() + self._manager.ram.used_bytes()
         return (
-            {
-                c: total(VRAM, t, c.total_bytes(), c.free_bytes() + (c.allocated_bytes() or 0))
-                for c, t in cards.items()
-            },
+            {c: total(VRAM, t, c.total_bytes(), c.attainable_bytes()) for c, t in cards.items()},
             now and total(RAM, now, ram.total_bytes(), spare),
         )
 

@@ -1,6 +1,6 @@
 """Records the moves of the host's own models, by comparing their sizes from time to time.
 
-The host announces none of them, so their causes are inferred from what was running.
+The host gives no reason for a move, so an event says only that it was the host's, and when.
 """
 
 from __future__ import annotations
@@ -23,7 +23,6 @@ from ..manager.holders import Hosted
 from ..manager.labels import Label
 from ..manager.manager import MemoryManager
 from .accounts import Node
-from .wording import listed
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,8 @@ class HostMoves:
             for key, seen in now.items()
         }
         arrivals = [key for key, change in changes.items() if change > 0]
-        cause = current_cause(_eviction_cause(node, [now[key].label.title for key in arrivals]))
+        decided = Cause(Why.HOST_DECIDED, f"while {node} ran" if node else "outside any node")
+        cause = current_cause(decided if node else Cause(Why.HOST_UNLOADED))
         for key, seen in before.items():
             if changes.get(key, 0) < 0:
                 _depart("evict", key, seen, -changes[key], seconds, cause)
@@ -72,7 +72,7 @@ class HostMoves:
         for key in arrivals:
             # The host reads a file only to build a module, unless that one is dynamic.
             has_read = not has_arrived_before(key) or (now[key].is_dynamic and key not in before)
-            why = note_arrival(key, now[key].label)
+            why = note_arrival(key, now[key].label, otherwise=current_cause(decided))
             kind = "reread" if has_read and why.is_return else "load"
             EVENTS.append(Event(kind, key, now[key].label, changes[key], None, why))
 
@@ -90,9 +90,3 @@ def _depart(
     note_departure(key, seen.label, cause.returning())
     if nbytes:
         EVENTS.append(Event(kind, key, seen.label, nbytes, seconds, cause))
-
-
-def _eviction_cause(node: Node | None, arrivals: list[str]) -> Cause:
-    if arrivals:
-        return Cause(Why.HOST_NEEDED_ROOM, listed(dict.fromkeys(arrivals)))
-    return Cause(Why.HOST_UNLOADED) if node is None else Cause(Why.HOST_MADE_ROOM, str(node))

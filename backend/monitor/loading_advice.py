@@ -103,7 +103,7 @@ def _could_stay(
     pool = uses[0].pool
     if pool.device.is_cpu:
         return sum(use.entry["held_ram_bytes"] for use in uses) <= ram.spare_bytes()
-    room = pool.free_bytes() + (pool.device.allocated_bytes() or 0) - pool.headroom()
+    room = pool.attainable_bytes() - pool.headroom()
     peaks = [node.peak_device_bytes or 0 for node in nodes]
     absent = (_absent_bytes(use, nodes, freer) for use in uses)
     return all(sum(parts) <= room - pool.reserve() for parts in zip(peaks, *absent, strict=True))

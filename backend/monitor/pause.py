@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -19,8 +18,6 @@ from ..planning.sizes import MB, format_size
 from ..runtime.evacuation import Evacuation
 from ..runtime.paged_calls import is_moving_weights
 from ..runtime.serving import ManagedModel
-
-log = logging.getLogger("memory_mode")
 
 _LOOK_SECONDS = 0.1
 _WORKSPACE_BYTES = 64 * MB  # what kernels' libraries keep for themselves

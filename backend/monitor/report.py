@@ -17,7 +17,9 @@ _NOTICEABLE_BYTES = MB
 
 def report(run: Run, events: Sequence[tuple[Event, Node | None]]) -> str:
     nodes, models = list(run.nodes), run.uses
-    bottleneck, suggestion = advise(nodes, models, [event for event, _ in events], run.node_names)
+    bottleneck, suggestion = advise(
+        nodes, models, [event for event, _ in events], run.freeing_nodes
+    )
     head = [f"Bottleneck: {bottleneck}", f"Suggestion: {suggestion}"]
     finished = (node for node in nodes if node.finished)  # a lazy node starts more than once
     by_interest = sorted(finished, key=lambda node: (not _left_behind(node), -node.seconds))

@@ -65,9 +65,9 @@ class Run:
     """Collects a prompt's node runs and the models that they used."""
 
     def __init__(
-        self, manager: MemoryManager, number: int, node_names: Collection[str] = ()
+        self, manager: MemoryManager, number: int, freeing_nodes: Collection[str] = ()
     ) -> None:
-        self.node_names = node_names  # of those that free memory
+        self.freeing_nodes = freeing_nodes
         self._manager, self.number, self.start = manager, number, time.time()
         self.nodes: deque[NodeRun] = deque(maxlen=NODE_RUNS_KEPT)
         self._uses: dict[tuple[str, Label], ModelUse] = {}

@@ -13,6 +13,7 @@ from ..errors import MemoryModeError, PolicyError
 from ..hardware.scratch import Scratch
 from ..manager.events import Cause, Why, because
 from ..manager.manager import MemoryManager
+from ..manager.wishes import OFF, RAM, VRAM
 from .accounts import Node
 from .budget import BudgetAccount
 from .freeing import Freed, FreeRequest, free
@@ -52,6 +53,7 @@ class Watcher:
         self._thread: threading.Thread | None = None
         self.pause = Pause(manager, lambda: Scratch(self.scratch_folder, SCRATCH_REMEDY))
         self.account: BudgetAccount | None = None  # of the running prompt's budget
+        self._at_start = self.settings  # of the running prompt
         self._applied_reserve = Settings().reserved_vram
         self._log_problems()
 
@@ -62,6 +64,13 @@ class Watcher:
     @property
     def scratch_folder(self) -> Path:
         return Path(self.settings.scratch_folder or self.manager.host.scratch_folder())
+
+    def prompt_entry(self) -> dict[str, object]:
+        """Whether it is paused, and which budgets were typed too late for it."""
+        now, account = self.settings, self.account
+        names = {VRAM, RAM} - (account.following if account else set()) if self.run else ()
+        late = (n for n in names if getattr(now, n) not in (getattr(self._at_start, n), OFF))
+        return {**self.pause.entry(), "deferred_budgets": sorted(late)}
 
     def set_paused(self, is_paused: bool) -> None:
         """From any thread. With no prompt to stop, the models leave the card as on request."""
@@ -151,12 +160,12 @@ class Watcher:
                 log.warning("Memory Mode: %s", text)
         self._logged = set(texts)
 
-    def prompt_started(self, node_names: Collection[str] = ()) -> None:
-        self.read_settings()
+    def prompt_started(self, freeing_nodes: Collection[str] = ()) -> None:
+        self._at_start = self.read_settings().settings
         self._free_pending()
         self._prompts += 1
         self.history.begin_prompt()
-        self.run = Run(self.manager, self._prompts, node_names)
+        self.run = Run(self.manager, self._prompts, freeing_nodes)
         self.start()
         self._wake.set()
 

@@ -27,7 +27,7 @@ from .serving import ManagedModel
 log = logging.getLogger("memory_mode")
 
 _PIECE_BYTES = 32 * MB  # of a scratch file, whose pages count as RAM until they are dropped
-_WAVER_SHARE = 16  # a desktop takes and returns this much of a card by itself
+_DESKTOPS_SHARE = 16  # a desktop takes and returns this much of a card by itself
 _AWAY = "A thread used a tensor on the GPU while the workflow was paused. Resume it first."
 
 
@@ -86,19 +86,17 @@ class Evacuation:
     def leave(self, is_between_nodes: bool, staying: Collection[int]) -> None:
         """`staying` are the storages whose addresses the running call has given out."""
         for card in self._cards:
-            pool, could_have = self._manager.pool(card), _reach(card)
+            pool, could_have = self._manager.pool(card), card.attainable_bytes()
             torch.accelerator.synchronize(card.target)
             for holder in pool.idle():
                 # The host's other models must be found as they are, or it would load them anew.
                 is_dynamic = getattr(holder, "is_dynamic", False)
                 if holder in self._manager.ours() or (is_dynamic and is_between_nodes):
                     holder.evict(UNLIMITED)
-            ahead = [
-                m.unclaimed_bytes + max(m.needs.headroom, m.needs.room) for m in self._on(card)
-            ]
+            ahead = [m.unclaimed_bytes + m.needs.headroom for m in self._on(card)]
             ahead = ahead or [0 if is_between_nodes else pool.headroom()]
             needed = (card.allocated_bytes() or 0) + sum(ahead)
-            self._needs[card] = min(needed, could_have - could_have // _WAVER_SHARE)
+            self._needs[card] = min(needed, could_have - could_have // _DESKTOPS_SHARE)
             for model in self._on(card):
                 model.step_aside()
                 kept = (t for unit in model.store.kept.values() for w in unit for t in w.plains)
@@ -132,7 +130,7 @@ class Evacuation:
         for card in self._cards:
             tensors = sum(away.data.nbytes for away in self._away[card].values())
             spare = sum(model.plan_spare_bytes for model in self._on(card))
-            for_the_rest = (self._needs.get(card, 0) - spare - _reach(card)) * to_go_on
+            for_the_rest = (self._needs.get(card, 0) - spare - card.attainable_bytes()) * to_go_on
             missing += max(tensors - card.free_bytes(), for_the_rest, 0)
         return missing
 
@@ -140,7 +138,7 @@ class Evacuation:
         """They come before the activations, since merging LoRAs takes the room of those."""
         self._bring_back(self._buffers)
         for card in self._cards:
-            missing = self._needs.get(card, 0) - _reach(card)
+            missing = self._needs.get(card, 0) - card.attainable_bytes()
             for model in self._on(card):
                 if (own := min(missing, model.plan_spare_bytes)) > 0:
                     model.cut_plan(own)
@@ -164,8 +162,3 @@ class Evacuation:
         for model in self._running:  # a buffer's new address would pass for a write
             for real in model.inventory.installed.values():
                 real.restamp()
-
-
-def _reach(card: Device) -> int:
-    """What this process could have of the card."""
-    return card.free_bytes() + (card.allocated_bytes() or 0)

@@ -28,9 +28,7 @@ class GivingWay:
         if budget.ram is not None and (missing := -ram.surplus_bytes()) > slacks[1]:
             with because(Why.OTHER_PROGRAM):
                 model.release(missing)
-        on_device = (
-            0 if device.is_cpu else model.pool.free_bytes() + (device.allocated_bytes() or 0)
-        )
+        on_device = 0 if device.is_cpu else model.pool.attainable_bytes()
         now = [on_device, model.manager.ram.free_bytes() + model.ram_bytes]
         lowest = self._lowest = list(map(min, now, self._lowest or now))
         memories = zip((plan.wants_vram, plan.wants_ram), now, lowest, slacks, strict=True)

@@ -15,7 +15,6 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from ..errors import BudgetError
 from ..hardware.ram import OutOfRamError
 from ..internals import is_owned
 from ..manager.events import Cause, Recorder, Why, because, note_departure
@@ -23,26 +22,24 @@ from ..manager.holders import Client
 from ..manager.pools import Pool
 from ..planning.plan import Limits, Plan, Topology, UnitSize
 from ..planning.planner import make_plan
-from ..planning.policy import Mode, Policy
+from ..planning.policy import Policy
 from ..planning.schedule import Schedule
 from ..weights.compiling import never_compiled
 from ..weights.units import Unit, plain_name
 from ..weights.weight import WeightSource
+from .choosing import is_gradual, plan_for_load, plan_now
 from .costs import shares_a_segment, unit_size
 from .edits import Edits
 from .inventory import Inventory, Rules
 from .needs import Needs
 from .options import Options
 from .paged_calls import PagedCalls
-from .profiling import profile_of
 from .report import Label, Placement, Tiers, decision_line, model_stats
 from .room import ModelRoom
 from .store import Progress, WeightStore
 from .wiring import Wiring
 
 log = logging.getLogger("memory_mode")
-
-_FEW_MERGES = 8  # one in this many
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -251,13 +248,7 @@ class Model:
             if room is None and not self.device.is_cpu:
                 room = self.room.make_on_device(self.check(self.policy).peak_bytes)
             limits = self.room.limits(self.policy, room or 0)
-            plan, slack = self.wanted_plan, sum(size.kept for size in self.inventory.sizes) // 32
-            if plan and self.state is not State.LOADED:
-                has_lost_room = plan.peak_bytes > max(limits.load_room, plan.device_bytes)
-                if has_lost_room or self._would_wait_for_merges(plan):
-                    plan = None
-            if plan is None or not plan.suits(limits, slack):
-                plan = self._make_plan(self.policy.mode, limits)
+            plan = plan_for_load(self, limits, is_loaded=self.state is State.LOADED)
             if self.state is State.LOADED and plan is self.plan:
                 self._settle()
                 return
@@ -267,46 +258,6 @@ class Model:
             is_news = line != self._last_logged and self.inventory.units
             log.log(logging.INFO if is_news else logging.DEBUG, "%s", line)
             self._last_logged = line
-
-    def _make_plan(self, mode: Mode, limits: Limits) -> Plan:
-        plan = self.plan_for(limits, mode)
-        if (room := self.room.ram_now()) < plan.total_ram_bytes and room < limits.ram.free:
-            plan = self.plan_for(replace(limits, ram=replace(limits.ram, free=room)), mode)
-        return plan
-
-    def plan_for(self, limits: Limits, mode: Mode | None = None) -> Plan:
-        """From what it holds now. Moves nothing."""
-        mode = mode or self.policy.mode
-        inventory, units = self.inventory, self.inventory.units
-        kept, cached = (
-            {i for i, unit in enumerate(units) if unit in held}
-            for held in (self.store.kept, self.store.cached)
-        )
-        profile = profile_of(inventory.units, inventory.blocks, self.schedule)
-        facts = inventory.sizes, mode, limits, kept, cached, profile, self.store.slabs()
-        plan = make_plan(*facts)
-        if self._would_wait_for_merges(plan):
-            with contextlib.suppress(BudgetError):
-                roomy = make_plan(*facts, merges_in_calls=True)
-                plan = roomy if roomy.device_bytes <= limits.vram.usable else plan
-        return self._because(plan, plan.reason)
-
-    def _would_wait_for_merges(self, plan: Plan) -> bool:
-        """A few are soon done. Many are better left to the first call, if that has room."""
-        if not self._is_gradual or not plan.ring_bytes or plan.work_bytes:
-            return False
-        derived = sum(unit.is_derived for unit in self.inventory.units)
-        return _FEW_MERGES * len(self.store.unmerged(plan)) > derived
-
-    @property
-    def _is_gradual(self) -> bool:
-        """Whether its weights may arrive during its first call. Compiled code cannot wait."""
-        is_apart = self.device.has_streams and self.device.topology is Topology.DISCRETE
-        return is_apart and self.manager.budget is not None and not self.schedule.is_compiled
-
-    def _because(self, plan: Plan, reason: str) -> Plan:
-        reasons = reason, self.inventory.rules.options.note
-        return replace(plan, reason="; ".join(filter(None, reasons)))
 
     def _adopt(self, plan: Plan, progress: Progress | None = None) -> None:
         is_new_policy, self.wanted_plan, self._limits = self.plan is None, plan, plan.limits
@@ -322,7 +273,7 @@ class Model:
         except OutOfRamError:
             # The system has less to give than it said, so more weights must wait in the file.
             less = replace(plan.limits.ram, free=plan.total_ram_bytes * 3 // 4)
-            smaller = self._make_plan(self.policy.mode, replace(plan.limits, ram=less))
+            smaller = plan_now(self, self.policy.mode, replace(plan.limits, ram=less))
             if smaller.total_ram_bytes >= plan.total_ram_bytes:
                 raise
         self._adopt(smaller, progress)
@@ -336,12 +287,12 @@ class Model:
             return
         is_wanted = old.limits is self._limits
         mode, limits = self.policy.mode if is_wanted else old.mode, old.limits
-        plan = self._make_plan(mode, limits)
+        plan = plan_now(self, mode, limits)
         if self.device.has_streams and plan.device_bytes > old.device_bytes:
             # Other models may have taken the part of its room that it left unused.
             room = max(self.pool.free_bytes() + self.held_bytes, old.device_bytes)
             if room < plan.device_bytes:
-                plan = self._make_plan(mode, replace(limits, vram=replace(limits.vram, free=room)))
+                plan = plan_now(self, mode, replace(limits, vram=replace(limits.vram, free=room)))
         if self.state is State.LOADED and plan == old:
             return
         with because(Why.SCHEDULE_CHANGED):
@@ -389,7 +340,7 @@ class Model:
         try:
             rise = self.store.ram_to_fill(plan) + self.room.unread_factor_bytes
             with self.room.taking_ram(rise), self._recorder.moves(self.label):
-                self.store.fill(plan, self.schedule, progress, self._is_gradual)
+                self.store.fill(plan, self.schedule, progress, is_gradual(self))
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
             self._leave(keep_ram=True)
@@ -405,7 +356,7 @@ class Model:
         if self.state is State.SHRUNK:
             with self.running():
                 if (plan := self.plan) and plan.total_ram_bytes > self.room.ram_now():
-                    self._trim_for(self._make_plan(plan.mode, plan.limits), State.SHRUNK)
+                    self._trim_for(plan_now(self, plan.mode, plan.limits), State.SHRUNK)
                 self._fill()
         elif self.state is not State.LOADED:
             self.load()

@@ -59,9 +59,13 @@ class Needs:
     """The needs of the latest kinds of call."""
 
     def __init__(self) -> None:
-        self.headroom = 0  # what the latest calls wanted free, or 0 if that is not known
-        self.room = 0  # the same, even if it is only a guess
+        self.headroom = 0  # what the latest calls wanted free
+        self.is_guess = False
         self._by_kind: dict[Hashable, Need] = {}
+
+    @property
+    def known_headroom(self) -> int:
+        return 0 if self.is_guess else self.headroom
 
     def of(self, kind: Hashable) -> Need:
         need = self._by_kind[kind] = self._by_kind.pop(kind, Need())

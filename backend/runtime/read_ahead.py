@@ -15,6 +15,7 @@ from ..planning.plan import Plan, Topology
 from ..planning.policy import Mode
 from ..planning.sizes import MB
 from ..weights.units import Unit
+from .choosing import plan_for
 from .model import State
 from .yielding import YieldingModel
 
@@ -83,7 +84,9 @@ def _likely_plan(model: YieldingModel, running: YieldingModel) -> Plan | None:
         return model.wanted_plan
     limits = model.pool.limits(policy, current.limits.vram.free, 0)
     ram = replace(limits.ram, free=current.limits.ram.free)
-    return model.plan_for(replace(limits, ram=ram, load_bytes=current.limits.load_bytes))
+    return plan_for(
+        model, model.policy.mode, replace(limits, ram=ram, load_bytes=current.limits.load_bytes)
+    )
 
 
 class ReadAhead:

@@ -105,7 +105,7 @@ class ModelRoom:
         """Evicts idle models for a plan with that peak. Returns what `auto` then stands for."""
         model = self._model
         pool, usual = model.pool, model.pool.headroom()
-        headroom = max(usual, model.needs.headroom)
+        headroom = max(usual, model.needs.known_headroom)
         if (wanted := peak_bytes - model.held_bytes) > 0:
             with because(Why.ROOM_FOR_MODEL, model.label.title):
                 pool.make_room(wanted + headroom + pool.reserve(), [cast(Client, model)])

@@ -29,7 +29,7 @@ def explain_shortage(model: ManagedModel, may_page: bool) -> ActivationsError:
     device, total = model.device, model.device.total_bytes()
     holders = model.pool.manager.holders()
     others = [h for h in holders if h is not model and h.device == device]
-    outside = total - device.free_bytes() - (device.allocated_bytes() or 0)
+    outside = total - device.attainable_bytes()
     merging = model.plan.work_bytes if model.plan else 0
     takers = [
         (outside, "other programs and the driver", "close other programs that use the GPU"),

@@ -18,7 +18,7 @@ from ..planning.policy import Mode
 from ..planning.schedule import Schedule
 from ..planning.streaming import choose
 from ..transfer.arrivals import Arrivals
-from ..transfer.loading import carving, download, download_merged, load_to_device, load_to_ram
+from ..transfer.loading import carving, download, load_to_device, load_to_ram
 from ..transfer.manifest import Supply
 from ..transfer.meter import Meter
 from ..transfer.slots import Ring
@@ -300,13 +300,7 @@ class WeightStore:
         self.transport.pins.add(home.slab for home in homes.values() if home.slab is not None)
         try:
             for unit, home in homes.items():
-                weights = self.kept[unit]
-                if unit.is_derived:
-                    self.cached[unit] = download_merged(unit, weights, home)
-                    continue
-                parts = (part for weight in unit.weights for part in weight.source.parts)
-                plains = dict(zip(parts, (p for w in weights for p in w.plains), strict=True))
-                self.cached[unit] = download(unit, plains.__getitem__, home)
+                self.cached[unit] = download(unit, self.kept[unit], home)
         finally:
             self._count()
 
@@ -351,7 +345,7 @@ class WeightStore:
         self._count(arriving=[unit])
         ((_, weights),) = load_to_device({unit: self._fastest(unit)}, self.transport)
         self.cached.pop(unit, None)  # half written, it would pass for the unmerged weights
-        self.cached[unit] = download_merged(unit, weights, home)
+        self.cached[unit] = download(unit, weights, home)
 
     def _in_ram(self, units: Collection[Unit], borrowed: bool) -> Iterator[torch.Tensor]:
         for supply in map(self._supply, units):

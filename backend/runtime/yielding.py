@@ -16,6 +16,7 @@ from ..planning.planner import smallest_device_bytes, smallest_ram_bytes
 from ..planning.policy import AfterUse, Mode
 from ..planning.streaming import spread
 from ..weights.units import Unit
+from .choosing import plan_now, with_reason
 from .model import Model, State, locked
 from .report import Tiers
 
@@ -161,15 +162,13 @@ class YieldingModel(Model):
             self._leave(keep_ram=True)
         else:
             cause = current_cause(Cause(Why.OTHER_WORK))
-            self._trim_for(self._because(plan, str(cause)), State.SHRUNK)
+            self._trim_for(with_reason(self, plan, str(cause)), State.SHRUNK)
 
     def _cut_down(self, plan: Plan, device_bytes: int, ram: Limit) -> Plan:
         mode = plan.mode if plan.mode in (Mode.LAYER, Mode.DISK) else Mode.STREAM
         load_bytes = min(self.pool.load_room(self.held_bytes), plan.limits.load_room)
         vram = Limit(None, device_bytes)
-        return self._make_plan(
-            mode, replace(plan.limits, vram=vram, ram=ram, load_bytes=load_bytes)
-        )
+        return plan_now(self, mode, replace(plan.limits, vram=vram, ram=ram, load_bytes=load_bytes))
 
     @locked
     def make_way(self, extra_bytes: int) -> None:
@@ -178,7 +177,7 @@ class YieldingModel(Model):
         limits = self.room.limits(self.policy, UNLIMITED)
         device_bytes = min(self._running_bytes + extra_bytes, limits.vram.usable)
         plan = self._cut_down(self.plan, device_bytes, limits.ram)
-        self._trim_for(self._because(plan, "its activations need the room"), State.SHRUNK)
+        self._trim_for(with_reason(self, plan, "its activations need the room"), State.SHRUNK)
 
     @locked
     def step_aside(self) -> None:

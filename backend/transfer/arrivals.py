@@ -15,7 +15,7 @@ from ..hardware.pinning import Pins
 from ..weights.sources import Layout, Part
 from ..weights.units import Unit
 from ..weights.weight import DeviceWeight
-from .loading import download, download_merged
+from .loading import download
 from .manifest import Supply
 
 
@@ -52,13 +52,8 @@ class Arrivals:
             if not self._has_pinned:  # only now, since the first call may choose another plan
                 self._has_pinned = True
                 self._pins.add(home.slab for home in self.homes.values() if home.slab is not None)
-            home = self.homes[unit]
             self._cached.pop(unit, None)  # half written, it would pass for the unmerged weights
-            self._cached[unit] = (
-                download_merged(unit, weights, home)
-                if unit.is_derived
-                else download(unit, travelled, home)
-            )
+            self._cached[unit] = download(unit, weights, self.homes[unit], travelled)
             del self.homes[unit]
         self.count += 1
         if unit not in self.places:

@@ -37,9 +37,19 @@ def carving(home: Supply) -> Allocate:
     return allocate
 
 
-def download(unit: Unit, on_device: Callable[[Part], torch.Tensor], home: Supply) -> Supply:
-    """Copies to RAM what is in a file, from tensors that are as they travelled."""
+def download(
+    unit: Unit,
+    weights: Sequence[DeviceWeight],
+    home: Supply,
+    travelled: Callable[[Part], torch.Tensor] | None = None,
+) -> Supply:
+    """Copies to RAM what is merged or in a file. `travelled` gives a part before its cast."""
     allocate = carving(home)
+    if unit.is_derived:
+        return replace(home, sources=_merged(unit, weights, allocate), merged=True)
+    parts = (part for weight in unit.weights for part in weight.source.parts)
+    plains = (plain for weight in weights for plain in weight.plains)
+    on_device = travelled or dict(zip(parts, plains, strict=True)).__getitem__
 
     def cached(part: Part) -> Part:
         if not isinstance(part.source, FileSource):
@@ -53,13 +63,12 @@ def download(unit: Unit, on_device: Callable[[Part], torch.Tensor], home: Supply
     )
 
 
-def download_merged(unit: Unit, weights: Sequence[DeviceWeight], home: Supply) -> Supply:
-    allocate, bases = carving(home), (weight.source.fastest for weight in unit.weights)
-    sources = [
+def _merged(unit: Unit, weights: Sequence[DeviceWeight], allocate: Allocate) -> list[WeightSource]:
+    bases = (weight.source.fastest for weight in unit.weights)
+    return [
         base if not weight.is_derived and base.is_in_ram else merged.download(allocate)
         for weight, merged, base in zip(unit.weights, weights, bases, strict=True)
     ]
-    return replace(home, sources=sources, merged=True)
 
 
 def _deliver(

@@ -90,6 +90,7 @@ def test_the_stats_cover_the_hosts_models_too_and_name_no_folder(each_cpu):
         "pending_free",
         "pause",
         "pause_note",
+        "deferred_budgets",
         "devices",
         "ram",
         "models",

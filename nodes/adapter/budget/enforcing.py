@@ -200,7 +200,7 @@ def _reserve(account: BudgetAccount, known: dict[Device, int], original: Callabl
         return original()
     if (device := pool.device) not in known:
         reserve = int(original())
-        outside = device.free_bytes() + (device.allocated_bytes() or 0) - limit
+        outside = device.attainable_bytes() - limit
         known[device] = max(reserve - max(outside, 0), min(reserve, limit // RESERVE_SHARE))
     return known[device]
 

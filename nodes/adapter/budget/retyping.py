@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import comfy.memory_management
 
 from ....backend.errors import BudgetError
-from ....backend.manager.budget import RAM
+from ....backend.manager.budget import RAM, VRAM
 from ....backend.manager.events import Why, because
 from ....backend.monitor.budget import BudgetAccount
 from ....backend.monitor.watcher import Watcher
@@ -25,6 +25,10 @@ class Retyping:
     def __init__(self, account: BudgetAccount, watcher: Watcher) -> None:
         self._account, self._watcher, self._thread = account, watcher, threading.get_ident()
         self._typed = self._figures()
+        # Dynamic VRAM has no limit, and to take its models over in mid-run would change the bits.
+        if account.has_figures or not comfy.memory_management.aimdo_enabled:
+            has = {VRAM: account.has_vram, RAM: account.budget.ram is not None}
+            account.following = {name for name in has if has[name]}
 
     def _figures(self) -> tuple[str, str]:
         settings = self._watcher.settings
@@ -36,9 +40,8 @@ class Retyping:
         if typed == self._typed or threading.get_ident() != self._thread:
             return
         self._typed, budget = typed, account.budget
-        is_unknown = any(problem.hides_a_budget for problem in saved.problems)
-        if is_unknown or (comfy.memory_management.aimdo_enabled and not account.has_figures):
-            return  # the models were left to Dynamic VRAM, which has no limit
+        if not account.following or any(problem.hides_a_budget for problem in saved.problems):
+            return
         before, account.kept_budget = (dict(budget.cards), budget.ram), None
         budget.cards, budget.ram = account.totals_for(saved.settings)
         if (budget.cards, budget.ram) == before:

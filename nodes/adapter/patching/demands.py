@@ -69,9 +69,8 @@ class Demand:
 
 def machines_memory(pool: Pool) -> Memory:
     """The most that budgets could have here."""
-    device = pool.device
-    on_device = device.free_bytes() + (device.allocated_bytes() or 0)
-    return Memory(on_device, max(ram.spare_bytes() + pool.manager.ram.models_bytes(), 0))
+    in_ram = ram.spare_bytes() + pool.manager.ram.models_bytes()
+    return Memory(pool.device.attainable_bytes(), max(in_ram, 0))
 
 
 def allowed_memory(pool: Pool) -> Memory:
@@ -95,13 +94,10 @@ def refusal(
         for ram_bytes in (now.ram, most.ram):
             if not demand.shortage(Memory(most.vram, ram_bytes)):
                 least = max(at_least * (name == VRAM), *(d.least_vram(ram_bytes) for d in demands))
-                error = budget.too_small(on_card, demand.title, min(least, most.vram), kind)
-                if ram_bytes > now.ram:
-                    offer = format_size(min(demand.least_ram, most.ram), round_up=True)
-                    error.args = (f"{error} Its {RAM} must also be raised, to {offer}.",)
-                    error.offers += ((RAM, offer),)
-                    budget.refusal = str(error), error.offers
-                return error
+                more_ram = min(demand.least_ram, most.ram) * (ram_bytes > now.ram)
+                return budget.too_small(
+                    on_card, demand.title, min(least, most.vram), kind, more_ram
+                )
     return kind(_too_large_for(most, demand))
 
 

@@ -67,6 +67,10 @@ def entry_points(module: torch.nn.Module) -> list[str]:
     return [name for name in public if inspect.isfunction(inspect.getattr_static(kind, name))]
 
 
+def _ample(headroom: int) -> int:
+    return headroom + headroom // _WAVER_SHARE
+
+
 def room_at_load(model: ManagedModel, policy: Policy, offered: float) -> int:
     """What ComfyUI offers, unless it offers everything without looking or we know better.
 
@@ -77,10 +81,10 @@ def room_at_load(model: ManagedModel, policy: Policy, offered: float) -> int:
     # Under --novram it offers nothing, and these modes cannot run in less than their size.
     if offered > free or (must_fit and is_novram()):
         offered = free - comfy.model_management.minimum_inference_memory()
-    if must_fit or is_novram() or not model.needs.headroom:
+    if must_fit or is_novram() or not model.needs.known_headroom:
         return int(offered)
     # No more than its first step will leave it, or that step would throw this load's plan away.
-    known = free - model.needs.headroom - model.needs.headroom // _WAVER_SHARE
+    known = free - _ample(model.needs.headroom)
     return known if hasattr(model.module, STEP) else min(known, int(offered))
 
 
@@ -186,7 +190,7 @@ class RoomGuard:
         may_watch = call.can_watch and (need.nbytes > most if is_compiled else True)
         if may_watch and feared > most and must_page(model, need):
             if self._has_ram_for_pages(call, kind, is_foreign):
-                model.needs.headroom = pool.headroom(need.nbytes)
+                model.needs.headroom, model.needs.is_guess = pool.headroom(need.nbytes), False
                 call.watch()
                 return
             may_watch = False
@@ -287,8 +291,7 @@ class RoomGuard:
         if not (wanted := max(self._wanted.values())):
             return
         headroom, free = pool.headroom(wanted), room_now(pool)
-        model.needs.headroom, ample = headroom * is_known, headroom + wanted // _WAVER_SHARE
-        model.needs.room = headroom
+        model.needs.headroom, model.needs.is_guess, ample = headroom, not is_known, _ample(headroom)
         has_choice = is_step and is_known and model.policy.vram_budget.is_auto
         if headroom > free:
             can_stream_more = model.store.streamer and model.spare_bytes

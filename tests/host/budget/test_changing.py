@@ -6,7 +6,7 @@ from memory_mode.backend.planning.sizes import GB, MB
 from support.budgets import account, run
 from support.fixtures import thorough
 from support.server import Graph
-from support.watching import meanwhile, settings, typing
+from support.watching import held_open, meanwhile, settings, typing
 from support.workflows import NONCES, budgeted, lora, sample, unet
 
 
@@ -64,6 +64,23 @@ def test_a_figure_that_is_too_small_is_refused_and_the_run_goes_on(sim):
     ((name, offer),) = figures["refusal"]["offers"]
     disturbed(sim, flux(3), typing(1, **{name: offer}), vram_budget="200 MB")
     assert account(sim)["refusal"] is None and account(sim)["vram_bytes"] < 200 * MB
+
+
+@pytest.mark.parametrize(
+    ("server", "before", "deferred"),
+    [("sim", "off", True), ("dynamic", "auto", True), ("sim", "auto", False)],
+)
+def test_a_figure_that_cannot_reach_the_running_prompt_is_named(
+    request, host, server, before, deferred
+):
+    server, graph = request.getfixturevalue(server), Graph()
+    with settings(server, vram_budget=before):
+        with held_open(server, graph, flux(1)(graph)[0]):
+            assert server.stats()["deferred_budgets"] == []
+            server.request("/memory_mode/settings", {"vram_budget": "200 MB"})
+            assert server.stats()["deferred_budgets"] == ["vram_budget"] * deferred
+        server.call("idle")
+        assert server.stats()["deferred_budgets"] == []
 
 
 def test_a_nodes_figure_does_not_follow_the_panel(sim):

@@ -37,7 +37,7 @@ def test_it_stops_inside_a_step_holds_nothing_and_gives_the_same_bits(sim, budge
         result = queued(sim, flux, *budget)
         until_paused(sim)
         assert sim.call("machine")["used"] == 0 and sim.stats()["pause_note"] is None
-        assert sim.get("/queue")["queue_running"]
+        assert sim.get("/queue")["queue_running"] and sim.call("library_stats")["pause"] == "paused"
         pause(sim, False)
         assert result() == want
     assert len(steps) == 3 and sim.stats()["pause"] == "running"

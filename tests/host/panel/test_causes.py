@@ -28,7 +28,7 @@ def test_a_model_that_returns_after_another_workflow_says_why_it_had_left(sim, p
     since = now(sim)
     sampled(sim, "flux_deep", policy, ONE_STEP, on_demand=on_demand)
     assert events(sim, since, "flux_deep")[0]["cause"] == f"it had left because {gone[-1]['cause']}"
-    assert gone[-1]["cause_kind"] in ("host_dropped", "host_made_room")
+    assert gone[-1]["cause_kind"] in ("host_dropped", "host_made_room", "host_decided")
 
 
 def test_a_node_that_is_bypassed_and_enabled_again_reads_nothing_and_says_why(sim):

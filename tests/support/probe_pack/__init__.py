@@ -293,6 +293,11 @@ async def recount(request):
         return web.json_response(figures | {"stats": stats})
 
 
+@PromptServer.instance.routes.post("/probe/library_stats")
+async def library_stats(request):
+    return web.json_response(importlib.import_module("memory_mode").stats())
+
+
 @PromptServer.instance.routes.post("/probe/start_without")
 async def start_without(request):
     """Has the host load our pack again, as at its start, while one of its names is gone."""
