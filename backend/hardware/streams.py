@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -65,7 +66,7 @@ class CopyStream:
         self._event = getattr(device.module, "Event", functools.partial(torch.Event, self._device))
         self._on_device = device.as_current
 
-    def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    def copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
         non_blocking = self._stream is not None
         # The guard that `torch.inference_mode` wraps. An earlier call may have chosen the targets
         # in that mode, and this is the one step that every streamed block pays for.

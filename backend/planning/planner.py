@@ -14,6 +14,7 @@ from .sizes import MB, format_size
 from .streaming import Streaming, StreamingPlanner, choose
 
 _LARGEST_CHUNK = 4 * MB
+_MOST_AHEAD, _AHEAD_SHARE = 512 * MB, 16
 
 
 def make_plan(
@@ -127,6 +128,9 @@ class _Planner:
             tiers = self._cache_tiers(kept, late, blocks)
             wanted = {i for tier in tiers for group in tier for i in group}
             spare = max(self.limits.ram.usable - base_ram, 0)
+            ahead = self._staged_ahead_bytes(kept, spare, buffers.chunk_bytes)
+            buffers = replace(buffers, staging_bytes=buffers.staging_bytes + ahead)
+            base_ram, spare = base_ram + ahead, spare - ahead
             # A slab that loses a unit must be read again, so those that serve as they are go first.
             serving = [s for s in slabs if 8 * self._in_ram(set(s) - wanted) < self._in_ram(s)]
             cached = choose([serving, *tiers], lambda i: self.units[i].cached, spare)
@@ -267,6 +271,14 @@ class _Planner:
             wanted = min(wanted, beside_pair + buffers.read_bytes)
         extra = min(wanted - buffers.read_bytes, room - floor - slot)
         return max(extra, 0) // PAGE_BYTES * PAGE_BYTES
+
+    def _staged_ahead_bytes(self, kept: set[int], spare: int, chunk: int) -> int:
+        """What RAM cannot hold is read at each step, and the disk must go on while a layer runs."""
+        if self.mode is Mode.DISK and not self.limits.ram.explicit:
+            return 0
+        streamed = (unit for i, unit in enumerate(self.units) if unit.slot and i not in kept)
+        unheld = sum(unit.cached for unit in streamed) - spare
+        return max(min(min(spare, unheld) // _AHEAD_SHARE, _MOST_AHEAD), 0) // chunk * chunk
 
     def _make_way_for_merges(self, kept: set[int], cached: Collection[int]) -> tuple[set[int], int]:
         """The kept units that must arrive after the merges, and the device's peak during those.

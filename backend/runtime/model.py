@@ -338,7 +338,7 @@ class Model:
         plan, self.state = self.plan, State.UNLOADED
         assert plan is not None
         try:
-            rise = self.store.ram_to_fill(plan) + self.room.unread_factor_bytes
+            rise = self.store.ram_to_fill(plan) + self.room.merges_ram_bytes
             with self.room.taking_ram(rise), self._recorder.moves(self.label):
                 self.store.fill(plan, self.schedule, progress, is_gradual(self))
         except BaseException as error:

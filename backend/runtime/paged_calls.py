@@ -34,6 +34,8 @@ class PagedCalls:
         self.division: Hashable = None  # what the weights were last cut down for
         self.notes: dict[str, None] = {}  # for the user, on the latest use
         self._pager: Pager | None = None
+        self._merge_swap: Swap | None = None
+        self._call: contextlib.ExitStack | None = None  # what ends with the running call
         self._is_over = False
         self._moved_bytes, self._wait_seconds, self._peak_ram_bytes = 0, 0.0, 0
         self._split: dict[str, bool] = {}
@@ -64,6 +66,22 @@ class PagedCalls:
         return pager.swap.ram_bytes if pager else 0
 
     @contextlib.contextmanager
+    def merge_swap(self, hold_ram: Callable[[int], None]) -> Iterator[Swap]:
+        """The merges of one call share it, since to pin its RAM takes longer than a merge."""
+        with contextlib.ExitStack() as alone:
+            if self._merge_swap is None:
+                device, manager = self._pool.device, self._pool.manager
+                self._merge_swap = Swap(device, manager, hold_ram, manager.check_cancel)
+                (self._call or alone).callback(self._release_merge_swap)
+            yield self._merge_swap
+
+    def _release_merge_swap(self) -> None:
+        swap, self._merge_swap = self._merge_swap, None
+        assert swap is not None
+        swap.release()
+        self._meter.hold("merge pages")
+
+    @contextlib.contextmanager
     def call(self) -> Iterator[None]:
         """A call inside `paged_activations` counts what that block's pager does meanwhile."""
         if self._is_over:
@@ -74,8 +92,10 @@ class PagedCalls:
             self._count(outer, -1)
             earlier, outer.split = outer.split, {}
         try:
-            yield
+            with contextlib.ExitStack() as self._call:
+                yield
         finally:
+            self._call = None
             if outer is not None:
                 self._count(outer, 1)
                 self._split = _joined(self._split, outer.split)

@@ -31,7 +31,7 @@ class ModelRoom:
         self._read_before = 0  # its latest load
         self._generates = False
         self._factors_in_ram: set[Hashable] = set()
-        self.unread_factor_bytes = 0
+        self._unread_factor_bytes = 0
 
     @property
     def _model(self) -> Model:
@@ -45,17 +45,21 @@ class ModelRoom:
         limits = self.shared_limits(policy, room, is_needed=policy.mode.must_fit)
         patches = model.inventory.rules.patches.values()
         others = max(model.paging.ram_reserve, model.paging.ram_bytes)
-        others += max((patch.paged_bytes for patch in patches), default=0)
+        self._unread_factor_bytes = 0
         if limits.ram.is_capped:  # a LoRA's file is mapped, and counts only once it has been read
             factors = {key: n for patch in patches for key, n in patch.factors.items()}
-            self.unread_factor_bytes = sum(
-                factors[k] for k in factors.keys() - self._factors_in_ram
-            )
-            others += self.unread_factor_bytes
-        if others:
+            unread = factors.keys() - self._factors_in_ram
+            self._unread_factor_bytes = sum(factors[key] for key in unread)
+        if others := others + self.merges_ram_bytes:
             left = max(limits.ram.usable - others, 0)
             limits = replace(limits, ram=Limit(limits.ram.budget, left))
         return replace(limits, load_bytes=model.pool.load_room(model.held_bytes))
+
+    @property
+    def merges_ram_bytes(self) -> int:
+        """What its merges will take besides: the LoRAs' files, and the pages of a large merge."""
+        patches = self._model.inventory.rules.patches.values()
+        return self._unread_factor_bytes + max((p.paged_bytes for p in patches), default=0)
 
     def shared_limits(self, policy: Policy, room: int, is_needed: bool) -> Limits:
         """Its RAM is for weights and pages together. Frames spill for what it must have."""
@@ -96,10 +100,10 @@ class ModelRoom:
         self._read_before = self._model.meter.disk_read_bytes
 
     def note_merges(self) -> None:
-        if self.unread_factor_bytes:
+        if self._unread_factor_bytes:
             patches = self._model.inventory.rules.patches.values()
             self._factors_in_ram = {key for patch in patches for key in patch.factors}
-            self.unread_factor_bytes = 0
+            self._unread_factor_bytes = 0
 
     def make_on_device(self, peak_bytes: int) -> int:
         """Evicts idle models for a plan with that peak. Returns what `auto` then stands for."""

@@ -1,12 +1,13 @@
 """Carries bytes from sources into a buffer, without making the caller wait.
 
-A delivery is ordered, later addressed to its buffer, and received when it is needed. Copies run
-in the order in which they were addressed.
+A delivery is ordered, later addressed to its buffer, and received when it is needed. Its file is
+read from the time that it is ordered. Address deliveries in that same order.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -17,14 +18,14 @@ import torch
 from ..hardware.device import Device
 from ..hardware.pinning import Pins
 from ..hardware.streams import CopyStream, Mark
-from ..planning.plan import Buffers
+from ..planning.plan import STAGED_CHUNKS, Buffers
 from ..weights.sources import TensorSource, aligned, bytes_of
 from .meter import Meter
 from .reader import Place, Reader, Request
 from .reader_pool import ReaderPool
 from .slots import Arena, Slot
 
-_Fields = tuple[list[torch.Tensor], list[torch.Tensor], Sequence[Place], int]
+_Copies = tuple[list[torch.Tensor], list[torch.Tensor], list[torch.Tensor]]
 
 
 @dataclass(eq=False)
@@ -36,6 +37,10 @@ class RoutePiece:
     pinned: torch.Tensor | None = None
     places: list[Place] = field(default_factory=list)
 
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
+
 
 @dataclass(eq=False)
 class Route:
@@ -43,23 +48,25 @@ class Route:
 
     pieces: list[RoutePiece]
     is_reused: bool = False  # with the same few buffers, so their slices are worth keeping
-    _copies: dict[int, list[_Fields]] = field(default_factory=dict)
+    _copies: dict[int, _Copies] = field(default_factory=dict)
 
-    def copies_into(self, buffer: torch.Tensor) -> list[_Fields]:
-        """All pinned pieces as one copy, then each staged piece."""
+    @functools.cached_property
+    def staged(self) -> list[RoutePiece]:
+        return [piece for piece in self.pieces if piece.pinned is None]
+
+    @functools.cached_property
+    def pinned_bytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces if piece.pinned is not None)
+
+    def copies_into(self, buffer: torch.Tensor) -> _Copies:
+        """The targets and the sources of the pinned pieces, and the targets of the staged ones."""
         copies = self._copies.get(buffer.data_ptr())
         if copies is None:
-            pinned = [piece for piece in self.pieces if piece.pinned is not None]
-            groups = [pinned] * bool(pinned) + [[p] for p in self.pieces if p.pinned is None]
-            copies = [
-                (
-                    [buffer[piece.start : piece.end] for piece in group],
-                    [piece.pinned for piece in group if piece.pinned is not None],
-                    group[0].places,
-                    sum(piece.end - piece.start for piece in group),
-                )
-                for group in groups
-            ]
+            copies = (
+                [buffer[p.start : p.end] for p in self.pieces if p.pinned is not None],
+                [p.pinned for p in self.pieces if p.pinned is not None],
+                [buffer[p.start : p.end] for p in self.staged],
+            )
             if self.is_reused:
                 self._copies[buffer.data_ptr()] = copies
         return copies
@@ -120,12 +127,16 @@ class _Copy:
     """Pieces of one delivery that are all pinned, or one piece that is staged."""
 
     delivery: Delivery
-    targets: list[torch.Tensor]
-    sources: list[torch.Tensor]
-    places: Sequence[Place]
     nbytes: int
+    places: Sequence[Place] = ()
+    targets: Sequence[torch.Tensor] = ()
+    sources: Sequence[torch.Tensor] = ()
     slot: Slot | None = None
     read: Request | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.places or (self.read is not None and self.read.has_succeeded)
 
 
 class DeviceCopier(RamCopier):
@@ -133,8 +144,6 @@ class DeviceCopier(RamCopier):
 
     A thread keeps the staging moving, so the file is read while the caller waits for a kernel.
     """
-
-    wants_orders = False  # the host runs ahead of the device, so buffers are known early enough
 
     def __init__(
         self, device: Device, stream: CopyStream, pins: Pins, buffers: Buffers, meter: Meter
@@ -148,9 +157,15 @@ class DeviceCopier(RamCopier):
         self._piece_bytes = buffers.chunk_bytes if device.has_streams else buffers.staging_bytes
         self._lock = threading.RLock()
         self._pool, self._is_pumping = ReaderPool("memory_mode_copier"), False
-        self._waiting: deque[_Copy] = deque()
-        self._reading: deque[_Copy] = deque()
+        self._reads_ahead = buffers.staging_bytes > STAGED_CHUNKS * self._piece_bytes
+        self._ordered: dict[Delivery, list[_Copy]] = {}  # their staged pieces, until addressed
+        self._unstaged: deque[_Copy] = deque()  # they wait for room in the staging
+        self._addressed: deque[_Copy] = deque()  # they wait for their turn on the stream
         self._copying: deque[tuple[Slot, Mark]] = deque()
+
+    @property
+    def wants_orders(self) -> bool:
+        return self._reads_ahead and not self._unstaged
 
     def route(self, places: Sequence[Place]) -> Route:
         pieces: list[RoutePiece] = []
@@ -176,45 +191,60 @@ class DeviceCopier(RamCopier):
             piece.end, done = start + count * dtype.itemsize, done + count
 
     def order(self, route: Route, again: bool = False) -> Delivery:
-        return Delivery(route, again)
+        delivery = Delivery(route, again)
+        if route.staged:
+            with self._lock:
+                self._ordered[delivery] = [
+                    _Copy(delivery, p.nbytes, p.places) for p in route.staged
+                ]
+                self._unstaged += self._ordered[delivery]
+                self._keep_moving()
+        return delivery
 
     def address(
         self, delivery: Delivery, buffer: torch.Tensor, fences: Sequence[Mark] = ()
     ) -> None:
-        copies = [_Copy(delivery, *fields) for fields in delivery.route.copies_into(buffer)]
+        targets, sources, for_staged = delivery.route.copies_into(buffer)
+        copies = self._ordered.pop(delivery, [])
+        for copy, target in zip(copies, for_staged, strict=True):
+            copy.targets = [target]
+        if targets:
+            copies.insert(0, _Copy(delivery, delivery.route.pinned_bytes, (), targets, sources))
         delivery.fences, delivery.copies_left = list(fences), len(copies)
         with self._lock:
-            if copies and not (copies[-1].places or self._waiting or self._reading):
+            if targets and not (for_staged or self._addressed):
                 self._start_copy(copies[0])  # all of it is pinned, and nothing is ahead of it
                 return
-            self._waiting += copies
-            self._advance()
-            if (
-                self._device.has_streams
-                and (self._waiting or self._reading)
-                and not self._is_pumping
-            ):
-                self._is_pumping = self._pool.start(self._pump, 0)
+            self._addressed += copies
+            self._keep_moving()
+
+    @property
+    def _has_work(self) -> bool:
+        """Staging that is full of what has no buffer yet can only wait for the caller."""
+        return bool(self._addressed or (self._unstaged and self._copying))
+
+    def _keep_moving(self) -> None:
+        self._advance()
+        if self._device.has_streams and self._has_work and not self._is_pumping:
+            self._is_pumping = self._pool.start(self._pump, 0)
 
     def _advance(self) -> None:
         """Does all that needs no waiting."""
         while self._copying and self._stream.has_passed(self._copying[0][1]):
             self._arena.give_back(self._copying.popleft()[0])
-        while self._waiting and self._start_reading(self._waiting[0]):
-            self._reading.append(self._waiting.popleft())
+        while self._unstaged and self._start_reading(self._unstaged[0]):
+            self._unstaged.popleft()
         # A failed read stays at the head, to be raised by whoever needs its delivery.
-        while self._reading and ((read := self._reading[0].read) is None or read.has_succeeded):
-            self._start_copy(self._reading[0])
-            self._reading.popleft()
+        while self._addressed and self._addressed[0].is_ready:
+            self._start_copy(self._addressed[0])
+            self._addressed.popleft()
 
     def _start_reading(self, copy: _Copy) -> bool:
-        if copy.places:
-            copy.slot = self._arena.take(aligned(copy.nbytes))
-            if copy.slot is None:
-                return False
+        copy.slot = self._arena.take(aligned(copy.nbytes))
+        if copy.slot is not None:
             copy.sources = [self._staging[copy.slot.start : copy.slot.start + copy.nbytes]]
             copy.read = self._reader.request(copy.places, copy.delivery.again, copy.sources[0])
-        return True
+        return copy.slot is not None
 
     def _start_copy(self, copy: _Copy) -> None:
         delivery = copy.delivery
@@ -236,8 +266,8 @@ class DeviceCopier(RamCopier):
     def _wait_for_progress(self) -> None:
         """Waits, without the lock, for the oldest read or else the oldest staged copy."""
         with self._lock:
-            read = self._reading[0].read if self._reading else None
-            oldest = self._copying[0] if self._waiting and self._copying else None
+            read = self._addressed[0].read if self._addressed else None
+            oldest = self._copying[0] if self._unstaged and self._copying else None
         if read is not None:
             self._reader.wait(read)
         elif oldest is not None:
@@ -252,7 +282,7 @@ class DeviceCopier(RamCopier):
         with contextlib.suppress(Exception):  # the caller meets the same error in `receive`
             while self._pool.is_open:
                 with self._lock:
-                    if not (self._waiting or self._reading):
+                    if not self._has_work:
                         self._is_pumping = False
                         return
                 self._wait_for_progress()
@@ -270,9 +300,10 @@ class DeviceCopier(RamCopier):
         """Copies that have started run to their end, ahead of any later one."""
         with self._lock:
             dropped = set(deliveries)
-            stopped = [copy for copy in self._reading if copy.delivery in dropped]
-            self._waiting = deque(copy for copy in self._waiting if copy.delivery not in dropped)
-            self._reading = deque(copy for copy in self._reading if copy.delivery not in dropped)
+            stopped = [copy for copy in self._addressed if copy.delivery in dropped]
+            stopped += (copy for each in deliveries for copy in self._ordered.pop(each, ()))
+            self._unstaged = deque(c for c in self._unstaged if c.delivery not in dropped)
+            self._addressed = deque(c for c in self._addressed if c.delivery not in dropped)
             self._reader.cancel([copy.read for copy in stopped if copy.read is not None])
             for slot in filter(None, (copy.slot for copy in stopped)):
                 self._arena.give_back(slot)
@@ -284,8 +315,9 @@ class DeviceCopier(RamCopier):
         self._pool.close()
         with self._lock:
             self._stream.drain()
-            self._waiting.clear()
-            self._reading.clear()
+            self._ordered.clear()
+            self._unstaged.clear()
+            self._addressed.clear()
         self._staging_pins.keep_only()
 
 

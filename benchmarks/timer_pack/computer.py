@@ -16,6 +16,7 @@ import comfy.model_management
 import torch
 
 from memory_mode.backend.hardware import ram
+from memory_mode.backend.hardware.pinning import Pins
 from memory_mode.backend.hardware.scratch import is_scratch
 from support.stand_in import host, machine
 
@@ -158,6 +159,16 @@ def _allocate(nbytes, original=ram.allocate):
     return buffer
 
 
+def _staging(pins, nbytes, original=Pins.allocate, **options):
+    """A copier's staging is written, so the system counts it. Pages of activations are not."""
+    buffer = original(pins, nbytes, **options)
+    if nbytes >= LARGE_BYTES and "displacing" in options:
+        RAM.note_buffer(-nbytes)
+        buffer.zero_()
+        weakref.finalize(buffer.untyped_storage(), RAM.note_buffer, nbytes)
+    return buffer
+
+
 def build(vram, ram_bytes, room_bytes, disk_rate, link_rate, flop_rate, is_stock):
     """Once in a process. `room_bytes` is the RAM that models and frames may have."""
     host.run_whole_templates()
@@ -174,4 +185,5 @@ def build(vram, ram_bytes, room_bytes, disk_rate, link_rate, flop_rate, is_stock
     really, at_rest = ram.process_bytes, ram.process_bytes()
     ram.process_bytes = lambda: really() + RAM.buffer_bytes + RAM.held_bytes
     ram.allocate, ram.total_bytes = _allocate, lambda: ram_bytes
+    Pins.allocate = _staging
     ram.available_bytes = lambda: ram_bytes - SYSTEM_BYTES - ram.process_bytes() + at_rest

@@ -12,7 +12,7 @@ from ....backend.internals import PAGING
 from ....backend.manager.pools import Pool
 from ....backend.paging.mode import paging, set_aside
 from ....backend.paging.pager import FixedRoom, Pager
-from ....backend.paging.swap import DoesNotFitError, Swap
+from ....backend.paging.swap import DoesNotFitError
 from ....backend.planning.policy import Policy
 from ....backend.planning.sizes import format_size
 from ....backend.runtime.dividing import pagers_part
@@ -56,15 +56,10 @@ def _paged(patch: Patch, weight: torch.Tensor, room: int, model: ManagedModel) -
         room = max(room, pagers_part(model.pool, model.policy, model.pool.free_bytes()))
     if room >= patch.work_bytes:
         return patch.function(weight)
-    manager = model.manager
-    swap = Swap(model.device, manager, model.hold_merge_pages, manager.check_cancel)
-    pager = Pager(swap)
-    try:
-        with set_aside(), paging(pager, FixedRoom(room, ram.available_bytes()), bool):
+    with model.paging.merge_swap(model.hold_merge_pages) as swap:
+        pager, in_ram = Pager(swap), ram.available_bytes() + swap.ram_bytes
+        with set_aside(), paging(pager, FixedRoom(room, in_ram), bool):
             merged = patch.function(weight)
-    finally:
-        swap.release()
-        model.hold_merge_pages(0)
     if pager.inexact:
         raise DoesNotFitError(
             f"A LoRA of {model.label.name} cannot be merged exactly in {format_size(room)}. "
