@@ -28,6 +28,8 @@ from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfy.ldm.minimax.vae import MiniMaxH3VideoVAE
 from comfy.ldm.modules.diffusionmodules.model import Decoder, Encoder
 from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
+from comfy.ldm.wan import vae2_2
+from comfy.ldm.wan.model import WanModel
 from comfy.ldm.wan.vae import WanVAE
 from comfy.text_encoders import llama
 from comfy.text_encoders.minimax import MiniMaxQwen3VL
@@ -182,14 +184,21 @@ def write_flux2():
     write("vae", "flux2", image_vae(32) | more)
 
 
+def write_klein():
+    write("diffusion_models", "klein", plain(flux2(4096, 12288, 8, 24)))
+    write("text_encoders", "klein", quantised(language_model(llama.Qwen3_8B), "layers", FP8))
+
+
+def write_wan_5b():
+    sizes = {"dim": 3072, "ffn_dim": 14336, "num_heads": 24, "num_layers": 30}
+    model = WanModel(in_dim=48, out_dim=48, **sizes, **ON_META)
+    write("diffusion_models", "wan_5b", plain(model, "F16"))
+    sizes = {"dim": 160, "z_dim": 48, "temperal_downsample": [False, True, True]}
+    write("vae", "wan_5b", plain(vae2_2.WanVAE(**sizes), "F16"))
+
+
 with torch.device("meta"):
-    for family in (
-        write_h3,
-        write_ltx,
-        write_z_image,
-        write_krea,
-        write_wan,
-        write_qwen,
-        write_flux2,
-    ):
+    for family in (write_h3, write_ltx, write_z_image, write_krea, write_wan, write_qwen):
+        family()
+    for family in (write_flux2, write_klein, write_wan_5b):
         family()

@@ -44,10 +44,10 @@ def _picture(graph, side):
     return graph.add("EmptyImage", width=side, height=side, batch_size=1, color=0x445566)
 
 
-def _sampled(graph, model, positive, latent, steps, wish, negative=None):
+def _sampled(graph, model, positive, latent, steps, wish, negative=None, cfg=1.0):
     negative = negative or graph.add("ConditioningZeroOut", conditioning=positive)
     given = {"model": model, "positive": positive, "negative": negative, "latent_image": latent}
-    way = {"cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    way = {"cfg": cfg, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     return graph.add("KSampler", **given, **way, seed=wish.seed, steps=steps)
 
 
@@ -55,9 +55,9 @@ def _decode(graph, latent, vae, node="VAEDecode", **options):
     graph.add("ProbeEnd", value=graph.add(node, samples=latent, vae=vae, **options))
 
 
-def _text_to_image(graph, model, clip, vae, empty, wish):
+def _text_to_image(graph, model, clip, vae, empty, wish, steps=8):
     latent = graph.add(empty, width=1024, height=1024, batch_size=1)
-    _decode(graph, _sampled(graph, model, _text(graph, clip, wish.text), latent, 8, wish), vae)
+    _decode(graph, _sampled(graph, model, _text(graph, clip, wish.text), latent, steps, wish), vae)
 
 
 def h3(graph, wish):
@@ -107,6 +107,20 @@ def flux2(graph, wish):
     model = _with_lora(graph, _model(graph, "flux2"), "flux2", wish)
     clip, vae = _clip(graph, "flux2", "flux2"), _vae(graph, "flux2")
     _text_to_image(graph, model, clip, vae, "EmptyFlux2LatentImage", wish)
+
+
+def klein(graph, wish):
+    clip, vae = _clip(graph, "klein", "flux2"), _vae(graph, "flux2")
+    _text_to_image(graph, _model(graph, "klein"), clip, vae, "EmptyFlux2LatentImage", wish, steps=4)
+
+
+def wan_5b(graph, wish):
+    clip, vae = _clip(graph, "wan", "wan"), _vae(graph, "wan_5b")
+    positive, negative = (_text(graph, clip, text) for text in (wish.text, "blurred"))
+    sizes = {"width": 1280, "height": 704, "length": 121, "batch_size": 1}
+    latent = graph.add("Wan22ImageToVideoLatent", vae=vae, **sizes)
+    model = graph.add("ModelSamplingSD3", model=_model(graph, "wan_5b"), shift=8.0)
+    _decode(graph, _sampled(graph, model, positive, latent, 20, wish, negative, cfg=5.0), vae)
 
 
 def wan(graph, wish, load=_model):
@@ -165,4 +179,7 @@ TEMPLATES = {
     "Wan 2.2 GGUF": wan_gguf,
     "Qwen-Image-Edit": qwen,
     "Flux.2": flux2,
+    # Held out: the product is not tuned on these two.
+    "Flux.2 Klein 9B": klein,
+    "Wan 2.2 5B": wan_5b,
 }
