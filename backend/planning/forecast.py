@@ -14,7 +14,7 @@ class Forecast:
     """One row of Memory Plan."""
 
     device_bytes: int  # the weights that stay there
-    ram_bytes: int  # all that is held for the model, with buffers and its loader's copy
+    ram_bytes: int  # all that is held for the model while it runs, with its loader's copy
     file_bytes: int  # the weights that are read at each use
     peak_bytes: int  # on the compute device, activations included
     link_bytes: int  # each step
@@ -42,7 +42,8 @@ def forecast(
     from_file = [unit for unit, cached in streamed if unit.read and not cached]
     kept_bytes = sum(unit.total for unit in kept)
     file_bytes = sum(unit.total for unit in from_file)
-    ram_bytes = plan.total_ram_bytes + copy_bytes
+    # With nothing to stream, the buffers go once the model is loaded.
+    ram_bytes = plan.total_ram_bytes + copy_bytes - plan.buffers.nbytes * (not streamed)
     # A merge's temporaries meet activations only if it is repeated during a step.
     work = plan.work_bytes
     repeated = max((unit.work for unit, cached in streamed if not cached), default=0)

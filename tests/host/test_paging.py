@@ -158,6 +158,7 @@ def test_a_memory_budget_is_kept_by_paging_and_counts_the_pages(sim):
     budget, entry = sim.stats()["budget"], our_entry(sim)
     assert got == want and used <= peak // 2 and budget["beyond"] == []
     assert 0 < entry["paged_ram_bytes"] < budget["peak_ram_bytes"] <= budget["ram_bytes"]
+    assert "some waited in RAM" in texts(sim)["1"]
 
 
 def test_a_vae_pages_rather_than_tiles(sim):

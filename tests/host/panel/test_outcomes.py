@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from memory_mode.backend.planning.sizes import GB
 from support.server import Graph, PromptError
-from support.watching import meanwhile, pausing, settings, until
+from support.watching import held_open, meanwhile, pausing, settings, until
 from support.workflows import sample, sampled, unet
 
 ONE_STEP = {"steps": 1}
@@ -30,6 +30,24 @@ def only_card(frontend, sim):
 def press(frontend, button):
     button.focus()
     frontend.page.keyboard.press("Enter")
+
+
+def test_a_budget_that_is_typed_during_a_run_without_one_is_said_to_wait(frontend, sim, budgets):
+    graph, vram = Graph(), budgets.locator('[data-budget="vram"]')
+    with settings(sim):
+        with held_open(sim, graph, sample(graph, unet(graph, "flux"), steps=1)):
+            vram.locator("input").focus()
+            frontend.page.keyboard.press("Control+A")
+            frontend.page.keyboard.type("200 MB\n")
+            expect(vram).to_contain_text("This applies from the next run.")
+            expect(budgets.locator('[data-budget="ram"]')).not_to_contain_text("next run")
+        expect(vram).not_to_contain_text("next run")
+
+
+def test_a_card_gives_the_plan_of_a_run_under_the_panels_budget(frontend, sim):
+    with settings(sim, vram_budget="6 MB"):
+        sampled(sim, "flux", sampler=ONE_STEP)
+        expect(only_card(frontend, sim)).to_contain_text("Its latest plan is stream")
 
 
 def test_a_pause_outlives_a_reload_and_ends_by_key(frontend, sim):

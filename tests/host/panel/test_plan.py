@@ -81,9 +81,10 @@ def test_the_ram_of_each_mode_is_what_the_run_takes_with_its_loaders_copy(sim, o
         assert plan[mode]["ram"] == pytest.approx(taken, rel=0.15, abs=MB), mode
 
 
-def test_with_a_lora_on_a_file_narrower_than_its_compute_dtype_the_plan_is_the_runs(sim):
+@pytest.mark.parametrize("budget", ["8 MB", "auto"])
+def test_with_a_lora_on_a_file_narrower_than_its_compute_dtype_the_plan_is_the_runs(sim, budget):
     def model(graph):
-        chain = model_chain(graph, "flux_deep", {"mode": "disk", "vram_budget": "8 MB"}, True)
+        chain = model_chain(graph, "flux_deep", {"mode": "disk", "vram_budget": budget}, True)
         return lora(graph, chain, "flux_deep")
 
     graph = Graph()
@@ -97,7 +98,8 @@ def test_with_a_lora_on_a_file_narrower_than_its_compute_dtype_the_plan_is_the_r
         sim.digests(graph, sample(graph, model(graph), cfg=1.0, steps=2))
         moved.append(sim.entry("flux_deep")["transferred_bytes"])
     assert plan["disk"]["link"] == pytest.approx((moved[2] - moved[1]) / 2, rel=0.15)
-    assert plan["disk"]["ram"] == pytest.approx(sim.entry("flux_deep")["held_ram_bytes"], rel=0.15)
+    held = sim.entry("flux_deep")["held_ram_bytes"]
+    assert plan["disk"]["ram"] == pytest.approx(held, abs=MB / 4)
 
 
 def test_a_budget_that_is_larger_than_the_card_is_not_an_ordinary_row(sim):
