@@ -11,9 +11,9 @@ from harness.report import Report
 
 from support.hosts import find_host
 from support.server import PromptError
-from support.stand_in import why_unavailable
-from support.stand_in.templates import TEMPLATES
+from support.stand_in import templates, why_unavailable
 
+TEMPLATES = templates.TEMPLATES | {"LTX-2, 10 seconds": templates.ltx_long}
 VRAM_GB, MOST_SLOWDOWN = (3, 4, 6), 1.25
 # An RTX 3050 with a 970 EVO Plus.
 SMALL = replace(COMPUTERS[1], flop_rate=18.2e12)

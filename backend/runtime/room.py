@@ -90,11 +90,11 @@ class ModelRoom:
     def begins_to_generate(self) -> bool:
         """True once. From then on it takes RAM as any model does."""
         model = self._model
-        read = model.meter.disk_read_bytes - self._read_before
-        if not (self._is_modest and read > _MODEST_PASSES * model.total_bytes):
+        if not self._is_modest:
             return False
-        self._generates = True
-        return True
+        read = model.meter.disk_read_bytes - self._read_before
+        self._generates = read > _MODEST_PASSES * model.total_bytes
+        return self._generates
 
     def note_load(self) -> None:
         self._read_before = self._model.meter.disk_read_bytes

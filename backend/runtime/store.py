@@ -209,8 +209,33 @@ class WeightStore:
         """
         later = self._able_to_arrive(plan) if is_gradual else set()
         units, blocks = self._inventory.units, self._inventory.blocks
-        kept, cached = ([units[i] for i in sorted(chosen)] for chosen in (plan.kept, plan.cached))
+        cached = [units[i] for i in sorted(plan.cached)]
         streamed = [unit for index, unit in enumerate(units) if index not in plan.kept]
+        travelling = [*cached, *(unit for unit in streamed if not unit.is_table)]
+        if plan.dequantized_bytes:
+            self._decoded = Ring("decoded", plan.dequantized_bytes, self.device, self.meter)
+        self._load(plan, later, travelling, progress)
+        self.meter.is_reading = any(map(self._is_to_read, later))
+        # Copies that only served this load go. Under a Memory Budget they go when RAM is wanted.
+        if self._manager.budget is None or plan.mode is Mode.DISK:
+            for unit in self.cached.keys() - set(cached):
+                del self.cached[unit]
+        self._unpin(travelling, borrowed=True)
+        if not streamed:
+            self.transport.stop()
+            return
+        groups = blocks if plan.slot_bytes else [u for u in units if not (u.fixed or u.is_table)]
+        supplies = {unit: self._supply(unit) for unit in (*streamed, *self.arrivals.places)}
+        self.transport.target = Streamer(
+            plan, supplies, groups, schedule, self.transport, self.arrivals
+        )
+
+    def _load(
+        self, plan: Plan, later: set[Unit], travelling: list[Unit], progress: Progress | None
+    ) -> None:
+        """Makes the plan's copies. Those that are to arrive `later` only get their places."""
+        units, blocks = self._inventory.units, self._inventory.blocks
+        kept, cached = ([units[i] for i in sorted(chosen)] for chosen in (plan.kept, plan.cached))
         for unit in (u for u in kept if u not in self.kept and stays_in_place(u, self.device)):
             self.kept[unit] = [w.source.read(self.device.target, False) for w in unit.weights]
         to_cache = [unit for unit in cached if unit not in self.cached]
@@ -229,16 +254,13 @@ class WeightStore:
         )
         self.arrivals.expect((), due)
         arrived = _tally([*to_cache, *to_merge, *to_keep], progress)
-        if plan.dequantized_bytes:
-            self._decoded = Ring("decoded", plan.dequantized_bytes, self.device, self.meter)
         self._cache({u: h for u, h in homes.items() if not u.is_derived}, plan.buffers, arrived)
-        if to_cache or to_keep or streamed:
+        if to_cache or to_keep or len(kept) < len(units):
             self.transport.start(plan.buffers)
         for unit in (unit for unit in (*to_cache, *to_merge) if unit.is_derived):
             self._merge(unit, homes.pop(unit) if unit in homes else self.cached[unit])
             arrived(unit)
         del homes, due
-        travelling = [*cached, *(unit for unit in streamed if not unit.is_table)]
         self._unpin([*travelling, *self.cached], borrowed=True)
         self.transport.pins.add(self._in_ram(travelling, borrowed=True))
         self._keep([unit for unit in to_keep if unit not in late], arrived)
@@ -246,20 +268,6 @@ class WeightStore:
             self.device.empty_cache()  # or later weights would split the merges' large segments
         self._keep([unit for unit in to_keep if unit in late], arrived)
         self.arrivals.expect(to_hold, {})
-        self.meter.is_reading = any(map(self._is_to_read, later))
-        # Copies that only served this load go. Under a Memory Budget they go when RAM is wanted.
-        if self._manager.budget is None or plan.mode is Mode.DISK:
-            for unit in self.cached.keys() - set(cached):
-                del self.cached[unit]
-        self._unpin(travelling, borrowed=True)
-        if not streamed:
-            self.transport.stop()
-            return
-        groups = blocks if plan.slot_bytes else [u for u in units if not (u.fixed or u.is_table)]
-        supplies = {unit: self._supply(unit) for unit in (*streamed, *to_hold)}
-        self.transport.target = Streamer(
-            plan, supplies, groups, schedule, self.transport, self.arrivals
-        )
 
     def _keep(self, units: Sequence[Unit], arrived: Callable[[Unit], None]) -> None:
         self._count(arriving=units)

@@ -4,7 +4,7 @@ import pytest
 
 from support.hosts import CHECKOUT
 from support.stand_in import why_unavailable
-from support.stand_in.templates import z_image
+from support.stand_in.templates import Wish, flux2, z_image
 
 
 @pytest.fixture
@@ -35,3 +35,19 @@ def test_a_new_seed_reads_next_to_nothing_and_a_new_text_only_its_encoder(host, 
     # Beside its table the encoder has 6.8 GB, and the other two models have 11.6.
     assert 18 < cold < 19.2 and seed < 1 and text < 8
     assert max(prompt.peak_bytes for prompt in prompts) <= computers.COMPUTERS[0].vram
+
+
+@pytest.mark.optional
+@pytest.mark.thorough
+def test_merges_that_page_keep_the_ram_budget_and_pin_once_a_step(host, harness, tmp_path):
+    if reason := why_unavailable(host.python):
+        pytest.skip(reason)
+    computers, small = harness.computers, harness.computers.COMPUTERS[0]
+    graph = computers.graph_of(flux2, Wish(), (small.vram, small.room_bytes))
+    (sampler,) = (node for node in graph.nodes.values() if node["class_type"] == "KSampler")
+    sampler["inputs"]["steps"] = 1
+    with computers.switched_on(host, tmp_path, small, is_stock=False) as (server, _):
+        server.run(graph)
+        assert server.stats()["budget"]["beyond"] == []
+        # Each of its 48 largest merges pages 2 GB, in 32 pieces.
+        assert server.call("whole_prompts", do="take")["calls"]["cudaHostRegister"] < 600

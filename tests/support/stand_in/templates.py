@@ -69,7 +69,7 @@ def h3(graph, wish):
     _decode(graph, latent, _vae(graph, "h3_audio"), "VAEDecodeAudio")
 
 
-def ltx(graph, wish):
+def ltx(graph, wish, frames=121):
     """The distilled template's eight steps, in one stage at 720p."""
     file = {"ckpt_name": "ltx" + FILE}
     model, audio_vae = (
@@ -78,9 +78,13 @@ def ltx(graph, wish):
     clip = graph.add("LTXAVTextEncoderLoader", text_encoder="ltx" + FILE, device="default", **file)
     text = _text(graph, clip, wish.text)
     given = graph.add("LTXVConditioning", positive=text, negative=text, frame_rate=24.0)
-    video = graph.add("EmptyLTXVLatentVideo", width=1280, height=704, length=121, batch_size=1)
+    video = graph.add("EmptyLTXVLatentVideo", width=1280, height=704, length=frames, batch_size=1)
     audio = graph.add(
-        "LTXVEmptyLatentAudio", frames_number=121, frame_rate=24, batch_size=1, audio_vae=audio_vae
+        "LTXVEmptyLatentAudio",
+        frames_number=frames,
+        frame_rate=24,
+        batch_size=1,
+        audio_vae=audio_vae,
     )
     latent = graph.add("LTXVConcatAVLatent", video_latent=video, audio_latent=audio)
     latent = _sampled(graph, _with_lora(graph, model, "ltx", wish), given, latent, 8, wish)
@@ -89,6 +93,10 @@ def ltx(graph, wish):
     _decode(graph, latent, output(model, 2), "VAEDecodeTiled", **tiles)
     sound = graph.add("LTXVAudioVAEDecode", samples=output(latent, 1), audio_vae=audio_vae)
     graph.add("ProbeEnd", value=sound)
+
+
+def ltx_long(graph, wish):
+    ltx(graph, wish, frames=241)
 
 
 def z_image(graph, wish):
