@@ -30,9 +30,9 @@ def new_seed(host, scratch, template, computer, is_stock):
     return prompt
 
 
-def row(host, scratch, name, ram):
+def row(host, scratch, name, ram, sizes):
     template, (ram_bytes, room_bytes) = TEMPLATES[name], RAM[ram]
-    for size in VRAM_GB:
+    for size in sizes:
         computer = replace(SMALL, vram=size * GB, ram_bytes=ram_bytes, room_bytes=room_bytes)
         ours = new_seed(host, scratch, template, computer, is_stock=False)
         if ours and ours.seconds <= MOST_SLOWDOWN * ours.flops / SMALL.flop_rate:
@@ -49,13 +49,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     short = {template.__name__: name for name, template in TEMPLATES.items()}
     parser.add_argument("--templates", nargs="+", choices=short, default=list(short))
+    parser.add_argument("--vram", nargs="+", type=int, default=VRAM_GB, help="the GB to try")
     arguments, host = parser.parse_args(), find_host()
     if reason := why_unavailable(host.python) if host else "no ComfyUI found; set COMFYUI_PATH":
         raise SystemExit(f"Whole prompts cannot be timed: {reason}.")
     (CHECKOUT / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CHECKOUT / "build") as scratch:
         for name in map(short.get, arguments.templates):
-            Report(Path(scratch)).table(name, [row(host, scratch, name, ram) for ram in RAM])
+            for ram in reversed(RAM):
+                Report(Path(scratch)).table(name, [row(host, scratch, name, ram, arguments.vram)])
 
 
 if __name__ == "__main__":

@@ -93,5 +93,6 @@ def switched_on(host, scratch, computer, is_stock):
     parts = {name: value for name, value in vars(computer).items() if name != "name"}
     models, flags = template_models(host), ["--cache-classic"]
     with serving(host, scratch, "stand-in", flags, models, Card(computer.vram)) as server:
+        server.patience_seconds = 1800  # a long video that pages takes minutes of Python's time
         server.call("whole_prompts", do="build", **parts, is_stock=is_stock)
         yield server, run

@@ -113,7 +113,7 @@ class Server:
         """`device` is cpu, sim, sim-dynamic (Dynamic VRAM on the simulated device), gpu or
         stand-in. The last starts with `card`, and has the sparse checkpoints besides `models`."""
         self.host, self.base, self.device, self.models = host, base, device, models
-        self.counter = itertools.count()
+        self.counter, self.patience_seconds = itertools.count(), 300
         packs = base / "custom_nodes"
         packs.mkdir(parents=True, exist_ok=True)
         links = {"Memory-Mode.main": CHECKOUT, "probe_pack": HERE / "probe_pack"}
@@ -230,7 +230,7 @@ class Server:
 
     def wait(self, prompt_id):
         """The outputs by node id."""
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + self.patience_seconds
         while not (history := self.call("finished", prompt_id=prompt_id)):
             # That is how Python reports a thread's death.
             is_dead = "(prompt_worker):" in self.log().rpartition("Starting server")[2]

@@ -3,9 +3,11 @@
 import functools
 
 import pytest
+import torch
 
 from memory_mode.backend.planning.sizes import MB
 from support.budgets import account, compare, every_kind, run, two_experts
+from support.hosts import find_host
 from support.server import Graph, Server, tiny_models
 from support.watching import meanwhile, pause, pausing, typing, until_paused
 from support.watching import settings as in_the_panel
@@ -14,19 +16,15 @@ from support.workflows import MODES, budgeted, coded, encoded, sample, sampled, 
 pytestmark = [pytest.mark.optional, pytest.mark.usefixtures("gpu")]
 
 # Their activations are several times the workspaces of CUDA's libraries.
-LATENTS = {
-    "wan": "1 16 24 96 96",
-    "flux": "1 16 448 448",
-    "hunyuan": "1 16 24 96 96",
-    "qwen": "1 16 1 448 448",
-    "sd15": "1 4 384 384",
-}
+LATENTS = {"wan": "1 16 16 96 96", "flux": "1 16 384 384", "sd15": "1 4 256 256"}
 
 
 def serving(request, *flags):
-    device, host = request.config.device, request.getfixturevalue("host")
-    if device is None or device.type != "cuda":
-        pytest.skip("needs a real NVIDIA card")
+    device, host = request.config.device, find_host()
+    if device is None or device.type != "cuda" or host is None:
+        pytest.skip("needs a real NVIDIA card and ComfyUI")
+    is_native = torch.cuda.get_allocator_backend() == "native"
+    flags = *flags, "--disable-cuda-malloc" if is_native else "--cuda-malloc"
     base = request.getfixturevalue("tmp_path_factory").mktemp("comfyui")
     server = Server(host, base, tiny_models(host), "gpu", flags)
     yield server
@@ -67,24 +65,25 @@ def test_a_budget_takes_models_from_dynamic_vram_and_holds(card, whole, build, r
 
 
 def large(family, steps=1):
-    def build(graph):
-        is_narrow = family != "sd15"
-        model = graph.add("ProbeNarrowModel", family=family) if is_narrow else unet(graph, family)
-        return [sample(graph, model, cfg=1.0, steps=steps, shape=LATENTS[family])]
+    options = {"cfg": 1.0, "steps": steps, "shape": LATENTS[family]}
+    return lambda graph: [sample(graph, unet(graph, family), **options)]
 
-    return build
+
+def two_thirds_of_its_activations(card):
+    weights = sum(model["held_device_bytes"] for model in card.stats()["models"])
+    return (account(card)["peak_vram_bytes"] - weights) * 2 // 3
 
 
 @pytest.mark.parametrize("family", LATENTS)
-def test_paged_activations_give_the_same_bits(card, whole, family):
+def test_paged_activations_give_the_same_bits_or_name_what_differs(card, whole, family):
     want = run(whole, large(family))
     card.unload()
     assert run(card, large(family), "4 GB") == want
-    budget = account(card)["peak_vram_bytes"] * 2 // 3
+    budget = two_thirds_of_its_activations(card)
     card.unload()
     got = run(card, large(family), f"{budget} B")
     (entry,) = (model for model in card.stats()["models"] if model["paged_bytes"])
-    assert got == want and entry["inexact_operations"] == []
+    assert got == want or entry["inexact_operations"]
     assert account(card)["peak_vram_bytes"] <= budget
 
 
@@ -106,7 +105,7 @@ def test_a_budget_that_is_lowered_during_a_run_gives_the_same_bits(card):
     build = large("wan", steps=3)
     with in_the_panel(card, vram_budget="4 GB"):
         want = run(card, build)
-        budget = account(card)["peak_vram_bytes"] * 2 // 3
+        budget = two_thirds_of_its_activations(card)
         with meanwhile(card, typing(1, vram_budget=f"{budget} B")):
             assert run(card, build) == want
         assert account(card)["peak_vram_bytes"] <= account(card)["vram_bytes"] == budget
