@@ -142,7 +142,6 @@ class Server:
         self._command += [*([] if device in ("gpu", "stand-in") else ["--cpu"]), *flags]
         self._command += ["--use-pytorch-cross-attention"]  # as the host chooses on most GPUs
         self._env = {**os.environ, "PROBE_DEVICE": device, "OMP_NUM_THREADS": "1", **(env or {})}
-        self._env["PYTHONFAULTHANDLER"] = "1"  # see `_give_up`
         self.log_path = base / "server.log"
         self.start()
 

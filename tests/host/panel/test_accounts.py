@@ -54,7 +54,7 @@ def test_the_hosts_loads_evictions_and_rereads_have_causes(sim):
     first, eviction, last = events[0], events[1], events[-1]
     assert first["kind"] in ("load", "reread") and "during KSampler #3" in first["text"]
     assert first["bytes"] == sim.entry("flux.")["total_bytes"]
-    assert eviction["kind"] == "evict" and "room for" in eviction["cause"]
+    assert eviction["kind"] == "evict" and "while KSampler #7 ran" in eviction["cause"]
     assert last["kind"] == "reread" and "node cache" in last["cause"]
     assert "/" not in json.dumps(answer)
 

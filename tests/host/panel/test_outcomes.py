@@ -61,8 +61,8 @@ def test_a_pause_outlives_a_reload_and_ends_by_key(frontend, sim):
         frontend.show_panel()
         expect(line).to_contain_text("Paused.")
         press(frontend, frontend.panel.get_by_role("button", name="Resume"))
+        expect(line).to_be_hidden()
         assert sim.wait(prompt)[probe[0]]["digest"] == [want]
-    expect(line).to_be_hidden()
 
 
 def test_a_double_click_pauses_once_and_frees_an_idle_card(frontend, sim):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import hashlib
 import importlib
@@ -34,6 +35,7 @@ from . import (
 )
 
 gc.freeze()  # the host collects at every unload, and need not search its own code each time
+faulthandler.enable(all_threads=True)  # the host asks for one thread, which hides a hang
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 
 DEVICE = os.environ["PROBE_DEVICE"]
