@@ -28,8 +28,15 @@ def only_card(frontend, sim):
 
 
 def press(frontend, button):
-    button.focus()
-    frontend.page.keyboard.press("Enter")
+    """Again if the key went elsewhere, as when a dialog of ComfyUI's has just taken the focus."""
+    target = button.element_handle()
+    target.evaluate("one => { window.hasKey = false; one.onkeydown = () => { hasKey = true } }")
+
+    def has_arrived():
+        target.press("Enter")
+        return frontend.page.evaluate("hasKey")
+
+    until(has_arrived, seconds=5)
 
 
 def test_a_budget_that_is_typed_during_a_run_without_one_is_said_to_wait(frontend, sim, budgets):
