@@ -8,6 +8,7 @@ import { followMode } from "./inputs.js";
 import { TopBarMeter } from "./meter.js";
 import { followOutcomes, graphLoaded } from "./outcomes.js";
 import { Panel } from "./panel.js";
+import { queueAfterChanges } from "./server.js";
 
 const TAB = "memory-mode";
 const METER_SETTING = /** @type {any} */ ("MemoryMode.ShowMeter"); // the types list the host's own
@@ -46,6 +47,7 @@ app.registerExtension({
     });
     app.menu.settingsGroup.element.before(meter.element);
     followOutcomes();
+    queueAfterChanges();
   },
 
   nodeCreated(node) {

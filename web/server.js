@@ -39,11 +39,31 @@ export const getResults = (workflow) => call(`results?workflow=${encodeURICompon
 /** @returns {Promise<MemorySettings>} */
 export const getSettings = () => call("settings");
 
+/** @type {Promise<unknown>} settled once every change so far has its answer */
+let changing = Promise.resolve();
+
 /**
+ * One at a time, since requests can overtake each other.
  * @param {Partial<MemorySettings>} changes
  * @returns {Promise<MemorySettings>}
  */
-export const changeSettings = (changes) => call("settings", changes);
+export function changeSettings(changes) {
+  const answer = changing.then(() => call("settings", changes));
+  changing = answer.catch(() => null);
+  return answer;
+}
+
+/**
+ * A click on Run also saves the budget that was being typed, and the prompt must not get there
+ * first. The host has no hook that can make it wait.
+ */
+export function queueAfterChanges() {
+  const { queuePrompt } = api;
+  api.queuePrompt = async function (...given) {
+    await changing;
+    return queuePrompt.apply(this, given);
+  };
+}
 
 /**
  * @param {string} to

@@ -52,9 +52,11 @@ export class Setting {
     if (asked < this.#savedAt) return;
     const value = String(settings[this.#name] ?? "");
     this.#input.placeholder = value ? "" : UNKNOWN;
-    const isBeingTyped = this.#isEdited && document.activeElement === this.#input;
-    if (value !== this.#known && !isBeingTyped) this.#take(value, "");
-    else if (!this.#isEdited && asked > this.#savedAt + SAVED_SHOWN_MS) this.#say("");
+    const hasFocus = document.activeElement === this.#input;
+    if (value !== this.#known && !(hasFocus && this.#isEdited)) {
+      this.#take(value, "");
+      if (hasFocus) this.#input.select();
+    } else if (!this.#isEdited && asked > this.#savedAt + SAVED_SHOWN_MS) this.#say("");
   }
 
   /**

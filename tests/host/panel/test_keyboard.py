@@ -17,6 +17,16 @@ TYPED = {
     "reserved_vram": "10%",
 }
 SHORTCUTS = "rwnmapvh."  # each is one of ComfyUI's, as is Backspace
+SLOW_SAVE = """() => {
+    const { fetch } = window;
+    window.fetch = async (url, options) => {
+        if (options?.method === "POST" && url.endsWith("memory_mode/settings")) {
+            window.fetch = fetch;
+            await new Promise((resume) => setTimeout(resume, 1000));
+        }
+        return fetch(url, options);
+    };
+}"""
 
 
 def test_each_field_takes_keys_and_is_saved_when_tab_leaves_it(frontend, sim):
@@ -62,15 +72,25 @@ def test_keys_in_a_field_or_a_list_are_not_taken_as_comfyuis_shortcuts(frontend)
     assert frontend.saved()["nodes"] == before
 
 
-def test_a_budget_holds_when_run_is_the_next_thing_clicked(frontend, sim):
+def test_a_budget_holds_when_run_is_clicked_before_it_is_saved(frontend, sim):
     graph = Graph()
     graph.add("ProbeDigest", value=sample(graph, unet(graph, "flux"), steps=1))
     frontend.build(graph)
+    frontend.page.evaluate(SLOW_SAVE)
     with settings(sim):
         frontend.panel.get_by_label("VRAM budget").click()
         frontend.page.keyboard.type("6 MB")
         frontend.run()
         assert account(sim)["vram_bytes"] == 6 * MB
+
+
+def test_keys_replace_a_value_that_changed_since_the_field_was_clicked(frontend, sim):
+    field = frontend.panel.get_by_label("VRAM budget")
+    field.click()
+    with settings(sim, vram_budget="3 GB"):
+        expect(field).to_have_value("3 GB")
+        frontend.page.keyboard.type("6 GB\n")
+        until(lambda: sim.get("/memory_mode/settings")["vram_budget"] == "6 GB", seconds=5)
 
 
 def test_a_mistake_in_the_file_is_named_and_can_be_mended_in_the_panel(frontend, sim):
