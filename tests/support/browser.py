@@ -60,8 +60,9 @@ class Frontend:
         viewport = dict(zip(("width", "height"), size, strict=True))
         self.page = browser.new_page(viewport=viewport, device_scale_factor=scale)
         self.page.set_default_timeout(60_000)
-        # Without this the frontend asks its makers' servers for news and models.
-        self.page.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        # Without this the frontend asks its makers' servers for news and models. With a function
+        # in the pattern's place, every request would wait for the test's next call to Playwright.
+        self.page.route(re.compile(f"^(?!{re.escape(server.url)})"), lambda route: route.abort())
         self.page.on("pageerror", self._note_error)
         self.page.on("request", lambda request: self.requests.append(request.url))
         self.panel = self.page.locator(".mm-panel")

@@ -27,18 +27,6 @@ def only_card(frontend, sim):
     return card
 
 
-def press(frontend, button):
-    """Again if the key went elsewhere, as when a dialog of ComfyUI's has just taken the focus."""
-    target = button.element_handle()
-    target.evaluate("one => { window.hasKey = false; one.onkeydown = () => { hasKey = true } }")
-
-    def has_arrived():
-        target.press("Enter")
-        return frontend.page.evaluate("hasKey")
-
-    until(has_arrived, seconds=5)
-
-
 def test_a_budget_that_is_typed_during_a_run_without_one_is_said_to_wait(frontend, sim, budgets):
     graph, vram = Graph(), budgets.locator('[data-budget="vram"]')
     with settings(sim):
@@ -67,7 +55,7 @@ def test_a_pause_outlives_a_reload_and_ends_by_key(frontend, sim):
         frontend.reload()
         frontend.show_panel()
         expect(line).to_contain_text("Paused.")
-        press(frontend, frontend.panel.get_by_role("button", name="Resume"))
+        frontend.panel.get_by_role("button", name="Resume").press("Enter")
         expect(line).to_be_hidden()
         assert sim.wait(prompt)[probe[0]]["digest"] == [want]
 
@@ -90,7 +78,7 @@ def test_a_refusal_stands_beside_its_field_and_its_button_works(frontend, sim, b
         assert "vram_budget" not in beside.inner_text() and "peaked" not in budgets.inner_text()
         button = beside.get_by_role("button", name="Set the VRAM budget to")
         offered = button.get_attribute("data-value")
-        press(frontend, button)
+        button.press("Enter")
         until(lambda: sim.get("/memory_mode/settings")["vram_budget"] == offered)
         sampled(sim, sampler=ONE_STEP)
         expect(beside).to_contain_text(f"of its {offered}")
