@@ -84,8 +84,14 @@ class Recording(DispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         self._bury_dead()
         operation = self._catalogue.operation(traits, args, kwargs)
-        is_attention = traits.name == ATTENTION
-        result = operation.outputs[0].empty(_META) if is_attention else func(*args, **kwargs)
+        # Meta kernels are slow Python, and the catalogue has run this one. It does not tell apart
+        # the floats that give a factory its shape, nor what a tensor subclass would return.
+        is_known = tensors and not types and 0 < traits.new_tensors == len(operation.output_bytes)
+        if is_known or traits.name == ATTENTION:
+            outputs = tuple(output.empty(_META) for output in operation.outputs)
+            result = outputs if len(outputs) > 1 else outputs[0]
+        else:
+            result = func(*args, **kwargs)
         given = [storage_key(storage_of(tensor)) for tensor in tensors]
         operands = [None if traits.is_blind else self._living.get(key) for key in given]
         new = (s for s in map(storage_of, tensors_in([result])) if storage_key(s) not in given)

@@ -70,6 +70,8 @@ class Traits:
         self.written = {
             a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write
         }
+        is_pure = not self.written and all(str(one.type) == "Tensor" for one in schema.returns)
+        self.new_tensors = len(schema.returns) * is_pure  # 0 if it returns or writes anything else
         self.is_view = func.is_view or self.name in _UNDECLARED_VIEWS
         self.changes_view = torch.Tag.inplace_view in func.tags
         self.is_blind = self.name in _BLIND

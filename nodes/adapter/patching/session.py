@@ -140,6 +140,7 @@ class Session:
         self._lineages: set[int] = set()
         self._owner: int | None = None
         self._configured: tuple[Any, bool] | None = None  # patches_uuid, and whether files count
+        self._previewed: Any = None  # the patches_uuid that a detached model is configured for
         self._backup: dict[str, Any] = {}
         self._hooks: HookPatches = {}
         self._merge_room: int | None = None
@@ -163,7 +164,8 @@ class Session:
             self.detach(in_finaliser=True)
 
     def _guessed_rules(self, patcher: Any, attachment: Attachment) -> Rules:
-        return rules_for(patcher, attachment, private.loadable_layers(patcher), guess=True)
+        layers = private.loadable_layers(patcher) if patcher.patches else ()
+        return rules_for(patcher, attachment, layers, guess=True)
 
     def sizes_for(self, patcher: Any) -> Sequence[UnitSize]:
         if self.is_attached and self._configured and self._configured[0] == patcher.patches_uuid:
@@ -185,6 +187,7 @@ class Session:
         if not self.is_attached and patcher.model.current_weight_patches_uuid is None:
             self.model.label = attachment.label
             self.model.configure(attachment.policy, rules)
+            self._previewed = patcher.patches_uuid
             if not self._keeps_copies:
                 self.model.forget()
         return plan
@@ -194,13 +197,14 @@ class Session:
         if self.is_attached:
             return self._configured is not None and self._configured[0] == patcher.patches_uuid
         if self._keeps_copies and patcher.model.current_weight_patches_uuid is None:
-            self.preview(patcher, attachment)
+            if self._previewed != patcher.patches_uuid:
+                self.preview(patcher, attachment)
             return True
         return False
 
     def load(self, patcher: Any, attachment: Attachment, offered: float) -> None:
         """The module must hold no other patcher's work, unless that patcher is ours."""
-        self._owner, self.free_when_asked = id(attachment.lineage), {}
+        self._owner, self.free_when_asked, self._previewed = id(attachment.lineage), {}, None
         device_room = room_at_load(self.model, attachment.policy, offered)
         left = self.model.pool.free_bytes() + self.model.held_bytes - offered
         wanted = patcher.patches_uuid, wants_file(attachment, self.model.device)
