@@ -154,6 +154,7 @@ class Call:
         if (limit := model.pool.limit) and before.reserved <= limit:
             need.unseen_bytes += max(model.device.usage().highest_since(before) - limit, 0)
         need.measure(pager.unpaged_bytes + need.unseen_bytes, self.least_bytes)
+        need.paged_bytes = calls.ram_bytes
         need.is_compiled |= pager.has_met_compiled_code
         notes = [_UNCOMPILED] * need.is_compiled + [
             f"{name} did not fit, so the model's own fallback ran, which can change the output"

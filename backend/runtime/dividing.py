@@ -80,7 +80,7 @@ def divide_room(model: ManagedModel, need: Need) -> int:
     """
     calls, room = model.paging, pagers_part(model.pool, model.policy, most_room(model))
     assert model.plan is not None
-    calls.ram_reserve = max(calls.ram_reserve, ram_for(need.nbytes))
+    calls.ram_reserve = max(calls.ram_reserve, ram_for(need.paged_bytes or need.nbytes))
     wanted = need.spare_bytes * need.is_divided(room), calls.ram_reserve
     with because(Why.ROOM_FOR_ACTIVATIONS, model.label.title):
         model.pool.make_room(UNLIMITED, ours_only=True)

@@ -39,6 +39,7 @@ class Need:
     traced_bytes: int = 0
     unseen_bytes: int = 0  # of kernels' workspace, by which a watched call passed the budget
     is_compiled: bool = False  # a watched call met compiled code
+    paged_bytes: int = 0  # the RAM that its pages took, when it last paged
     spare_bytes: int = 0  # when it pages: what saves more transfers if it holds weights,
     spare_of: int = 0  # out of this room
 
