@@ -11,8 +11,12 @@ import re
 import statistics
 from collections.abc import Mapping, Sequence
 
+Context = tuple[str, ...]  # the latest names, the oldest first
+
+_LONGEST_CONTEXT = 4
+_MOST_CONTEXTS = 1 << 16  # an order that depends on the data, as experts' does, has no end of them
 _UNSEEN_SEARCH = 32
-_NUMBER = re.compile(r"\d+")
+_NUMBER = re.compile(r"\d+(?=\.|$)")  # not the 3 of "qwen3_4b.layers.7"
 
 
 def _pattern(name: str) -> tuple[str, int]:
@@ -21,19 +25,27 @@ def _pattern(name: str) -> tuple[str, int]:
     return _NUMBER.sub("#", name, count=1), int(number[0]) if number else 0
 
 
-class CallOrder:
-    """Remembers what followed each name, and each pair of names, the last time.
+def _patterns(context: Context) -> Context:
+    return tuple(_pattern(name)[0] for name in context)
 
-    Pairs tell apart the uses of a layer that runs twice in a pass. Nothing marks where a pass
-    ends, so the first name of the next pass is simply what follows the last of this one.
+
+def followed(context: Context, name: str) -> Context:
+    return (*context[1 - _LONGEST_CONTEXT :], name)
+
+
+class CallOrder:
+    """Remembers what followed each short run of names, the last time.
+
+    Runs tell apart the uses of a weight that serves several times in a pass. Nothing marks where a
+    pass ends, so the first name of the next pass is simply what follows the last of this one.
     """
 
     def __init__(self) -> None:
-        self._after: dict[str, str] = {}
-        self._after_pair: dict[tuple[str | None, str], str] = {}
-        self._examples: dict[str, str] = {}  # for each pattern, the latest name that was followed
+        self._after: dict[Context, str] = {}
+        # In its first pass, a block is taken to call its layers as the block before it did.
+        self._after_patterns: dict[Context, tuple[str, int]] = {}  # and how its number differs
         self.first: str | None = None
-        self.recent: tuple[str | None, str | None] = (None, None)
+        self.recent: Context = ()
         self.declare(())
 
     def declare(self, names: Sequence[str]) -> None:
@@ -41,34 +53,41 @@ class CallOrder:
         self.declared = names
         self._position = {name: index for index, name in enumerate(names)}
 
+    def is_latest(self, name: str) -> bool:
+        return self.recent[-1:] == (name,)
+
     def observe(self, name: str) -> None:
-        before, last = self.recent
-        if last is None:
+        if self.is_latest(name):
+            return
+        if not self.recent:
             self.first = name
-        elif name != last:
-            if last not in self._after:
-                self._examples[_pattern(last)[0]] = last
-            self._after[last] = self._after_pair[before, last] = name
-        if name != last:
-            self.recent = last, name
+        elif self._after.get(self.recent) != name:
+            self._learn(self.recent, name)
+        self.recent = followed(self.recent, name)
 
-    def predict(self, before: str | None, last: str) -> str | None:
-        known = self._after_pair.get((before, last)) or self._after.get(last) or self._like(last)
-        if known is not None:
-            return known
-        start = self._position.get(last, -1) + 1
-        unseen = (n for n in self.declared[start : start + _UNSEEN_SEARCH] if n not in self._after)
-        return next((name for name in unseen if name != self.recent[1]), self.first)
+    def _learn(self, context: Context, name: str) -> None:
+        if len(self._after) > _MOST_CONTEXTS:
+            self._after, self._after_patterns = {}, {}
+        patterns, (pattern, number) = _patterns(context), _pattern(name)
+        for start in range(len(context)):
+            self._after[context[start:]] = name
+            if pattern != name and patterns[-1] != context[-1]:
+                self._after_patterns[patterns[start:]] = pattern, number - _pattern(context[-1])[1]
 
-    def _like(self, last: str) -> str | None:
-        """In its first pass, a block is taken to call its layers as the block before it did."""
-        pattern, number = _pattern(last)
-        example = self._examples.get(pattern)
-        if example is None:
-            return None
-        following, its_number = _pattern(self._after[example])
-        name = following.replace("#", str(its_number + number - _pattern(example)[1]))
-        return name if name in self._position and name not in self._after else None
+    def predict(self, context: Context) -> str | None:
+        """By the longest run that is known, as it is or from another block."""
+        for start in range(len(context)):
+            if known := self._after.get(context[start:]) or self._like(context[start:]):
+                return known
+        start = self._position.get(context[-1], -1) + 1
+        later = self.declared[start : start + _UNSEEN_SEARCH]
+        unseen = (name for name in later if (name,) not in self._after and not self.is_latest(name))
+        return next(unseen, self.first)
+
+    def _like(self, context: Context) -> str | None:
+        pattern, difference = self._after_patterns.get(_patterns(context), ("", 0))
+        name = pattern.replace("#", str(_pattern(context[-1])[1] + difference))
+        return name if name in self._position else None
 
 
 class Schedule:

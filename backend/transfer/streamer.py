@@ -18,7 +18,7 @@ import torch
 
 from ..errors import CheckpointError
 from ..planning.plan import Plan
-from ..planning.schedule import Schedule
+from ..planning.schedule import Schedule, followed
 from ..planning.sizes import format_size
 from ..weights.units import Block, Unit
 from ..weights.weight import DeviceWeight
@@ -120,7 +120,7 @@ class Streamer:
             self.passing(block)
             return None
         self._stream.compute.follow()
-        slots = self._receive(block, self._order.recent[1] == block.name)
+        slots = self._receive(block, self._order.is_latest(block.name))
         key = block, slots[0].start, slots[-1].start
         is_fixed = not (slots[0].is_separate or slots[-1].is_separate)
         views = self._views.pop(key, None) if is_fixed else None
@@ -302,16 +302,16 @@ class Streamer:
 
     def _predict(self) -> Block | Unit | None:
         """Moves the cursor on to the next group that is streamed."""
-        before, last = self._cursor
-        for _ in self._order.declared:
-            name = None if last is None else self._order.predict(before, last)
+        context = self._cursor
+        for _ in self._order.declared if context else ():
+            name = self._order.predict(context)
             # A timed call may lead to a new plan, or be the only one, so it fetches for no other.
-            if name in (None, last) or (self._stopwatch and name == self._order.first):
+            if name in (None, context[-1]) or (self._stopwatch and name == self._order.first):
                 break
             assert name is not None
-            before, last = last, name
+            context = followed(context, name)
             if name in self._streamed:
-                self._cursor = before, last
+                self._cursor = context
                 return self._streamed[name]
         return None
 
