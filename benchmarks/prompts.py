@@ -17,7 +17,7 @@ from harness.report import Report
 
 from support.hosts import find_host
 from support.stand_in import why_unavailable
-from support.stand_in.templates import TEMPLATES
+from support.stand_in.templates import TEMPLATES, titles_of
 
 CONTENDERS = SURVEY, UNLIMITED, STOCK, OURS = "survey", "unlimited", "stock", "ours"
 
@@ -119,7 +119,7 @@ def targets(report, case, least, unlimited, stock, ours):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    short = {template.__name__: name for name, template in TEMPLATES.items()}
+    short = titles_of(TEMPLATES)
     parser.add_argument("--templates", nargs="+", choices=short, default=list(short))
     places = range(len(COMPUTERS))
     parser.add_argument("--computers", nargs="+", type=int, choices=places, default=places)

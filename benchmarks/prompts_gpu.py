@@ -17,15 +17,14 @@ from pathlib import Path
 
 import psutil
 import torch
-from harness.computers import CASES, COMPUTERS, GB, cases_of
+from harness.computers import CASES, COMPUTERS, GB, cases_of, graph_of
 from harness.filling import filled
 from harness.report import Report
 from harness.sampling import serving
 
-from support import workflows
 from support.hosts import find_host
-from support.server import Graph, PromptError, template_models
-from support.stand_in.templates import TEMPLATES
+from support.server import PromptError, template_models
+from support.stand_in.templates import TEMPLATES, titles_of
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,9 @@ def leaving(nbytes):
         torch.cuda.empty_cache()
 
 
-def graph_of(template, wish, *budgets):
+def with_latents(template, wish, *budgets):
     """With the samplers' latents as outputs too, since a small card has its VAE work in tiles."""
-    graph = workflows.budgeted(*budgets) if budgets else Graph()
-    template(graph, wish)
+    graph = graph_of(template, wish, *budgets)
     for node_id, node in list(graph.nodes.items()):
         if node["class_type"].startswith("KSampler"):
             graph.add("ProbeEnd", value=[node_id, 0], name="latent")
@@ -70,13 +68,13 @@ def graph_of(template, wish, *budgets):
 
 
 def run_cases(server, template, cases, *budgets):
-    """By case: the seconds, each node's seconds, the outputs' digests, and the RAM afterwards."""
+    """By case: the seconds, the outputs' digests, and the RAM afterwards."""
     prompts = {}
     for case in (case for case in cases_of(template) if case in cases):
         started = time.perf_counter()
-        server.run(graph_of(template, CASES[case], *budgets))
+        server.run(with_latents(template, CASES[case], *budgets))
         prompts[case] = {"seconds": time.perf_counter() - started}
-        prompts[case] |= server.call("whole_prompts", do="take")
+        prompts[case]["digests"] = server.call("whole_prompts", do="take")
         prompts[case]["ram"] = psutil.Process(server.process.pid).memory_info().rss
     return prompts
 
@@ -127,7 +125,7 @@ def compare(report, name, servers, cases, vram):
 
 
 def main():
-    short = {template.__name__: name for name, template in TEMPLATES.items()}
+    short = titles_of(TEMPLATES)
     short.pop("wan_gguf")  # only safetensors files are given values
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--templates", nargs="+", choices=short, default=["z_image"])

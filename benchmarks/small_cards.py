@@ -47,7 +47,7 @@ def row(host, scratch, name, ram, sizes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    short = {template.__name__: name for name, template in TEMPLATES.items()}
+    short = templates.titles_of(TEMPLATES)
     parser.add_argument("--templates", nargs="+", choices=short, default=list(short))
     parser.add_argument("--vram", nargs="+", type=int, default=VRAM_GB, help="the GB to try")
     arguments, host = parser.parse_args(), find_host()

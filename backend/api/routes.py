@@ -132,9 +132,8 @@ class _Routes:
 
     async def _stats_text(self) -> str:
         # Read first: "not pending" must never come with figures from before the freeing.
-        is_pending, prompt = self._watcher.pending_free, self._watcher.prompt_entry()
-        stats = snapshot.snapshot(self._manager, await self._figures.get(), is_pending)
-        return json.dumps(stats | prompt)
+        prompt = self._watcher.prompt_entry()
+        return json.dumps(snapshot.snapshot(self._manager, await self._figures.get(), prompt))
 
     async def history(self, request: web.Request) -> web.Response:
         since = math.nan

@@ -77,14 +77,13 @@ def ram_entry(manager: MemoryManager) -> dict[str, Any]:
 
 
 def snapshot(
-    manager: MemoryManager, devices: list[dict[str, Any]], pending_free: bool = False
+    manager: MemoryManager, devices: list[dict[str, Any]], prompt: dict[str, object]
 ) -> dict[str, Any]:
     # In the order in which they were first seen, since the host reorders its list at each move.
     holders = sorted(manager.by_id().values(), key=lambda holder: (len(holder.id), holder.id))
     return {
         "schema": SCHEMA,
-        "pending_free": pending_free,
-        **manager.prompt_entry(),
+        **prompt,
         "devices": devices,
         "ram": ram_entry(manager),
         "models": [holder.stats() for holder in holders],
@@ -94,4 +93,4 @@ def snapshot(
 
 def stats() -> dict[str, Any]:
     finish_cleanup()
-    return snapshot(MANAGER, device_entries(MANAGER))
+    return snapshot(MANAGER, device_entries(MANAGER), MANAGER.prompt_entry())

@@ -34,6 +34,7 @@ class MemoryManager:
         self.budget_entry: Callable[[], object] = lambda: None  # for the stats; it outlasts that
         # What the stats say of the running prompt. Without a host there is none to pause.
         self.prompt_entry: Callable[[], dict[str, object]] = lambda: {
+            "pending_free": False,
             "pause": "running",
             "pause_note": None,
             "deferred_budgets": [],

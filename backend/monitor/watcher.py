@@ -66,11 +66,12 @@ class Watcher:
         return Path(self.settings.scratch_folder or self.manager.host.scratch_folder())
 
     def prompt_entry(self) -> dict[str, object]:
-        """Whether it is paused, and which budgets were typed too late for it."""
+        """Whether a free request waits, whether it is paused, and which budgets came too late."""
         now, account = self.settings, self.account
         names = {VRAM, RAM} - (account.following if account else set()) if self.run else ()
         late = (n for n in names if getattr(now, n) not in (getattr(self._at_start, n), OFF))
-        return {**self.pause.entry(), "deferred_budgets": sorted(late)}
+        pause = self.pause.entry()
+        return {"pending_free": self.pending_free, **pause, "deferred_budgets": sorted(late)}
 
     def set_paused(self, is_paused: bool) -> None:
         """From any thread. With no prompt to stop, the models leave the card as on request."""

@@ -89,6 +89,7 @@ class _Planner:
         self.work = _work_bytes(units, merges_first)
         self.whole = sum(unit.kept for unit in units) + self.work
         self.must_fit = mode.must_fit
+        self.spares_ram = mode is Mode.DISK and not limits.ram.explicit  # it holds only buffers
         self.least = self.whole if self.must_fit else smallest_device_bytes(units, merges_first)
 
     def plan(
@@ -242,9 +243,7 @@ class _Planner:
         return True
 
     def _keeps_nothing(self) -> bool:
-        if self.mode is Mode.DISK:
-            return self.topology is Topology.CPU and not self.limits.ram.explicit
-        return self.mode is Mode.LAYER
+        return self.mode is Mode.LAYER or (self.spares_ram and self.topology is Topology.CPU)
 
     def _stream_floor(self) -> tuple[int, int]:
         """What streaming always holds, and its largest slot."""
@@ -274,7 +273,7 @@ class _Planner:
 
     def _staged_ahead_bytes(self, kept: set[int], spare: int, chunk: int) -> int:
         """What RAM cannot hold is read at each step, and the disk must go on while a layer runs."""
-        if self.mode is Mode.DISK and not self.limits.ram.explicit:
+        if self.spares_ram:
             return 0
         streamed = (unit for i, unit in enumerate(self.units) if unit.slot and i not in kept)
         unheld = sum(unit.cached for unit in streamed) - spare
@@ -300,7 +299,7 @@ class _Planner:
         self, kept: set[int], late: set[int], blocks: Sequence[Group]
     ) -> list[list[tuple[int, ...]]]:
         """What to copy to RAM, the most useful first."""
-        if self.mode is Mode.DISK and not self.limits.ram.explicit:
+        if self.spares_ram:
             return []
         wanted = [i for i, unit in enumerate(self.units) if unit.cached]
         streamed = dict.fromkeys(i for i in wanted if i not in kept and self.units[i].slot)

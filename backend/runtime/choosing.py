@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..errors import BudgetError
-from ..planning.plan import Limits, Plan, Topology
+from ..planning.plan import Limits, Plan
 from ..planning.planner import make_plan
 from ..planning.policy import Mode
 from .profiling import profile_of
@@ -62,8 +62,8 @@ def with_reason(model: Model, plan: Plan, reason: str) -> Plan:
 
 def is_gradual(model: Model) -> bool:
     """Whether its weights may arrive during its first call. Compiled code cannot wait."""
-    is_apart = model.device.has_streams and model.device.topology is Topology.DISCRETE
-    return is_apart and model.manager.budget is not None and not model.schedule.is_compiled
+    has_budget = model.manager.budget is not None
+    return model.device.has_streams and has_budget and not model.schedule.is_compiled
 
 
 def _would_wait_for_merges(model: Model, plan: Plan) -> bool:

@@ -30,13 +30,14 @@ from ..weights.weight import WeightSource
 from .choosing import is_gradual, plan_for_load, plan_now
 from .costs import shares_a_segment, unit_size
 from .edits import Edits
+from .filling import Progress, fill
 from .inventory import Inventory, Rules
 from .needs import Needs
 from .options import Options
 from .paged_calls import PagedCalls
 from .report import Label, Placement, Tiers, decision_line, model_stats
 from .room import ModelRoom
-from .store import Progress, WeightStore
+from .store import WeightStore
 from .wiring import Wiring
 
 log = logging.getLogger("memory_mode")
@@ -340,7 +341,8 @@ class Model:
         try:
             rise = self.store.ram_to_fill(plan) + self.room.merges_ram_bytes
             with self.room.taking_ram(rise), self._recorder.moves(self.label):
-                self.store.fill(plan, self.schedule, progress, is_gradual(self))
+                has_budget = self.manager.budget is not None
+                fill(self.store, plan, self.schedule, progress, is_gradual(self), has_budget)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold every weight that was arriving
             self._leave(keep_ram=True)

@@ -53,12 +53,15 @@ class PagedCalls:
             this._peak_ram_bytes = max(this._peak_ram_bytes, nbytes)
 
         if self._pager is None:
-            device, manager = self._pool.device, self._pool.manager
-            swap = Swap(device, manager, on_ram, manager.check_cancel)
+            swap = self._new_swap(on_ram)
             self._pager = Pager(swap, most_excess=MOST_EXCESS)
             self._abandon = weakref.finalize(self, clean_up_soon, swap.release)
             self._abandon.atexit = False
         return self._pager
+
+    def _new_swap(self, on_ram: Callable[[int], None]) -> Swap:
+        manager = self._pool.manager
+        return Swap(self._pool.device, manager, on_ram, manager.check_cancel)
 
     @property
     def ram_bytes(self) -> int:
@@ -70,8 +73,7 @@ class PagedCalls:
         """The merges of one call share it, since to pin its RAM takes longer than a merge."""
         with contextlib.ExitStack() as alone:
             if self._merge_swap is None:
-                device, manager = self._pool.device, self._pool.manager
-                self._merge_swap = Swap(device, manager, hold_ram, manager.check_cancel)
+                self._merge_swap = self._new_swap(hold_ram)
                 (self._call or alone).callback(self._release_merge_swap)
             yield self._merge_swap
 

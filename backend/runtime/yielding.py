@@ -17,6 +17,7 @@ from ..planning.policy import AfterUse, Mode
 from ..planning.streaming import spread
 from ..weights.units import Unit
 from .choosing import plan_now, with_reason
+from .filling import park
 from .model import Model, State, locked
 from .report import Tiers
 
@@ -220,7 +221,7 @@ class YieldingModel(Model):
     def park(self, units: Sequence[Unit], buffers: Buffers, by_block: bool) -> None:
         """Copies these units into spare RAM. It leaves the module alone, so any thread may call."""
         with self.room.taking_ram():
-            self.store.park(units, buffers, by_block)
+            park(self.store, units, buffers, by_block)
         self._tiers = Tiers.of(self.inventory, self.store)
 
     def leave_after_use(self) -> None:

@@ -27,6 +27,10 @@ class Computer:
     flop_rate: float  # dense, in 16 bits with sums in 32
 
     @property
+    def budgets(self):
+        return f"{self.vram} B", f"{self.room_bytes} B"
+
+    @property
     def unlimited(self):
         return replace(self, vram=256 * GB, ram_bytes=512 * GB, room_bytes=500 * GB)
 
@@ -63,8 +67,8 @@ def _between(before, after):
     return [late - early for early, late in zip(before, after, strict=True)]
 
 
-def graph_of(template, wish, budgets=None):
-    graph = workflows.budgeted(*(f"{nbytes} B" for nbytes in budgets)) if budgets else Graph()
+def graph_of(template, wish, *budgets):
+    graph = workflows.budgeted(*budgets) if budgets else Graph()
     template(graph, wish)
     return graph
 
@@ -83,8 +87,7 @@ def switched_on(host, scratch, computer, is_stock):
     """Gives a server, and a function that runs a template on it."""
 
     def run(template, wish):
-        budgets = None if is_stock else (computer.vram, computer.room_bytes)
-        server.run(graph_of(template, wish, budgets))
+        server.run(graph_of(template, wish, *(() if is_stock else computer.budgets)))
         taken = server.call("whole_prompts", do="take")
         nodes = [[name, *_between(*readings)] for name, *readings in taken["nodes"]]
         whole = _between(taken["nodes"][0][1], taken["nodes"][-1][2])

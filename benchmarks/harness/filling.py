@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,7 +42,7 @@ def _write(file, values, offset):
     os.pwrite(file.fileno(), values.view(torch.uint8).cpu().numpy(), offset)
 
 
-def _fill_safetensors(source, target, share):
+def _fill_safetensors(source, target):
     with source.open("rb") as old, target.open("wb") as new:
         start = 8 + int.from_bytes(old.read(8), "little")
         header = json.loads(old.read(start - 8))
@@ -57,25 +56,21 @@ def _fill_safetensors(source, target, share):
                 os.pwrite(new.fileno(), text, start + begin)
                 continue
             count, generator = math.prod(entry["shape"]), _generator(f"{source.name} {key}")
-            count = int(count * share) if count > 1 << 22 and "embed" not in key else count
+            way = *_mean_and_spread(key, header), generator
             for done in range(0, count, PIECE):
-                way = *_mean_and_spread(key, header), generator
                 values = _values(min(PIECE, count - done), dtype, *way)
                 _write(new, values, start + begin + done * dtype.itemsize)
 
 
-def filled(graph, sparse, folder, share=1.0):
-    """Writes the files that the graph names to `folder`, with that share of each large tensor."""
+def filled(graph, sparse, folder):
+    """Writes the files that the graph names to `folder`."""
     given = (value for node in graph.nodes.values() for value in node["inputs"].values())
     names = {value for value in given if isinstance(value, str)}
 
     def fill(source):
         target = folder / source.relative_to(sparse)
         target.parent.mkdir(parents=True, exist_ok=True)
-        if not target.exists():
-            partial = target.with_suffix(".partial")
-            _fill_safetensors(source, partial, share)
-            shutil.move(partial, target)
+        _fill_safetensors(source, target)
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(fill, (path for path in sparse.glob("*/*") if path.name in names)))

@@ -1,12 +1,10 @@
-"""Times each node of a prompt on a real card, and compares its outputs once it has ended."""
+"""Keeps the outputs of a prompt on a real card, and hashes them once it has ended."""
 
 import hashlib
-import time
 
-import execution
 import torch
 
-nodes, outputs = [], {}
+outputs = {}
 
 
 class ProbeEnd:
@@ -24,15 +22,6 @@ class ProbeEnd:
         return ()
 
 
-async def _timed(prompt_id, node_id, node, *args, original=execution.get_output_data, **kwargs):
-    started = time.perf_counter()
-    try:
-        return await original(prompt_id, node_id, node, *args, **kwargs)
-    finally:
-        name = getattr(node, "__name__", type(node).__name__)
-        nodes.append([name, time.perf_counter() - started])
-
-
 def _digest(tensor):
     """None for an output of NaN or of one value, since any two of those are equal."""
     if tensor.isfinite().all() and tensor.std() > 0:
@@ -41,12 +30,7 @@ def _digest(tensor):
 
 
 def take():
-    """Each node's name and seconds, and the digests of the outputs of each name."""
+    """The digests of the outputs of each name."""
     digests = {name: sorted(map(_digest, found), key=str) for name, found in outputs.items()}
-    taken = {"nodes": list(nodes), "digests": digests}
-    nodes.clear()
     outputs.clear()
-    return taken
-
-
-execution.get_output_data = _timed
+    return digests

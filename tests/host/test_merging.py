@@ -43,6 +43,19 @@ def test_a_budget_with_no_room_to_merge_is_refused_with_one_that_gives_stocks_bi
     assert run(offer) == run("1.2 MB") == sampled(sim, name, sampler=ONE_STEP, before=1.0)
 
 
+def test_a_merge_with_no_ram_for_its_pages_says_so_and_runs_once_there_is_some(sim, request):
+    def run():
+        policy = {"mode": "auto", "vram_budget": "1.2 MB"}
+        return sampled(sim, "flux", policy, ONE_STEP, on_demand=True, before=0.7)
+
+    request.addfinalizer(lambda: sim.call("plant"))
+    sim.call("plant", name="no_ram_for_pages", nth=1)
+    with pytest.raises(PromptError, match="too little RAM is free"):
+        run()
+    sim.call("plant")
+    assert run() == sampled(sim, "flux", sampler=ONE_STEP, before=0.7)
+
+
 def test_running_out_of_memory_names_the_model_that_took_the_room(sim):
     def run():
         graph = Graph()

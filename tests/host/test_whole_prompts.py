@@ -43,7 +43,7 @@ def test_merges_that_page_keep_the_ram_budget_and_pin_once_a_step(host, harness,
     if reason := why_unavailable(host.python):
         pytest.skip(reason)
     computers, small = harness.computers, harness.computers.COMPUTERS[0]
-    graph = computers.graph_of(flux2, Wish(), (small.vram, small.room_bytes))
+    graph = computers.graph_of(flux2, Wish(), *small.budgets)
     (sampler,) = (node for node in graph.nodes.values() if node["class_type"] == "KSampler")
     sampler["inputs"]["steps"] = 1
     with computers.switched_on(host, tmp_path, small, is_stock=False) as (server, _):

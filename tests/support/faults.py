@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from memory_mode.backend.hardware import ram
+from memory_mode.backend.paging.swap import Swap
 
 
 @contextmanager
@@ -88,4 +89,10 @@ def failing_product(machine, nth):
 @contextmanager
 def no_spare_ram(machine, nth):
     with mock.patch.object(ram, "available_bytes", return_value=1 << 30):
+        yield []
+
+
+@contextmanager
+def no_ram_for_pages(machine, nth):
+    with mock.patch.object(Swap, "_grow", side_effect=ram.OutOfRamError.of(1)):
         yield []

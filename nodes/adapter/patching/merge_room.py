@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import torch
 
+from ....backend.errors import BudgetError
 from ....backend.hardware import ram
 from ....backend.internals import PAGING
 from ....backend.manager.pools import Pool
 from ....backend.paging.mode import paging, set_aside
 from ....backend.paging.pager import FixedRoom, Pager
-from ....backend.paging.swap import DoesNotFitError
+from ....backend.paging.swap import DoesNotFitError, RamFullError
 from ....backend.planning.policy import Policy
 from ....backend.planning.sizes import format_size
 from ....backend.runtime.dividing import pagers_part
@@ -58,8 +59,15 @@ def _paged(patch: Patch, weight: torch.Tensor, room: int, model: ManagedModel) -
         return patch.function(weight)
     with model.paging.merge_swap(model.hold_merge_pages) as swap:
         pager, in_ram = Pager(swap), ram.available_bytes() + swap.ram_bytes
-        with set_aside(), paging(pager, FixedRoom(room, in_ram), bool):
-            merged = patch.function(weight)
+        try:
+            with set_aside(), paging(pager, FixedRoom(room, in_ram), bool):
+                merged = patch.function(weight)
+        except RamFullError as error:
+            raise BudgetError(
+                f"A LoRA of {model.label.name} has too little VRAM for its merge, and too little "
+                "RAM is free for the rest. Close other programs, allow more VRAM, or "
+                "set lora to 'runtime' on a Memory Mode node."
+            ) from error
     if pager.inexact:
         raise DoesNotFitError(
             f"A LoRA of {model.label.name} cannot be merged exactly in {format_size(room)}. "

@@ -128,26 +128,29 @@ def _merger(patcher: Any, stock_class: type) -> Any:
 class _OutOfMemoryWatch(TorchFunctionMode):
     """The host logs an error in a LoRA's maths, and carries on without that LoRA."""
 
-    message: str | None = None
+    error: RuntimeError | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return func(*args, **(kwargs or {}))
         except RuntimeError as error:
             if comfy.model_management.is_oom(error) or "allocate memory" in str(error):  # or RAM
-                self.message = str(error)
+                self.error = error
             raise
 
 
 @contextlib.contextmanager
-def _never_skipping(key: str) -> Iterator[None]:
+def _never_skipping() -> Iterator[None]:
     watch = _OutOfMemoryWatch()
     try:
         with watch:
             yield
     finally:
-        if watch.message is not None:
-            raise torch.OutOfMemoryError(f"The LoRA for {key} was not merged: {watch.message}")
+        try:
+            if watch.error is not None:
+                raise watch.error  # as it was, since its class says which memory ran out
+        finally:
+            watch.error = None  # a cycle through this frame would hold the merge's tensors
 
 
 def _merged_by(
@@ -160,7 +163,7 @@ def _merged_by(
     before = parameters[name]
     parameters[name] = as_parameter(weight, False)
     try:
-        with _never_skipping(key):
+        with _never_skipping():
             merge()
         merged: torch.Tensor = parameters[name]
         return merged

@@ -191,3 +191,8 @@ TEMPLATES = {
     "Flux.2 Klein 9B": klein,
     "Wan 2.2 5B": wan_5b,
 }
+
+
+def titles_of(templates):
+    """By the short name that a command line takes."""
+    return {template.__name__: title for title, template in templates.items()}
