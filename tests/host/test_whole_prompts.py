@@ -4,7 +4,7 @@ import pytest
 
 from support.hosts import CHECKOUT
 from support.stand_in import why_unavailable
-from support.stand_in.templates import Wish, flux2, z_image
+from support.stand_in.templates import Wish, flux2, wan_5b, z_image
 
 
 @pytest.fixture
@@ -51,3 +51,16 @@ def test_merges_that_page_keep_the_ram_budget_and_pin_once_a_step(host, harness,
         assert server.stats()["budget"]["beyond"] == []
         # Each of its 48 largest merges pages 2 GB, in 32 pieces.
         assert server.call("whole_prompts", do="take")["calls"]["cudaHostRegister"] < 600
+
+
+@pytest.mark.optional
+@pytest.mark.thorough
+def test_a_vae_that_pages_again_keeps_its_weights_in_ram(host, harness, tmp_path):
+    if reason := why_unavailable(host.python):
+        pytest.skip(reason)
+    computers = harness.computers
+    with computers.switched_on(host, tmp_path, computers.COMPUTERS[1], False) as (server, run):
+        *_, again = (run(wan_5b, Wish(seed)) for seed in (0, 1))
+        assert any(model["paged_bytes"] for model in server.stats()["models"])
+    (read_bytes,) = (read for name, _, read, _ in again.nodes if name == "VAEDecode")
+    assert read_bytes < 1.5 * computers.GB  # its weights once, though it uses them many times
