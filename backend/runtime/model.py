@@ -24,6 +24,7 @@ from ..planning.plan import Limits, Plan, Topology, UnitSize
 from ..planning.planner import make_plan
 from ..planning.policy import Policy
 from ..planning.schedule import Schedule
+from ..transfer.reader_pool import wait_for_closed_pools
 from ..weights.compiling import never_compiled
 from ..weights.units import Unit, plain_name
 from ..weights.weight import WeightSource
@@ -277,6 +278,7 @@ class Model:
             smaller = plan_now(self, self.policy.mode, replace(plan.limits, ram=less))
             if smaller.total_ram_bytes >= plan.total_ram_bytes:
                 raise
+        wait_for_closed_pools()
         self._adopt(smaller, progress)
 
     @locked

@@ -88,8 +88,14 @@ def _close_at_exit() -> None:
 def _close_all() -> None:
     """A thread that is still inside torch when Python ends would abort the process."""
     _is_exiting.set()
-    deadline = time.monotonic() + _PATIENCE_SECONDS
     for pool in list(_pools):
         pool.close()
+    wait_for_closed_pools()
+
+
+def wait_for_closed_pools() -> None:
+    """Until they end, their threads hold the buffers of their last jobs."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for pool in (pool for pool in list(_pools) if not pool.is_open):
         for thread in pool._threads:
             thread.join(max(deadline - time.monotonic(), 0))
