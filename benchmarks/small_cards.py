@@ -14,7 +14,7 @@ from support.server import PromptError
 from support.stand_in import templates, why_unavailable
 
 TEMPLATES = templates.TEMPLATES | {"LTX-2, 10 seconds": templates.ltx_long}
-VRAM_GB, MOST_SLOWDOWN = (3, 4, 6), 1.25
+VRAM_GB, MOST_SLOWDOWN = (3, 4, 6, 8), 1.25
 # An RTX 3050 with a 970 EVO Plus.
 SMALL = replace(COMPUTERS[1], flop_rate=18.2e12)
 RAM = {f"{one.ram_bytes // GB} GB": (one.ram_bytes, one.room_bytes) for one in COMPUTERS}

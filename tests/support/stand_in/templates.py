@@ -187,9 +187,8 @@ TEMPLATES = {
     "Wan 2.2 GGUF": wan_gguf,
     "Qwen-Image-Edit": qwen,
     "Flux.2": flux2,
-    # Held out: the product is not tuned on these two.
-    "Flux.2 Klein 9B": klein,
     "Wan 2.2 5B": wan_5b,
+    "Flux.2 Klein 9B": klein,  # held out: the product is not tuned on it
 }
 
 
